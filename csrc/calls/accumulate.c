@@ -1,0 +1,70 @@
+/* fusestep_accumulate. */
+#include "runtime/measure.h"
+#include "runtime/validate.h"
+#include "runtime/walk.h"
+
+static double scale_of(const fusestep_accumulate_args *args) { return args->scale ? *args->scale : 1; }
+
+static fusestep_status check(fs_job *job, const fusestep_accumulate_args *args) {
+    if (args->terms) {
+        FS_TRY(fs_require(job, args->sum_squares && args->largest && !(args->flags & FUSESTEP_OVERWRITE),
+                          "terms", -1));
+    }
+    job->columns[FS_SUM] = (fs_column){"sums", args->sums};
+    job->columns[FS_TERM] = (fs_column){"grads", args->grads};
+    FS_TRY(fs_make_plan(job, "sums"));
+    for (int64_t row = 0; row < args->count; row++) {
+        FS_TRY(fs_admit(job, FS_SUM, row, FS_WIDE_FLOATS, FS_READ_WRITE));
+        bool single = fs_is_single(fs_tensor(job, args->sums, row));
+        FS_TRY(fs_require(job, isfinite(fs_round_to(single, scale_of(args))), "scale", -1));
+    }
+    for (int64_t row = 0; row < args->count; row++)
+        FS_TRY(fs_admit(job, FS_TERM, row, FS_FLOATS | FS_OPTIONAL, FS_READ));
+    return fs_check_overlap(job);
+}
+
+static void accumulate_chunk(const fs_job *job, const fs_chunk *chunk) {
+    const fusestep_accumulate_args *args = job->args;
+    const fusestep_tensor *sum = fs_tensor(job, args->sums, chunk->row),
+                          *grad = fs_tensor(job, args->grads, chunk->row);
+    const fs_kernels *kernels = fs_kernels_for(job, fs_is_single(sum));
+    bool overwrites = args->terms ? args->terms[chunk->row] == 0 : args->flags & FUSESTEP_OVERWRITE;
+    fs_operand operands[] = {[FS_SUM] = {sum, overwrites ? FS_WRITE : FS_READ_WRITE},
+                             [FS_TERM] = {grad, FS_READ}};
+    if (grad) {
+        fs_accumulate_args kernel_args = {.scale = scale_of(args), .overwrites = overwrites};
+        fs_walk(job, chunk, operands, 2, kernels->accumulate, &kernel_args);
+        fs_finish_chunk(job, chunk, &kernel_args.lanes);
+    } else if (overwrites || args->terms) {
+        if (!args->terms) fs_walk(job, chunk, operands, 1, kernels->zero, NULL);
+        job->partials[chunk->index] = (fs_measure){0, 0};
+    } else {
+        fs_measure_first_column(job, chunk);
+    }
+}
+
+static fusestep_status run(fs_job *job, const void *unused) {
+    (void)unused;
+    const fusestep_accumulate_args *args = job->args;
+    FS_TRY(check(job, args));
+    if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_reserve_threads(job));
+
+    fs_run_all_chunks(job, accumulate_chunk);
+    fs_measure_into(job, args->sum_squares, args->largest);
+    double sum_squares = 0;
+    for (int64_t row = 0; row < args->count; row++) {
+        bool has_grad = fs_tensor(job, args->grads, row);
+        bool keeps_measure = !has_grad && args->terms && args->terms[row] != 0;
+        if (!keeps_measure) fs_collect_row(job, row);
+        if (args->terms) args->terms[row] += has_grad;
+        sum_squares += job->sum_squares[row];
+    }
+    if (args->norm) *args->norm = sqrt(sum_squares);
+    if (args->batches) ++*args->batches;
+    return FUSESTEP_OK;
+}
+
+fusestep_status fusestep_accumulate(const fusestep_accumulate_args *args, const fusestep_context *context) {
+    return fs_enter(args, sizeof *args, FUSESTEP_OVERWRITE, context, run, NULL);
+}

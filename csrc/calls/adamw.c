@@ -1,0 +1,116 @@
+/* fusestep_adamw: runs the phases of a step. */
+#include "calls/adamw.h"
+
+#include "runtime/measure.h"
+#include "runtime/validate.h"
+#include "runtime/walk.h"
+
+#define KNOWN_FLAGS (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS)
+
+static void measure_chunk(const fs_job *job, const fs_chunk *chunk) {
+    const fusestep_adamw_args *args = job->args;
+    const fusestep_tensor *grad = fs_active_grad(args, chunk->row);
+    if (!grad) {
+        job->partials[chunk->index] = (fs_measure){0, 0};
+    } else if (args->flags & FUSESTEP_CLIP_VALUE) {
+        bool single = fs_row_is_single(args, chunk->row);
+        fs_scaling scaling = fs_make_scaling(single, fs_multiplier(args), args->max_value, 0, 1);
+        fs_measure_chunk(job, chunk, grad, &scaling, single);
+    } else {
+        fs_measure_chunk(job, chunk, grad, NULL, fs_is_single(grad));
+    }
+}
+
+static void apply_chunk(const fs_job *job, const fs_chunk *chunk) {
+    const fusestep_adamw_args *args = job->args;
+    const int64_t row = chunk->row;
+    const fs_kernels *kernels = fs_kernels_for(job, fs_row_is_single(args, row));
+    const bool zeroes = args->flags & FUSESTEP_ZERO_GRADS;
+    const fs_operand operands[] = {
+        [FS_PARAM] = {fs_tensor(job, args->params, row), FS_READ_WRITE},
+        [FS_GRAD] = {fs_tensor(job, args->grads, row), zeroes ? FS_READ_WRITE : FS_READ},
+        [FS_M] = {fs_tensor(job, args->m, row), FS_READ_WRITE},
+        [FS_V] = {fs_tensor(job, args->v, row), FS_READ_WRITE},
+        [FS_V_MAX] = {fs_tensor(job, args->v_max, row), FS_READ_WRITE},
+        [FS_MASTER] = {fs_tensor(job, args->masters, row), FS_READ_WRITE},
+        [FS_CAST_OUT] = {fs_tensor(job, args->cast_out, row), FS_WRITE},
+    };
+    if (job->decisions[row].updates) {
+        fs_walk(job, chunk, operands, FS_MAX_OPERANDS, kernels->update, &job->decisions[row].update);
+        return;
+    }
+    if (operands[FS_CAST_OUT].tensor) {
+        const fs_operand copy[] = {[FS_SOURCE] = {operands[FS_PARAM].tensor, FS_READ},
+                                   [FS_TARGET] = operands[FS_CAST_OUT]};
+        fs_walk(job, chunk, copy, 2, kernels->cast, NULL);
+    }
+    if (zeroes && operands[FS_GRAD].tensor)
+        fs_walk(job, chunk, &(fs_operand){operands[FS_GRAD].tensor, FS_WRITE}, 1, kernels->zero, NULL);
+}
+
+/* Deciding or applying twice would count or update twice. */
+static bool in_order(const fusestep_adamw_args *args, uint32_t done, uint32_t phases) {
+    uint32_t by_the_end = done | phases;
+    bool has_measures =
+        !fs_needs_measure(args) || args->sum_squares || by_the_end & (FUSESTEP_MEASURE | FUSESTEP_COLLECT);
+    if (done & FUSESTEP_APPLY || (done & FUSESTEP_DECIDE && phases != FUSESTEP_APPLY)) return false;
+    if (phases & FUSESTEP_DECIDE && !has_measures) return false;
+    return !(phases & FUSESTEP_APPLY) || by_the_end & FUSESTEP_DECIDE;
+}
+
+static fusestep_status run_phases(fs_job *job, const void *detail) {
+    const fusestep_adamw_args *args = job->args;
+    const uint32_t phases = *(const uint32_t *)detail;
+    if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
+        return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
+    FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : fs_resume_plan(job));
+    bool collects_nothing =
+        phases & FUSESTEP_PLAN && phases & FUSESTEP_COLLECT && !(phases & FUSESTEP_MEASURE);
+    if (!phases || collects_nothing || !in_order(args, job->plan->phases, phases))
+        return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
+    if (phases & FUSESTEP_DECIDE) FS_TRY(fs_check_step_scalars(job));
+    if (fs_checks_only(job)) return FUSESTEP_OK;
+    if (phases & (FUSESTEP_MEASURE | FUSESTEP_APPLY)) FS_TRY(fs_reserve_threads(job));
+
+    fs_measure_into(job, args->sum_squares, args->largest);
+    uint32_t done = phases & ~(uint32_t)(FUSESTEP_MEASURE | FUSESTEP_COLLECT);
+    if (fs_needs_measure(args) && done != phases) {
+        if (phases & FUSESTEP_MEASURE) fs_run_all_chunks(job, measure_chunk);
+        fs_collect_all(job);
+        done = phases;
+    }
+    if (phases & FUSESTEP_DECIDE) fs_decide(job);
+    if (phases & FUSESTEP_APPLY) fs_run_all_chunks(job, apply_chunk);
+    job->plan->phases |= done;
+    return FUSESTEP_OK;
+}
+
+fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uint32_t phases,
+                               const fusestep_context *context) {
+    return fs_enter(args, sizeof *args, KNOWN_FLAGS, context, run_phases, &phases);
+}
+
+typedef struct {
+    uint32_t phase;
+    int64_t first, end;
+} chunk_range;
+
+static fusestep_status run_range(fs_job *job, const void *detail) {
+    const chunk_range *range = detail;
+    FS_TRY(fs_resume_plan(job));
+    bool measures = range->phase == FUSESTEP_MEASURE;
+    if (!(measures || range->phase == FUSESTEP_APPLY) ||
+        !in_order(job->args, job->plan->phases, range->phase))
+        return fs_fail(job, FUSESTEP_BAD_PHASE, "phase", -1);
+    FS_TRY(fs_require(job, range->first >= 0 && range->first <= range->end, "first", -1));
+    FS_TRY(fs_require(job, range->end <= job->plan->chunks, "end", -1));
+    if (fs_checks_only(job)) return FUSESTEP_OK;
+    if (!measures || fs_needs_measure(job->args))
+        fs_run_chunks(job, range->first, range->end, measures ? measure_chunk : apply_chunk);
+    return FUSESTEP_OK;
+}
+
+fusestep_status fusestep_adamw_chunks(const fusestep_adamw_args *args, uint32_t phase, int64_t first,
+                                      int64_t end, const fusestep_context *context) {
+    return fs_enter(args, sizeof *args, KNOWN_FLAGS, context, run_range, &(chunk_range){phase, first, end});
+}

@@ -1,0 +1,44 @@
+/* What the files of the AdamW step share. */
+#pragma once
+
+#include "runtime/job.h"
+
+#define FS_NORM_CLIPS (FUSESTEP_CLIP_TENSOR_NORM | FUSESTEP_CLIP_GLOBAL_NORM)
+
+static inline const fusestep_row *fs_row(const fusestep_adamw_args *args, int64_t row) {
+    return (const fusestep_row *)((const char *)args->rows + (size_t)row * args->row_stride);
+}
+
+static inline const fusestep_group *fs_group(const fusestep_adamw_args *args, int64_t group) {
+    return (const fusestep_group *)((const char *)args->groups + (size_t)group * args->group_stride);
+}
+
+/* The gradient that a row steps with, or NULL. */
+static inline const fusestep_tensor *fs_active_grad(const fusestep_adamw_args *args, int64_t row) {
+    return args->terms && args->terms[row] == 0 ? NULL : fs_tensor_at(args->grads, args->stride, row);
+}
+
+static inline bool fs_row_is_single(const fusestep_adamw_args *args, int64_t row) {
+    return fs_is_single(fs_tensor_at(args->params, args->stride, row));
+}
+
+static inline double fs_multiplier(const fusestep_adamw_args *args) {
+    return args->grad_multiplier ? *args->grad_multiplier : 1;
+}
+
+static inline double fs_limit(const fusestep_adamw_args *args) {
+    return args->flags & FUSESTEP_CLIP_VALUE ? args->max_value : INFINITY;
+}
+
+static inline bool fs_needs_measure(const fusestep_adamw_args *args) {
+    return args->flags & (FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE) && !args->known_norm;
+}
+
+/* The plan phase's checks: options, groups, rows and tensors. */
+fusestep_status fs_check_step(fs_job *job);
+
+/* The checks on what is reached by pointer, which a host may set as late as the decide phase. */
+fusestep_status fs_check_step_scalars(const fs_job *job);
+
+/* Fills job->decisions, and advances the counts and the result. */
+void fs_decide(const fs_job *job);

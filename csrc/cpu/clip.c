@@ -1,0 +1,22 @@
+/* Rewrites one tensor in place: clipped, or zeroed. */
+#include "cpu/pack.h"
+
+#include "math/adamw.h"
+
+void FS_NAME(clip)(const fs_span *span, void *args) {
+    const fs_array array = in_place(span->arrays[0].dtype, span->arrays[0]);
+    const fs_scaling scaling = *(const fs_scaling *)args;
+    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
+        prefetch(array, group);
+        for (int64_t i = group; i < group + FS_GROUP; i += FS_LANES) {
+            pack x = load(array, i);
+            FS_EACH_PART (k) x.part[k] = fs_clip(x.part[k], &scaling, true);
+            store(array, i, x);
+        }
+    }
+}
+
+void FS_NAME(zero)(const fs_span *span, void *args) {
+    (void)args;
+    memset(span->arrays[0].data, 0, (size_t)span->length * fs_dtype_bytes(span->arrays[0].dtype));
+}

@@ -1,0 +1,68 @@
+/* The kernels' interface to the runtime. A kernel sees only dense runs of whole groups; strides and
+ * tails are the business of runtime/walk.c. */
+#pragma once
+
+#include "math/decide.h"
+
+enum {
+    FS_GROUP = 32, /* elements; also the number of lanes in a norm, on every instruction set */
+    FS_MAX_OPERANDS = 7
+};
+
+typedef struct {
+    char *data; /* NULL if absent */
+    int32_t dtype;
+    bool streams; /* write-only, aligned and too large to be worth caching */
+} fs_array;
+
+typedef struct {
+    int64_t length;
+    fs_array arrays[FS_MAX_OPERANDS];
+} fs_span;
+
+typedef void fs_kernel(const fs_span *span, void *args);
+
+/* Element i of a chunk goes to lane i % FS_GROUP. */
+typedef struct {
+    double squares[FS_GROUP];
+    double largest; /* meaningless if a sum is NaN */
+} fs_lanes;
+
+enum { FS_PARAM, FS_GRAD, FS_M, FS_V, FS_V_MAX, FS_MASTER, FS_CAST_OUT };
+typedef struct {
+    fs_scaling scaling;
+    fs_coefficients coefficients;
+    bool zeroes_grad;
+} fs_update_args;
+
+/* With `scaling`, measures the multiplied and clamped values; `largest` is always of the stored ones. */
+typedef struct {
+    const fs_scaling *scaling;
+    fs_lanes lanes;
+} fs_measure_args;
+
+enum { FS_SUM, FS_TERM };
+typedef struct {
+    double scale;
+    bool overwrites;
+    fs_lanes lanes;
+} fs_accumulate_args;
+
+enum { FS_SOURCE, FS_TARGET, FS_SOURCE_MASTER, FS_TARGET_MASTER };
+
+/* One instruction set at one precision. `clip` takes an fs_scaling, `cast` and `zero` nothing. */
+typedef struct {
+    fs_kernel *update, *measure, *accumulate, *clip, *cast, *zero;
+} fs_kernels;
+
+static inline int fs_dtype_bytes(int32_t dtype) {
+    return dtype == FUSESTEP_FLOAT64 ? 8 : dtype == FUSESTEP_FLOAT32 ? 4 : 2;
+}
+
+/* The build names each copy of the kernels with FS_VARIANT, as in fs_update_avx2_f32. */
+#ifdef FS_VARIANT
+#define FS_JOIN(name, variant) fs_##name##_##variant
+#define FS_EXPAND(name, variant) FS_JOIN(name, variant)
+#define FS_NAME(name) FS_EXPAND(name, FS_VARIANT)
+fs_kernel FS_NAME(update), FS_NAME(measure), FS_NAME(accumulate), FS_NAME(clip), FS_NAME(cast), FS_NAME(zero);
+#endif

@@ -1,0 +1,76 @@
+/* The pass that clips, updates, casts and zeroes. */
+#include "cpu/pack.h"
+
+#include "math/adamw.h"
+
+/* Without `extras` there is no clamp, AMSGrad, copy out or zeroing, and the rate is not zero. */
+FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t param_dtype,
+                      int32_t master_dtype, int32_t grad_dtype, bool extras) {
+    const fs_array param = in_place(param_dtype, span->arrays[FS_PARAM]);
+    const fs_array master = in_place(master_dtype, span->arrays[FS_MASTER]);
+    const fs_array grad = in_place(grad_dtype, span->arrays[FS_GRAD]);
+    const fs_array first = in_place(FS_REAL_DTYPE, span->arrays[FS_M]);
+    const fs_array second = in_place(FS_REAL_DTYPE, span->arrays[FS_V]);
+    const fs_array maximum = in_place(FS_REAL_DTYPE, span->arrays[FS_V_MAX]);
+    const fs_array cast_out = span->arrays[FS_CAST_OUT];
+    const fs_scaling scaling = args->scaling;
+    const fs_coefficients c = args->coefficients;
+    const bool amsgrad = extras && maximum.data, zeroes_grad = extras && args->zeroes_grad;
+
+    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
+        prefetch(param, group);
+        prefetch(grad, group);
+        prefetch(first, group);
+        prefetch(second, group);
+        if (master_dtype) prefetch(master, group);
+        if (amsgrad) prefetch(maximum, group);
+        for (int n = 0; n < FS_GROUP; n += FS_LANES) {
+            int64_t i = group + n;
+            pack p = load_weight(param, master, i), g = load(grad, i), m = load(first, i),
+                 v = load(second, i);
+            FS_EACH_PART (k) {
+                vreal clipped = fs_clip(g.part[k], &scaling, extras);
+                m.part[k] = fs_first_moment(m.part[k], clipped, &c);
+                v.part[k] = fs_second_moment(v.part[k], clipped, &c);
+            }
+            store(first, i, m);
+            store(second, i, v);
+            if (amsgrad) {
+                FS_EACH_PART (k) v.part[k] = fs_running_max(load(maximum, i).part[k], v.part[k]);
+                store(maximum, i, v);
+            }
+            if (!extras || c.moves_weights) {
+                FS_EACH_PART (k) p.part[k] = fs_new_weight(p.part[k], m.part[k], v.part[k], &c);
+                store_weight(param, master, i, p);
+            }
+            if (extras && cast_out.data) store(cast_out, i, load(param, i));
+        }
+        if (zeroes_grad)
+            for (int line = 0; line < FS_GROUP * fs_dtype_bytes(grad_dtype); line += 64)
+                memset(address(grad, group) + line, 0, 64);
+    }
+    if (extras && cast_out.streams) stream_fence();
+}
+
+void FS_NAME(update)(const fs_span *span, void *untyped) {
+    const fs_update_args *args = untyped;
+    const int32_t param = span->arrays[FS_PARAM].dtype, grad = span->arrays[FS_GRAD].dtype;
+    const bool extras = isfinite(args->scaling.limit) || span->arrays[FS_V_MAX].data ||
+                        span->arrays[FS_CAST_OUT].data || args->zeroes_grad ||
+                        !args->coefficients.moves_weights;
+    const bool split = FS_BITS == 32 && param == FUSESTEP_BFLOAT16;
+
+    /* Only the common cases get a loop of their own. */
+    if (!extras && param == FS_REAL_DTYPE && grad == FS_REAL_DTYPE)
+        update(span, args, FS_REAL_DTYPE, FUSESTEP_ABSENT, FS_REAL_DTYPE, false);
+    else if (!extras && split && grad == FUSESTEP_BFLOAT16)
+        update(span, args, FUSESTEP_BFLOAT16, FUSESTEP_INT16, FUSESTEP_BFLOAT16, false);
+    else if (!extras && split && grad == FUSESTEP_FLOAT32)
+        update(span, args, FUSESTEP_BFLOAT16, FUSESTEP_INT16, FUSESTEP_FLOAT32, false);
+    else if (split)
+        update(span, args, FUSESTEP_BFLOAT16, FUSESTEP_INT16, grad, true);
+    else if (FS_BITS == 32 && param == FUSESTEP_FLOAT16)
+        update(span, args, FUSESTEP_FLOAT16, FUSESTEP_FLOAT32, grad, true);
+    else
+        update(span, args, FS_REAL_DTYPE, FUSESTEP_ABSENT, grad, true);
+}

@@ -1,0 +1,40 @@
+/* The per-element formulas, over `real` and `vreal` (see simd/simd.h). */
+#pragma once
+
+#include "math/decide.h"
+
+/* NaN fails both comparisons and so passes through. */
+FS_INLINE vreal fs_clamp(vreal x, real limit) {
+    return vselect(x > limit, vsplat(limit), vselect(x < -limit, vsplat(-limit), x));
+}
+
+/* The gradient that a norm sees: multiplied, then clipped by value. */
+FS_INLINE vreal fs_unscale(vreal grad, const fs_scaling *scaling, bool clamps) {
+    vreal g = grad * (real)scaling->multiplier;
+    return clamps ? fs_clamp(g, (real)scaling->limit) : g;
+}
+
+/* The gradient that the moments see. */
+FS_INLINE vreal fs_clip(vreal grad, const fs_scaling *scaling, bool clamps) {
+    return fs_unscale(grad, scaling, clamps) * (real)scaling->factor;
+}
+
+/* An idle moment would otherwise sink into the subnormals, stick there and slow every step. */
+FS_INLINE vreal fs_flush(vreal moment) { return vselect(vabs(moment) < REAL_MIN, vsplat(0), moment); }
+
+FS_INLINE vreal fs_first_moment(vreal m, vreal g, const fs_coefficients *c) {
+    return fs_flush((real)c->beta1 * m + (real)c->gain1 * g);
+}
+
+/* Scaling before squaring delays overflow. */
+FS_INLINE vreal fs_second_moment(vreal v, vreal g, const fs_coefficients *c) {
+    return fs_flush((real)c->beta2 * v + ((real)c->gain2 * g) * g);
+}
+
+FS_INLINE vreal fs_running_max(vreal v_max, vreal v) {
+    return fs_flush(vselect((v > v_max) | (v != v), v, v_max));
+}
+
+FS_INLINE vreal fs_new_weight(vreal p, vreal m, vreal v, const fs_coefficients *c) {
+    return p * (real)c->decay - (real)c->step_size * m / (vsqrt(v) + (real)c->eps);
+}

@@ -1,0 +1,82 @@
+cc = meson.get_compiler('c')
+includes = include_directories('.', 'include')
+header = files('include/fusestep.h')
+system_deps = [dependency('threads'), cc.find_library('m', required: false)]
+
+# Contracting a*b+c into an FMA would give each instruction set different bits.
+common_args = ['-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', '-D_GNU_SOURCE']
+
+isa_args = {'scalar': []}
+if host_machine.cpu_family() == 'x86_64'
+  isa_args += {
+    'avx2': ['-mavx2', '-mfma', '-mf16c'],
+    'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
+  }
+elif host_machine.cpu_family() == 'aarch64'
+  isa_args += {'neon': []}
+endif
+
+kernel_sources = files('cpu/accumulate.c', 'cpu/cast.c', 'cpu/clip.c', 'cpu/kernels.c', 'cpu/norm.c', 'cpu/update.c')
+kernel_objects = []
+runtime_args = ['-DFS_VERSION="@0@"'.format(meson.project_version())]
+foreach isa, args : isa_args
+  runtime_args += '-DFS_HAS_' + isa.to_upper()
+  foreach bits : [32, 64]
+    variant = f'@isa@_f@bits@'
+    kernel_objects += static_library(
+      variant,
+      kernel_sources,
+      c_args: common_args + args + [f'-DFS_ISA_HEADER="simd/@isa@.h"', f'-DFS_BITS=@bits@', f'-DFS_VARIANT=@variant@'],
+      include_directories: includes,
+      gnu_symbol_visibility: 'hidden',
+    ).extract_all_objects(recursive: false)
+  endforeach
+endforeach
+
+libfusestep = shared_library(
+  'fusestep',
+  files(
+    'calls/accumulate.c',
+    'calls/adamw.c',
+    'calls/adamw_check.c',
+    'calls/adamw_decide.c',
+    'calls/cast.c',
+    'calls/clip.c',
+    'calls/info.c',
+    'calls/norm.c',
+    'runtime/cgroup.c',
+    'runtime/chunks.c',
+    'runtime/dispatch.c',
+    'runtime/job.c',
+    'runtime/lattice.c',
+    'runtime/measure.c',
+    'runtime/overlap.c',
+    'runtime/pool.c',
+    'runtime/thread_count.c',
+    'runtime/validate.c',
+    'runtime/walk.c',
+  ),
+  objects: kernel_objects,
+  c_args: common_args + runtime_args,
+  # The pool's threads outlive a dlclose, so their code must too.
+  link_args: cc.get_supported_link_arguments('-Wl,-z,nodelete'),
+  include_directories: includes,
+  dependencies: system_deps,
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: get_option('python') ? package_dir / 'lib' : get_option('libdir'),
+)
+
+if get_option('python')
+  py.install_sources(header, subdir: 'fusestep/include')
+  shared_library(
+    'fusestep_reader',
+    'reader/reader.c',
+    include_directories: includes,
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: package_dir / 'lib',
+  )
+else
+  install_headers(header)
+endif

@@ -1,0 +1,77 @@
+#include "runtime/chunks.h"
+
+#include "runtime/layout.h"
+#include "runtime/pool.h"
+#include "runtime/thread_count.h"
+#include "runtime/validate.h"
+#include "simd/float_mode.h"
+
+/* A thread takes about as long to wake as this many elements take to update. */
+enum { ELEMENTS_PER_THREAD = 1 << 16 };
+
+fusestep_status fs_reserve_threads(fs_job *job) {
+    const fusestep_context *context = job->context;
+    FS_TRY(fs_require(job, context->num_threads >= 0 && context->num_threads <= FS_MAX_THREADS, "num_threads",
+                      -1));
+    int threads = context->parallel_for ? FS_MAX_THREADS : context->num_threads;
+    if (threads == 0) FS_TRY(fs_thread_count(&threads, context->fault));
+    int64_t worthwhile = job->plan->elements / ELEMENTS_PER_THREAD;
+    job->threads = worthwhile < threads ? (int)worthwhile : threads;
+    if (job->threads < 2 || context->parallel_for || fs_pool_reserve(job->threads)) return FUSESTEP_OK;
+    return fs_fail(job, FUSESTEP_THREADS_FAILED, "num_threads", -1);
+}
+
+static int64_t row_of_chunk(const fs_job *job, int64_t index) {
+    int64_t low = 0, high = job->table.count;
+    while (high - low > 1) {
+        int64_t middle = low + (high - low) / 2;
+        if (job->first_chunk[middle] <= index)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+void fs_run_chunks(const fs_job *job, int64_t first, int64_t end, fs_chunk_fn *run) {
+    fs_chunk chunk = {.row = row_of_chunk(job, first)};
+    for (chunk.index = first; chunk.index < end; chunk.index++) {
+        while (job->first_chunk[chunk.row + 1] <= chunk.index) chunk.row++;
+        int64_t elements = fs_elements(fs_tensor(job, job->table.first_column, chunk.row));
+        int64_t length = fs_chunk_length(elements);
+        chunk.first = (chunk.index - job->first_chunk[chunk.row]) * length;
+        chunk.end = chunk.first + length < elements ? chunk.first + length : elements;
+        run(job, &chunk);
+    }
+}
+
+typedef struct {
+    const fs_job *job;
+    fs_chunk_fn *run;
+    int64_t chunks_per_task;
+} region;
+
+static void run_task(void *work, int64_t task) {
+    const region *r = work;
+    int64_t first = task * r->chunks_per_task, end = first + r->chunks_per_task,
+            chunks = r->job->plan->chunks;
+    fs_float_mode threads_mode = fs_swap_float_mode(FS_DEFAULT_FLOAT_MODE);
+    fs_run_chunks(r->job, first, end < chunks ? end : chunks, r->run);
+    fs_swap_float_mode(threads_mode);
+}
+
+void fs_run_all_chunks(const fs_job *job, fs_chunk_fn *run) {
+    const fs_plan *plan = job->plan;
+    if (job->threads < 2) {
+        fs_run_chunks(job, 0, plan->chunks, run);
+        return;
+    }
+    /* Small tensors go several to a task, so that a task averages about a full chunk. */
+    int64_t average = plan->elements / plan->chunks;
+    region r = {job, run, average < FS_MIN_CHUNK ? FS_MIN_CHUNK / average : 1};
+    int64_t tasks = (plan->chunks + r.chunks_per_task - 1) / r.chunks_per_task;
+    if (job->context->parallel_for)
+        job->context->parallel_for(job->context->pool, tasks, run_task, &r);
+    else
+        fs_pool_run(job->threads, tasks, run_task, &r);
+}

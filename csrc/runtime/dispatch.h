@@ -1,0 +1,13 @@
+/* Chooses the instruction set at run time. */
+#pragma once
+
+#include "cpu/kernels.h"
+
+/* The bits 1 << isa. */
+uint32_t fs_supported_isas(void);
+
+/* FUSESTEP_ISA if it is set, or else the best supported. */
+fusestep_status fs_default_isa(int32_t *isa, fusestep_fault *fault);
+
+fusestep_status fs_choose_kernels(int32_t isa, const fs_kernels **f32, const fs_kernels **f64,
+                                  fusestep_fault *fault);

@@ -1,0 +1,101 @@
+/* A job is one call over a table: its checks, its workspace and its chunks. */
+#pragma once
+
+#include "cpu/kernels.h"
+
+#define FS_TRY(call)                                                                                         \
+    do {                                                                                                     \
+        fusestep_status status_ = (call);                                                                    \
+        if (status_ != FUSESTEP_OK) return status_;                                                          \
+    } while (0)
+
+enum { FS_MAX_NDIM = 64 };
+typedef enum { FS_READ = 1, FS_WRITE = 2, FS_READ_WRITE = 3 } fs_access;
+
+/* How every fusestep_*_args begins. */
+typedef struct {
+    uint32_t size, flags;
+    int64_t count;
+    size_t stride;
+    const fusestep_tensor *first_column;
+} fs_table;
+
+typedef struct {
+    double sum_squares, largest;
+} fs_measure;
+
+/* The bytes [low, high) that a tensor may touch. */
+typedef struct {
+    uintptr_t low, high;
+    const fusestep_tensor *tensor;
+    bool written;
+    uint8_t column;
+    uint8_t folded_axes; /* see overlap.c */
+} fs_extent;
+
+/* What the decide phase leaves for apply. */
+typedef struct {
+    fs_update_args update;
+    int64_t step;
+    bool updates;
+} fs_decision;
+
+/* The start of the workspace. */
+typedef struct {
+    uint64_t magic;
+    int64_t count, chunks, elements;
+    uint32_t phases; /* of a step, done so far */
+} fs_plan;
+
+typedef struct {
+    const char *name;
+    const fusestep_tensor *rows;
+} fs_column;
+
+typedef struct {
+    const void *args;
+    fs_table table;
+    const fusestep_context *context;
+    const fs_kernels *kernels_f32, *kernels_f64;
+    int threads;
+    fs_column columns[FS_MAX_OPERANDS];
+    int64_t extent_count;
+    /* All in the workspace. */
+    fs_plan *plan;
+    int64_t *first_chunk; /* of each row, then the end */
+    fs_decision *decisions;
+    double *sum_squares, *largest;
+    fs_extent *extents;   /* twice the room that the tensors need, for sorting */
+    fs_measure *partials; /* one for each chunk */
+} fs_job;
+
+static inline const fusestep_tensor *fs_tensor_at(const fusestep_tensor *column, size_t stride, int64_t row) {
+    if (!column) return NULL;
+    const fusestep_tensor *tensor = (const fusestep_tensor *)((const char *)column + (size_t)row * stride);
+    return tensor->dtype == FUSESTEP_ABSENT ? NULL : tensor;
+}
+
+/* NULL if absent. */
+static inline const fusestep_tensor *fs_tensor(const fs_job *job, const fusestep_tensor *column,
+                                               int64_t row) {
+    return fs_tensor_at(column, job->table.stride, row);
+}
+
+static inline bool fs_is_single(const fusestep_tensor *tensor) { return tensor->dtype != FUSESTEP_FLOAT64; }
+
+static inline const fs_kernels *fs_kernels_for(const fs_job *job, bool single) {
+    return single ? job->kernels_f32 : job->kernels_f64;
+}
+
+static inline bool fs_checks_only(const fs_job *job) { return job->context->flags & FUSESTEP_CHECK_ONLY; }
+
+/* Checks what all calls share, then runs `body` in the default floating-point mode. */
+typedef fusestep_status fs_body(fs_job *job, const void *detail);
+fusestep_status fs_enter(const void *args, size_t args_size, uint32_t known_flags,
+                         const fusestep_context *context, fs_body *body, const void *detail);
+
+/* Checks the first column, whose shapes cut the table into chunks, and lays out the workspace. */
+fusestep_status fs_make_plan(fs_job *job, const char *first_column_name);
+
+/* Takes up the plan that an earlier call left. */
+fusestep_status fs_resume_plan(fs_job *job);

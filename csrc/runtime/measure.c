@@ -1,0 +1,41 @@
+#include "runtime/measure.h"
+
+#include "runtime/walk.h"
+
+void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, fs_lanes *lanes) {
+    for (int width = FS_GROUP / 2; width > 0; width /= 2)
+        for (int lane = 0; lane < width; lane++) lanes->squares[lane] += lanes->squares[lane + width];
+    double sum = lanes->squares[0];
+    job->partials[chunk->index] = (fs_measure){sum, isnan(sum) ? INFINITY : lanes->largest};
+}
+
+void fs_measure_chunk(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *tensor,
+                      const fs_scaling *scaling, bool single) {
+    fs_measure_args args = {.scaling = scaling};
+    fs_walk(job, chunk, &(fs_operand){tensor, FS_READ}, 1, fs_kernels_for(job, single)->measure, &args);
+    fs_finish_chunk(job, chunk, &args.lanes);
+}
+
+void fs_measure_first_column(const fs_job *job, const fs_chunk *chunk) {
+    const fusestep_tensor *tensor = fs_tensor(job, job->table.first_column, chunk->row);
+    fs_measure_chunk(job, chunk, tensor, NULL, fs_is_single(tensor));
+}
+
+void fs_collect_row(const fs_job *job, int64_t row) {
+    fs_measure total = {0, 0};
+    for (int64_t chunk = job->first_chunk[row]; chunk < job->first_chunk[row + 1]; chunk++) {
+        total.sum_squares += job->partials[chunk].sum_squares;
+        if (job->partials[chunk].largest > total.largest) total.largest = job->partials[chunk].largest;
+    }
+    job->sum_squares[row] = total.sum_squares;
+    job->largest[row] = total.largest;
+}
+
+double fs_collect_all(const fs_job *job) {
+    double sum_squares = 0;
+    for (int64_t row = 0; row < job->table.count; row++) {
+        fs_collect_row(job, row);
+        sum_squares += job->sum_squares[row];
+    }
+    return sqrt(sum_squares);
+}

@@ -1,0 +1,134 @@
+#include "runtime/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+/* Long enough to stay awake from a step's measure to its apply, too short to matter to anything else. */
+enum { SPIN_NANOSECONDS = 100000 };
+
+typedef struct region {
+    void (*run)(void *work, int64_t task);
+    void *work;
+    int64_t tasks;
+    _Atomic int64_t next_task;
+    _Atomic int helpers; /* workers inside */
+    int seats;           /* for more workers */
+    struct region *next;
+} region;
+
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t posted, helper_left;
+    region *open; /* one for each caller at work */
+    _Atomic int free_seats;
+    _Atomic int workers;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
+          .posted = PTHREAD_COND_INITIALIZER,
+          .helper_left = PTHREAD_COND_INITIALIZER};
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+/* Yields, in case the thread that we wait for needs this very core. */
+static void spin_until(_Atomic int *count, bool zero) {
+    for (int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+         (*count == 0) != zero && nanoseconds() < deadline;)
+        sched_yield();
+}
+
+static void drain(region *r) {
+    for (int64_t task; (task = r->next_task++) < r->tasks;) r->run(r->work, task);
+}
+
+static region *take_seat(void) {
+    spin_until(&pool.free_seats, false);
+    pthread_mutex_lock(&pool.lock);
+    while (pool.free_seats == 0) pthread_cond_wait(&pool.posted, &pool.lock);
+    region *r = pool.open;
+    while (r->seats == 0) r = r->next;
+    r->seats--;
+    r->helpers++;
+    pool.free_seats--;
+    pthread_mutex_unlock(&pool.lock);
+    return r;
+}
+
+static void *serve(void *unused) {
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "fusestep");
+#endif
+    for (;;) {
+        region *r = take_seat();
+        drain(r);
+        pthread_mutex_lock(&pool.lock);
+        if (--r->helpers == 0) pthread_cond_broadcast(&pool.helper_left);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    return unused;
+}
+
+/* A child has none of the threads, and perhaps a lock that one of them held. */
+static void forget_workers(void) {
+    pthread_mutex_init(&pool.lock, NULL);
+    pthread_cond_init(&pool.posted, NULL);
+    pthread_cond_init(&pool.helper_left, NULL);
+    pool.open = NULL;
+    pool.free_seats = 0;
+    pool.workers = 0;
+}
+
+__attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+/* Signals belong to the host's threads. Faults stay open, so that its crash handler still sees them. */
+static bool start_worker(void) {
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, serve, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (started) pthread_detach(thread);
+    return started;
+}
+
+bool fs_pool_reserve(int threads) {
+    if (pool.workers < threads - 1) {
+        pthread_mutex_lock(&pool.lock);
+        while (pool.workers < threads - 1 && start_worker()) pool.workers++;
+        pthread_mutex_unlock(&pool.lock);
+    }
+    return pool.workers >= threads - 1;
+}
+
+void fs_pool_run(int threads, int64_t tasks, void (*run)(void *work, int64_t task), void *work) {
+    region r = {.run = run, .work = work, .tasks = tasks, .seats = threads - 1};
+    pthread_mutex_lock(&pool.lock);
+    r.next = pool.open;
+    pool.open = &r;
+    pool.free_seats += r.seats;
+    pthread_mutex_unlock(&pool.lock);
+    for (int seat = 1; seat < threads; seat++) pthread_cond_signal(&pool.posted);
+
+    drain(&r);
+
+    /* Closing the region first means that a worker who is slow to wake is not waited for. */
+    pthread_mutex_lock(&pool.lock);
+    region **link = &pool.open;
+    while (*link != &r) link = &(*link)->next;
+    *link = r.next;
+    pool.free_seats -= r.seats;
+    pthread_mutex_unlock(&pool.lock);
+
+    spin_until(&r.helpers, true);
+    pthread_mutex_lock(&pool.lock);
+    while (r.helpers > 0) pthread_cond_wait(&pool.helper_left, &pool.lock);
+    pthread_mutex_unlock(&pool.lock);
+}

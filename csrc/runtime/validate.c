@@ -1,0 +1,117 @@
+#include "runtime/validate.h"
+
+#include <string.h>
+
+#include "runtime/overlap.h"
+
+/* No struct has grown yet, so the size that we know is also the smallest. One that grows keeps its first
+ * size as the minimum, and its new fields are read only where `size` covers them. */
+fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t known_size, const char *field,
+                                int64_t index) {
+    uint32_t size = 0;
+    if (sized) memcpy(&size, sized, sizeof size);
+    if (size < known_size) return fs_fail(job, FUSESTEP_BAD_STRUCT, field, index);
+    for (size_t byte = known_size; byte < size; byte++)
+        if (((const char *)sized)[byte]) return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, field, index);
+    return FUSESTEP_OK;
+}
+
+fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_size, int64_t count,
+                                const char *field) {
+    bool fits = count == 0 || (stride >= row_size && stride % 8 == 0);
+    return fits ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_STRUCT, field, -1);
+}
+
+/* Far past any address space, and small enough that sums of a few extents cannot overflow. */
+#define MAX_BYTES (INT64_C(1) << 59)
+
+fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor, const char *field,
+                               int64_t row, int64_t *elements) {
+    if (tensor->size != sizeof *tensor) FS_TRY(fs_check_struct(job, tensor, sizeof *tensor, field, row));
+    bool valid = tensor->ndim >= 0 && tensor->ndim <= FS_MAX_NDIM && (tensor->shape || tensor->ndim == 0);
+    bool empty = false, huge = false;
+    *elements = 1;
+    for (int axis = 0; valid && axis < tensor->ndim; axis++) {
+        valid = tensor->shape[axis] >= 0;
+        empty |= tensor->shape[axis] == 0;
+        huge |= __builtin_mul_overflow(*elements, tensor->shape[axis], elements) || *elements > MAX_BYTES / 8;
+    }
+    return valid && (empty || !huge) ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_LAYOUT, field, row);
+}
+
+static bool same_shape(const fusestep_tensor *a, const fusestep_tensor *b) {
+    if (a->ndim != b->ndim) return false;
+    for (int axis = 0; axis < a->ndim; axis++)
+        if (a->shape[axis] != b->shape[axis]) return false;
+    return true;
+}
+
+static bool find_extent(const fusestep_tensor *tensor, int64_t elements, fs_extent *extent) {
+    int64_t item = fs_dtype_bytes(tensor->dtype), below = 0, above = tensor->strides ? item : item * elements;
+    for (int axis = 0; tensor->strides && axis < tensor->ndim; axis++) {
+        int64_t reach;
+        if (__builtin_mul_overflow(tensor->strides[axis], tensor->shape[axis] - 1, &reach)) return false;
+        if (reach > MAX_BYTES - above || reach < below - MAX_BYTES) return false;
+        if (reach < 0)
+            below -= reach;
+        else
+            above += reach;
+    }
+    uintptr_t start = (uintptr_t)tensor->data;
+    extent->low = start - (uintptr_t)below;
+    extent->high = start + (uintptr_t)above;
+    return start > (uintptr_t)below && extent->high > start;
+}
+
+static fusestep_status fail_with_other(const fs_job *job, fusestep_status status, int column, int64_t row,
+                                       int other_column, int64_t other_row) {
+    fusestep_fault *fault = job->context->fault;
+    fs_fail(job, status, job->columns[column].name, row);
+    if (fault) {
+        fault->other_field = job->columns[other_column].name;
+        fault->other_index = other_row;
+    }
+    return status;
+}
+
+fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, fs_access access) {
+    const char *name = job->columns[column].name;
+    const fusestep_tensor *tensor = fs_tensor(job, job->columns[column].rows, row);
+    uint32_t dtype = tensor ? (uint32_t)tensor->dtype : FUSESTEP_ABSENT;
+    if (dtype >= 32 || !(dtypes & 1u << dtype)) {
+        fusestep_status status =
+            fs_fail(job, tensor ? FUSESTEP_BAD_DTYPE : FUSESTEP_MISSING_TENSOR, name, row);
+        if (job->context->fault) job->context->fault->dtypes = dtypes;
+        return status;
+    }
+    if (!tensor) return FUSESTEP_OK;
+
+    int64_t elements;
+    FS_TRY(fs_check_shape(job, tensor, name, row, &elements));
+    if (tensor->flags & ~(uint32_t)FUSESTEP_TENSOR_READ_ONLY)
+        return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, name, row);
+    if (column > 0 && !same_shape(tensor, fs_tensor(job, job->table.first_column, row)))
+        return fail_with_other(job, FUSESTEP_SHAPE_MISMATCH, column, row, 0, row);
+    if (access & FS_WRITE && tensor->flags & FUSESTEP_TENSOR_READ_ONLY)
+        return fs_fail(job, FUSESTEP_READ_ONLY, name, row);
+    if (elements == 0) return FUSESTEP_OK;
+
+    fs_extent *extent = &job->extents[job->extent_count++];
+    *extent = (fs_extent){.tensor = tensor, .written = access & FS_WRITE, .column = (uint8_t)column};
+    if (!find_extent(tensor, elements, extent)) return fs_fail(job, FUSESTEP_BAD_LAYOUT, name, row);
+    fusestep_status status = extent->written ? fs_overlaps_itself(tensor) : FUSESTEP_OK;
+    return status ? fail_with_other(job, status, column, row, column, row) : FUSESTEP_OK;
+}
+
+static int64_t row_of(const fs_job *job, const fs_extent *extent) {
+    return ((const char *)extent->tensor - (const char *)job->columns[extent->column].rows) /
+           (int64_t)job->table.stride;
+}
+
+fusestep_status fs_check_overlap(fs_job *job) {
+    fs_extent culprits[2];
+    fusestep_status status = fs_find_overlap(job->extents, job->extent_count, culprits);
+    if (status == FUSESTEP_OK) return status;
+    return fail_with_other(job, status, culprits[0].column, row_of(job, &culprits[0]), culprits[1].column,
+                           row_of(job, &culprits[1]));
+}

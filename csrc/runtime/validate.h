@@ -1,0 +1,46 @@
+/* The checks that run before anything is written. Each notes what failed in the context's fault. */
+#pragma once
+
+#include "runtime/job.h"
+
+#define FS_DTYPE(name) (1u << FUSESTEP_##name)
+#define FS_WIDE_FLOATS (FS_DTYPE(FLOAT32) | FS_DTYPE(FLOAT64))
+#define FS_NARROW_FLOATS (FS_DTYPE(FLOAT16) | FS_DTYPE(BFLOAT16))
+#define FS_FLOATS (FS_WIDE_FLOATS | FS_NARROW_FLOATS)
+#define FS_OPTIONAL FS_DTYPE(ABSENT)
+
+static inline fusestep_status fs_report(fusestep_fault *fault, fusestep_status status, const char *field,
+                                        int64_t index) {
+    if (fault)
+        *fault = (fusestep_fault){.size = fault->size, .field = field, .index = index, .other_index = -1};
+    return status;
+}
+
+static inline fusestep_status fs_fail(const fs_job *job, fusestep_status status, const char *field,
+                                      int64_t index) {
+    return fs_report(job->context->fault, status, field, index);
+}
+
+static inline fusestep_status fs_require(const fs_job *job, bool holds, const char *field, int64_t index) {
+    return holds ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_VALUE, field, index);
+}
+
+/* The dtype of a weight's master, as a set. */
+static inline uint32_t fs_master_dtypes(int32_t dtype) {
+    return dtype == FUSESTEP_BFLOAT16  ? FS_DTYPE(INT16)
+           : dtype == FUSESTEP_FLOAT16 ? FS_DTYPE(FLOAT32)
+                                       : FS_OPTIONAL;
+}
+
+fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t known_size, const char *field,
+                                int64_t index);
+fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_size, int64_t count,
+                                const char *field);
+fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor, const char *field,
+                               int64_t row, int64_t *elements);
+
+/* Checks one tensor of job->columns against its row's first, and enters it for fs_check_overlap. */
+fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, fs_access access);
+
+/* No output among the admitted tensors may share memory with another of them, or with itself. */
+fusestep_status fs_check_overlap(fs_job *job);

@@ -1,0 +1,33 @@
+/* AArch64 Advanced SIMD. */
+#pragma once
+
+#include <arm_neon.h>
+
+#define FS_LANES 4
+#include "simd/vector.h"
+
+FS_INLINE vf32 f32_sqrt(vf32 x) { return (vf32)vsqrtq_f32((float32x4_t)x); }
+FS_INLINE vf64 f64_sqrt(vf64 x) { return (vf64)vsqrtq_f64((float64x2_t)x); }
+FS_INLINE vf32 f32_max(vf32 a, vf32 b) { return (vf32)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+FS_INLINE vf64 f64_max(vf64 a, vf64 b) { return (vf64)vmaxq_f64((float64x2_t)a, (float64x2_t)b); }
+FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) {
+    return (vf64)vfmaq_f64((float64x2_t)sum, (float64x2_t)x, (float64x2_t)x);
+}
+
+FS_INLINE vu32 u32_from_u16(vu16 x) { return (vu32)vmovl_u16((uint16x4_t)x); }
+FS_INLINE vu16 u16_from_u32(vu32 x) { return (vu16)vmovn_u32((uint32x4_t)x); }
+
+FS_INLINE vf32 f32_from_half(vu16 x) { return (vf32)vcvt_f32_f16((float16x4_t)x); }
+FS_INLINE vu16 half_from_f32(vf32 x) { return (vu16)vcvt_f16_f32((float32x4_t)x); }
+
+FS_INLINE void f64_from_f32(vf64 parts[2], vf32 x) {
+    parts[0] = (vf64)vcvt_f64_f32(vget_low_f32((float32x4_t)x));
+    parts[1] = (vf64)vcvt_high_f64_f32((float32x4_t)x);
+}
+FS_INLINE vf32 f32_from_f64(const vf64 parts[2]) {
+    return (vf32)vcvt_high_f32_f64(vcvt_f32_f64((float64x2_t)parts[0]), (float64x2_t)parts[1]);
+}
+
+/* Arm cores notice a run of whole-line writes and stop reading those lines by themselves. */
+FS_INLINE void stream_store(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
+FS_INLINE void stream_fence(void) {}
