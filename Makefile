@@ -1,0 +1,49 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/python" -m pip install --quiet
+export PATH := $(BIN):$(PATH)
+
+SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels python -name __pycache__ -prune -o -type f -print)
+
+.PHONY: install demo test bench lint clean
+.PRECIOUS: .venv/group-%
+
+install: .venv/installed
+
+demo: install .venv/group-demo
+	python -m examples.demo $(ARGS)
+
+test: install .venv/group-test
+	python -m pytest $(ARGS)
+
+bench: install .venv/group-test .venv/bench
+	python bench/run.py $(ARGS)
+
+lint: .venv/group-test .venv/group-lint
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $$(find csrc tests bench -name '*.[ch]')
+
+clean:
+	rm -rf .venv build
+
+# Debian's Python has no ensurepip without python3-venv, but another pip can fill in.
+.venv/created:
+	$(PYTHON) -m venv .venv || { $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python .venv/bin/python install pip; }
+	$(PIP) 'pip>=25.1'
+	touch $@
+
+.venv/group-%: pyproject.toml .venv/created
+	$(PIP) --group $*
+	touch $@
+
+.venv/bench: bench/requirements.txt .venv/group-test
+	$(PIP) -r $<
+	touch $@
+
+# A real install, not an editable one, so that the tests see what users get.
+.venv/installed: .venv/group-build $(SOURCES)
+	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/python .
+	touch $@

@@ -1,0 +1,20 @@
+"""Build step: turns fusestep.h into a cffi module, so that an import parses nothing."""
+
+import re
+import sys
+from pathlib import Path
+
+import cffi
+
+
+def declarations(header: str) -> str:
+    without_cplusplus = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
+    return re.sub(r"^#.*$|FUSESTEP_API", "", without_cplusplus, flags=re.MULTILINE)
+
+
+if __name__ == "__main__":
+    header, output = sys.argv[1:]
+    ffi = cffi.FFI()
+    ffi.cdef(declarations(Path(header).read_text()))
+    ffi.set_source("fusestep.kernels._ffi", None)
+    ffi.emit_python_code(output)

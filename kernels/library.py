@@ -1,0 +1,26 @@
+"""Private: finds and loads the C library."""
+
+import functools
+import sys
+from importlib import resources
+from typing import Any
+
+from ._ffi import ffi as _generated
+
+ffi: Any = _generated
+
+
+def package_path(*parts: str) -> str:
+    return str(resources.files("fusestep").joinpath(*parts))
+
+
+def shared_library_path(name: str) -> str:
+    return package_path("lib", f"lib{name}.{'dylib' if sys.platform == 'darwin' else 'so'}")
+
+
+@functools.cache
+def load() -> Any:
+    try:
+        return ffi.dlopen(shared_library_path("fusestep"))
+    except OSError as error:
+        raise RuntimeError(f"fusestep's C library did not load; reinstall the package ({error})") from error

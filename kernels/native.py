@@ -1,0 +1,190 @@
+"""Private: the C back end, through cffi, which releases the GIL for each call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .library import ffi, load
+from .protocol import Clipping, Refusal, Status, Step, Workspace
+from .tables import GROUP, ROW, TENSOR, Array, Measures, Tally, Tensors
+
+
+def new_struct(name: str, **fields: object) -> Any:
+    return ffi.new(f"{name} *", {"size": ffi.sizeof(name), **fields})
+
+
+def refusal(status: int, fault: Any) -> Refusal:
+    field, other_field = (
+        ffi.string(name).decode() if name else "" for name in (fault.field, fault.other_field)
+    )
+    return Refusal(Status(status), field, fault.index, other_field, fault.other_index, fault.dtypes)
+
+
+def _pointer(array: Array | None) -> Any:
+    return ffi.NULL if array is None else ffi.from_buffer(array)
+
+
+def _typed(ctype: str, array: Array | None) -> Any:
+    return ffi.NULL if array is None else ffi.from_buffer(f"{ctype}[]", array)
+
+
+def _table(name: str, **columns: Tensors | None) -> Any:
+    """The arguments of a call, with its columns set. They must outlive it."""
+    args = new_struct(name, stride=TENSOR.itemsize, count=len(next(iter(columns.values())) or ()))
+    for field, column in columns.items():
+        if column is not None:
+            setattr(args, field, _typed("fusestep_tensor", column.rows))
+    return args
+
+
+def _attach(args: Any, measures: Measures | None) -> None:
+    if measures is not None:
+        args.sum_squares = _typed("double", measures.sum_squares)
+        args.largest = _typed("double", measures.largest)
+
+
+def _attach_tally(args: Any, tally: Tally | None) -> None:
+    _attach(args, tally)
+    if tally is not None:
+        args.terms = _typed("int64_t", tally.terms)
+        args.batches = _typed("int64_t", tally.batches)
+
+
+def _clip_flags(clipping: Clipping) -> int:
+    lib = load()
+    flags = lib.FUSESTEP_CLIP_VALUE, lib.FUSESTEP_CLIP_TENSOR_NORM, lib.FUSESTEP_CLIP_GLOBAL_NORM
+    return sum(flag for flag, threshold in zip(flags, clipping, strict=True) if threshold is not None)
+
+
+class NativeBackend:
+    def __init__(self, isa: int = 0, *, check_only: bool = False) -> None:
+        self.isa = isa
+        self.check_only = check_only
+
+    def _call(
+        self, function: Callable[..., int], first: Tensors, workspace: Workspace, *arguments: object
+    ) -> None:
+        fault = new_struct("fusestep_fault")
+
+        def attempt() -> int:
+            memory = workspace.memory
+            context = new_struct(
+                "fusestep_context",
+                isa=self.isa,
+                flags=load().FUSESTEP_CHECK_ONLY * self.check_only,
+                workspace=_pointer(memory),
+                workspace_bytes=len(memory),
+                fault=fault,
+            )
+            return function(*arguments, context)
+
+        status = attempt() if len(workspace.memory) else Status.SMALL_WORKSPACE
+        if status == Status.SMALL_WORKSPACE:
+            rows = _typed("fusestep_tensor", first.rows)
+            # A malformed table has no size; any that holds its rows lets the call say what is wrong.
+            size = load().fusestep_workspace_bytes(rows, len(first), TENSOR.itemsize) or 1024 * (
+                len(first) + 1
+            )
+            workspace.memory = np.empty(size, np.uint8)
+            status = attempt()
+        if status:
+            raise refusal(status, fault)
+
+    def _run_phases(self, step: Step, phases: int, measures: Measures | None = None) -> None:
+        lib, groups = load(), step.rows.groups
+        args = _table(
+            "fusestep_adamw_args",
+            params=step.params,
+            grads=step.grads,
+            m=step.m,
+            v=step.v,
+            v_max=step.v_max,
+            masters=step.masters,
+            cast_out=step.cast_out,
+        )
+        args.flags = (
+            _clip_flags(step.clipping)
+            | lib.FUSESTEP_SKIP_NONFINITE * step.skip_nonfinite
+            | lib.FUSESTEP_ZERO_GRADS * step.zero_grads
+        )
+        args.rows, args.row_stride = _typed("fusestep_row", step.rows.records), ROW.itemsize
+        args.groups, args.group_stride = _typed("fusestep_group", groups.records), GROUP.itemsize
+        args.group_count = len(groups.records)
+        args.max_value, args.max_norm = step.clipping.value or 0, step.clipping.max_norm or 0
+        # A struct does not keep alive what it points to, so these have names.
+        scalars = ffi.new("double[]", [step.grad_multiplier, step.known_norm or 0])
+        skip = ffi.new("int32_t *", step.skip)
+        args.grad_multiplier, args.skip = scalars, skip
+        args.known_norm = ffi.NULL if step.known_norm is None else scalars + 1
+        args.result = _typed("fusestep_result", step.result)
+        _attach_tally(args, step.tally)
+        _attach(args, measures)
+        self._call(lib.fusestep_adamw, step.params, step.workspace, args, phases)
+
+    def check(self, step: Step) -> None:
+        NativeBackend(self.isa, check_only=True)._run_phases(step, load().FUSESTEP_STEP)
+
+    def step(self, step: Step) -> None:
+        lib = load()
+        # Accumulation measures the sums as stored, which is not what a clip by value leaves.
+        measured = step.tally is not None and step.clipping.value is None
+        before = lib.FUSESTEP_PLAN | (0 if measured else lib.FUSESTEP_MEASURE)
+        after = lib.FUSESTEP_DECIDE | lib.FUSESTEP_APPLY
+        if step.reduce is None:
+            self._run_phases(step, before | after)
+            return
+        measures = Measures(len(step.params))
+        if step.tally is not None:
+            measures.sum_squares[:], measures.largest[:] = step.tally.sum_squares, step.tally.largest
+        self._run_phases(step, before, measures)
+        step.reduce(measures)
+        self._run_phases(step, after, measures)
+
+    def norm(self, tensors: Tensors, measures: Measures | None) -> float:
+        args = _table("fusestep_norm_args", tensors=tensors)
+        args.norm = norm = ffi.new("double *")
+        _attach(args, measures)
+        self._call(load().fusestep_norm, tensors, Workspace(), args)
+        return float(norm[0])
+
+    def accumulate(
+        self,
+        sums: Tensors,
+        grads: Tensors,
+        scale: float,
+        overwrite: bool,
+        tally: Tally | None,
+        workspace: Workspace,
+    ) -> float:
+        args = _table("fusestep_accumulate_args", sums=sums, grads=grads)
+        args.flags = load().FUSESTEP_OVERWRITE * overwrite
+        scalars = ffi.new("double[]", [scale, 0])
+        args.scale, args.norm = scalars, scalars + 1
+        _attach_tally(args, tally)
+        self._call(load().fusestep_accumulate, sums, workspace, args)
+        return float(scalars[1])
+
+    def clip(self, tensors: Tensors, clipping: Clipping) -> float:
+        args = _table("fusestep_clip_args", tensors=tensors)
+        args.flags = _clip_flags(clipping)
+        args.threshold = clipping.max_norm if clipping.value is None else clipping.value
+        args.norm = norm = ffi.new("double *")
+        self._call(load().fusestep_clip, tensors, Workspace(), args)
+        return float(norm[0])
+
+    def cast(
+        self,
+        sources: Tensors,
+        targets: Tensors,
+        source_masters: Tensors | None,
+        target_masters: Tensors | None,
+    ) -> None:
+        args = _table(
+            "fusestep_cast_args",
+            sources=sources,
+            targets=targets,
+            source_masters=source_masters,
+            target_masters=target_masters,
+        )
+        self._call(load().fusestep_cast, sources, Workspace(), args)

@@ -1,0 +1,212 @@
+"""Private: runs the specification over tables, rounding only what it stores. Slow, and meant for checking."""
+
+import math
+
+import numpy as np
+
+from . import reference
+from .native import NativeBackend
+from .protocol import Clipping, Step, Workspace
+from .tables import Array, Measures, Tally, Tensors
+
+
+def _optional(column: Tensors | None, row: int) -> Array | None:
+    return None if column is None else column.view(row)
+
+
+def _required(column: Tensors | None, row: int) -> Array:
+    array = _optional(column, row)
+    assert array is not None, "the table was checked"
+    return array
+
+
+def _all(column: Tensors) -> list[Array]:
+    return [_required(column, row) for row in range(len(column))]
+
+
+def _store(target: Array, value: Array, master: Array | None = None) -> None:
+    if master is None:
+        target[...] = reference.round_to(value, target.dtype)
+    else:
+        target[...], master[...] = reference.split_master(value, target.dtype)
+
+
+def _measure(measures: Measures, row: int, x: Array) -> None:
+    measures.sum_squares[row], measures.largest[row] = reference.sum_squares(x), reference.largest(x)
+
+
+def _multiplier(step: Step, row: int) -> float:
+    return reference.round_scalar(step.grad_multiplier, _required(step.params, row).dtype)
+
+
+def _unscaled(step: Step, row: int) -> Array:
+    return reference.clip_by_value(
+        reference.widen(_required(step.grads, row)) * _multiplier(step, row), step.clipping.value
+    )
+
+
+def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
+    """The global norm, each row's norm, and whether the gradients are finite."""
+    dtypes = {row: _required(step.params, row).dtype for row in rows}
+    widest = np.dtype(np.float64 if np.float64 in dtypes.values() else np.float32)
+    multiplier = abs(reference.round_scalar(step.grad_multiplier, widest))
+    if step.known_norm is not None:
+        return multiplier * step.known_norm, {}, math.isfinite(multiplier * step.known_norm)
+
+    measures, clamps = Measures(len(step.params)), step.clipping.value is not None
+    for row in rows:
+        _measure(measures, row, _required(step.grads, row))
+        if clamps:
+            measures.sum_squares[row] = reference.sum_squares(_unscaled(step, row))
+    if step.reduce is not None:
+        step.reduce(measures)
+
+    finite, norms = True, {}
+    for row, dtype in dtypes.items():
+        largest = reference.round_scalar(measures.largest[row], dtype)
+        finite &= math.isfinite(reference.round_scalar(largest * _multiplier(step, row), dtype))
+        if not clamps and math.isinf(largest):
+            measures.sum_squares[row] += math.inf
+        norms[row] = (1 if clamps else abs(_multiplier(step, row))) * math.sqrt(measures.sum_squares[row])
+    return (1 if clamps else multiplier) * math.sqrt(measures.sum_squares[rows].sum()), norms, finite
+
+
+def _update(step: Step, row: int, norm: float, count: int) -> None:
+    groups = step.rows.groups
+    group = groups.groups[groups.group_of_row[row]]
+    param, master = _required(step.params, row), _optional(step.masters, row)
+    lr = reference.round_scalar(groups.rates[groups.group_of_row[row]], param.dtype)
+
+    g = (
+        _unscaled(step, row)
+        * reference.clip_factor(norm, step.clipping.max_norm)
+        * (-1 if group.maximize else 1)
+    )
+    m = reference.flush(
+        reference.first_moment(reference.widen(_required(step.m, row)), g, group), param.dtype
+    )
+    v = reference.flush(
+        reference.second_moment(reference.widen(_required(step.v, row)), g, group), param.dtype
+    )
+    _store(_required(step.m, row), m)
+    _store(_required(step.v, row), v)
+    if group.amsgrad:
+        v = reference.flush(np.maximum(reference.widen(_required(step.v_max, row)), v), param.dtype)
+        _store(_required(step.v_max, row), v)
+    if lr != 0:
+        _store(
+            param,
+            reference.new_weight(reference.join_master(param, master), m, v, count + 1, lr, group),
+            master,
+        )
+
+
+class ReferenceBackend:
+    """Shares the C library's checks, so that both refuse the same input."""
+
+    def __init__(self) -> None:
+        self._checker = NativeBackend(check_only=True)
+
+    def check(self, step: Step) -> None:
+        self._checker.check(step)
+
+    @np.errstate(all="ignore")
+    def step(self, step: Step) -> None:
+        self.check(step)
+        every_row = range(len(step.params))
+        rows = [
+            row
+            for row in every_row
+            if _optional(step.grads, row) is not None and (step.tally is None or step.tally.terms[row])
+        ]
+        norm, row_norms, finite = _norms(step, rows)
+        has_norm = step.clipping.max_norm is not None
+        skipped = step.skip or (has_norm and not math.isfinite(norm)) or (step.skip_nonfinite and not finite)
+
+        if not skipped:
+            counts = step.rows.counts[step.rows.count_of_row]
+            for row in rows:
+                _update(
+                    step, row, norm if step.clipping.tensor_norm is None else row_norms[row], int(counts[row])
+                )
+                step.rows.counts[step.rows.count_of_row[row]] = counts[row] + 1
+        for row in every_row:
+            if (out := _optional(step.cast_out, row)) is not None:
+                _store(out, reference.widen(_required(step.params, row)))
+            if step.zero_grads and (grad := _optional(step.grads, row)) is not None:
+                grad[...] = 0
+        if step.tally is not None:
+            step.tally.clear()
+
+        result = step.result
+        result["skipped"], result["has_norm"], result["grad_norm"] = (
+            skipped,
+            has_norm,
+            norm if has_norm else 0,
+        )
+        result["skipped_steps" if skipped else "steps"] += 1
+        result["skips_in_a_row"] = result["skips_in_a_row"] + 1 if skipped else 0
+
+    @np.errstate(all="ignore")
+    def norm(self, tensors: Tensors, measures: Measures | None) -> float:
+        self._checker.norm(tensors, None)
+        if measures is not None:
+            for row, x in enumerate(_all(tensors)):
+                _measure(measures, row, x)
+        return reference.global_norm(_all(tensors))
+
+    @np.errstate(all="ignore")
+    def accumulate(
+        self,
+        sums: Tensors,
+        grads: Tensors,
+        scale: float,
+        overwrite: bool,
+        tally: Tally | None,
+        workspace: Workspace,
+    ) -> float:
+        self._checker.accumulate(sums, grads, scale, overwrite, tally, workspace)
+        for row, total in enumerate(_all(sums)):
+            if overwrite or (tally is not None and tally.terms[row] == 0):
+                total[...] = 0
+            if (grad := grads.view(row)) is not None:
+                _store(
+                    total,
+                    reference.widen(total)
+                    + reference.round_scalar(scale, total.dtype) * reference.widen(grad),
+                )
+            if tally is not None:
+                tally.terms[row] += grad is not None
+        if tally is not None:
+            tally.batches += 1
+        return self.norm(sums, tally)
+
+    @np.errstate(all="ignore")
+    def clip(self, tensors: Tensors, clipping: Clipping) -> float:
+        self._checker.clip(tensors, clipping)
+        global_norm = reference.global_norm(_all(tensors))
+        for x in _all(tensors):
+            per_tensor = clipping.tensor_norm is not None
+            norm = reference.global_norm([x]) if per_tensor else global_norm
+            factor = 1.0 if clipping.max_norm == math.inf else reference.clip_factor(norm, clipping.max_norm)
+            # An infinite norm must show: as inf * 0 in the tensor that caused it, or else everywhere.
+            if factor == 0 and math.isinf(norm) and not (per_tensor and math.isinf(reference.largest(x))):
+                factor = math.nan
+            _store(x, reference.clip_by_value(reference.widen(x), clipping.value) * factor)
+        return global_norm
+
+    @np.errstate(all="ignore")
+    def cast(
+        self,
+        sources: Tensors,
+        targets: Tensors,
+        source_masters: Tensors | None,
+        target_masters: Tensors | None,
+    ) -> None:
+        self._checker.cast(sources, targets, source_masters, target_masters)
+        for row, (source, target) in enumerate(zip(_all(sources), _all(targets), strict=True)):
+            _store(
+                target,
+                reference.join_master(source, _optional(source_masters, row)),
+                _optional(target_masters, row),
+            )

@@ -1,0 +1,186 @@
+"""Private: the tables that back ends work on. They are NumPy records, laid out as in fusestep.h."""
+
+import ctypes
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+ABSENT, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT16 = range(6)
+DTYPES: dict[int, np.dtype[Any]] = {
+    FLOAT32: np.dtype(np.float32),
+    FLOAT64: np.dtype(np.float64),
+    FLOAT16: np.dtype(np.float16),
+    BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    INT16: np.dtype(np.int16),
+}
+READ_ONLY = 1
+AMSGRAD, MAXIMIZE, KERAS_EPS = 1, 2, 4
+
+
+def _record(**fields: str) -> np.dtype[np.void]:
+    return np.dtype([("size", "u4"), *fields.items()], align=True)
+
+
+TENSOR = _record(dtype="i4", data="u8", shape="u8", strides="u8", ndim="i4", flags="u4")
+GROUP = _record(flags="u4", lr="u8", beta1="f8", beta2="f8", eps="f8", weight_decay="f8")
+ROW = _record(group="i4", steps="u8")
+RESULT = _record(
+    skipped="u2", has_norm="u2", grad_norm="f8", steps="i8", skipped_steps="i8", skips_in_a_row="i8"
+)
+
+
+def new_records(dtype: np.dtype[np.void], count: int) -> Array:
+    records = np.zeros(count, dtype)
+    records["size"] = dtype.itemsize
+    return records
+
+
+def _addresses(array: Array, indices: Array) -> Array:
+    return array.ctypes.data + array.itemsize * indices.astype(np.uint64)
+
+
+class Descriptor(NamedTuple):
+    """Where one tensor lies. Strides are in bytes."""
+
+    dtype: int
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    read_only: bool
+
+
+class Tensors:
+    """One column of a table. Its `rows` point into `dims`, and into memory that `owners` keep alive."""
+
+    __slots__ = ("dims", "owners", "rows")
+
+    def __init__(self, rows: Array, dims: list[Array], owners: list[object]) -> None:
+        self.rows = rows
+        self.dims = dims
+        self.owners = owners
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Descriptor | None:
+        _, dtype, address, shape, strides, ndim, flags = self.rows[index].item()
+        if dtype == ABSENT:
+            return None
+        read = (ctypes.c_int64 * ndim).from_address
+        return Descriptor(dtype, address, tuple(read(shape)), tuple(read(strides)), bool(flags & READ_ONLY))
+
+    def fill(self, descriptors: dict[int, Descriptor]) -> None:
+        """Sets the given rows."""
+        dims = np.array([n for d in descriptors.values() for n in (*d.shape, *d.strides)], np.int64)
+        self.dims.append(dims)
+        at = dims.ctypes.data
+        for index, (dtype, address, shape, _, read_only) in descriptors.items():
+            ndim = len(shape)
+            self.rows[index] = (
+                TENSOR.itemsize,
+                dtype,
+                address,
+                at,
+                at + 8 * ndim,
+                ndim,
+                READ_ONLY * read_only,
+            )
+            at += 16 * ndim
+
+    def fingerprint(self) -> list[bytes]:
+        """Equal fingerprints mean equal descriptors."""
+        fields = (self.rows[name] for name in ("data", "dtype", "ndim", "flags"))
+        return [array.tobytes() for array in (*fields, *self.dims)]
+
+    def view(self, index: int) -> Array | None:
+        """The tensor as a NumPy array over the same memory."""
+        d = self[index]
+        if d is None:
+            return None
+        dtype = DTYPES[d.dtype]
+        if 0 in d.shape:
+            return np.empty(d.shape, dtype)
+        interface = {
+            "version": 3,
+            "data": (d.address, d.read_only),
+            "shape": d.shape,
+            "strides": d.strides,
+            "typestr": f"|V{dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(dtype)
+
+
+class Group(NamedTuple):
+    """Hyper-parameters that rows share, apart from the rate, which changes from step to step."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    keras_eps: bool = False
+    amsgrad: bool = False
+    maximize: bool = False
+
+
+class Groups:
+    """The groups of a step, and which of them each row is in. Set `rates` before stepping."""
+
+    def __init__(self, groups: Sequence[Group], group_of_row: Sequence[int] | Array) -> None:
+        self.groups = groups
+        self.group_of_row = np.asarray(group_of_row, np.int32)
+        self.rates = np.zeros(len(groups))
+        rates = self.rates.ctypes.data
+        self.records = np.array(
+            [
+                (
+                    GROUP.itemsize,
+                    AMSGRAD * g.amsgrad | MAXIMIZE * g.maximize | KERAS_EPS * g.keras_eps,
+                    rates + 8 * i,
+                    g.beta1,
+                    g.beta2,
+                    g.eps,
+                    g.weight_decay,
+                )
+                for i, g in enumerate(groups)
+            ],
+            GROUP,
+        )
+
+
+class Rows:
+    """Ties each row to its group and to its count of steps taken, which rows may share."""
+
+    def __init__(self, groups: Groups, counts: NDArray[np.int64], count_of_row: Array | None = None) -> None:
+        self.groups = groups
+        self.counts = counts
+        self.count_of_row = np.arange(len(counts)) if count_of_row is None else count_of_row
+        self.records = new_records(ROW, len(self.count_of_row))
+        self.records["group"] = groups.group_of_row
+        self.records["steps"] = _addresses(counts, self.count_of_row)
+
+
+class Measures:
+    """Each tensor's sum of squares, and its largest magnitude: infinite if any element is not finite."""
+
+    def __init__(self, count: int) -> None:
+        self.sum_squares = np.zeros(count)
+        self.largest = np.zeros(count)
+
+
+class Tally(Measures):
+    """What is known of some accumulated sums. A sum of no terms is empty, whatever its memory holds."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._counters = np.zeros(count + 1, np.int64)
+        self.terms, self.batches = self._counters[:count], self._counters[count:]
+
+    def clear(self) -> None:
+        # One write, so that an interrupt cannot leave half of it.
+        self._counters.fill(0)

@@ -1,0 +1,84 @@
+"""Private: turns arrays into descriptors. Only this package knows what kinds of array there are."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._structure import Structure, flatten
+from ..kernels.tables import DTYPES, INT16, Descriptor, Tensors
+from . import batch, dlpack, numpy_arrays, torch_tensors
+
+
+class Column(NamedTuple):
+    """One tensor argument, read."""
+
+    name: str
+    structure: Structure
+    tensors: Tensors
+    # The PyTorch tensors among them, whose version counters a write must advance.
+    versioned: Sequence[Any]
+
+    def label(self, index: int) -> str:
+        return self.structure.label(self.name, index)
+
+    def mark_written(self) -> None:
+        if self.versioned:
+            torch_tensors.advance_versions(self.versioned)
+
+
+def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+    if isinstance(array, np.ndarray | np.generic):
+        return numpy_arrays.describe(array, label, owners)
+    if torch_tensors.is_tensor(array):
+        return torch_tensors.describe(array, label)
+    if hasattr(array, "__dlpack__"):
+        return dlpack.describe(array, label, owners)
+    raise TypeError(f"{label} must be a NumPy, PyTorch or DLPack array, not {type(array).__name__}")
+
+
+def read_entries(name: str, structure: Structure, arrays: tuple[Any, ...]) -> Column:
+    """Reads `arrays`, of which any may be None."""
+    tensors, unread, exchanged = batch.read(arrays)
+    versioned: Sequence[Any] = arrays
+    if exchanged < len(arrays):
+        versioned = torch_tensors.tensors_among(arrays) if exchanged or unread else ()
+    if exchanged:
+        unread += torch_tensors.doubtful_rows(arrays, versioned, tensors)
+    if unread:
+        tensors.fill(
+            {i: _describe(arrays[i], structure.label(name, i), tensors.owners) for i in sorted(set(unread))}
+        )
+    return Column(name, structure, tensors, versioned)
+
+
+def read(name: str, value: Any, like: Structure | None = None) -> Column:
+    if like is None:
+        return read_entries(name, *flatten(name, value))
+    return read_entries(name, like, like.match(name, value))
+
+
+def read_optional(name: str, value: Any, like: Structure) -> Column | None:
+    return None if value is None else read(name, value, like)
+
+
+def read_present(name: str, value: Any) -> Column:
+    """Reads an argument with empty tensors in place of None, which keeps the others' positions."""
+    structure, arrays = flatten(name, value)
+    nothing = np.empty(0, np.float32)
+    return read_entries(name, structure, tuple([nothing if array is None else array for array in arrays]))
+
+
+def float_dtype_code(dtype: Any) -> int:
+    """Understands NumPy's and PyTorch's dtypes, and their names."""
+    # NumPy would take None for float64.
+    if dtype is not None:
+        with contextlib.suppress(TypeError, KeyError):
+            code = numpy_arrays.CODES[
+                np.dtype(str(dtype).removeprefix("torch.") if torch_tensors.is_dtype(dtype) else dtype)
+            ]
+            if code != INT16:
+                return code
+    names = ", ".join(DTYPES[code].name for code in DTYPES if code != INT16)
+    raise TypeError(f"dtype must be one of {names}, not {dtype!r}")

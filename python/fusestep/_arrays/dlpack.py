@@ -1,0 +1,100 @@
+"""Private: the reader for any other DLPack producer. np.from_dlpack would refuse bfloat16."""
+
+import ctypes
+import math
+from typing import Any
+
+from .._errors import not_on_cpu, unsupported_dtype
+from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT16, Descriptor
+
+_HOST_DEVICES = {1, 3, 11}  # plain, and pinned for CUDA or ROCm
+_DEVICE_NAMES = {2: "cuda", 8: "metal", 10: "rocm", 13: "cuda"}
+_KIND_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_CODES = {(2, 32): FLOAT32, (2, 64): FLOAT64, (2, 16): FLOAT16, (4, 16): BFLOAT16, (0, 16): INT16}
+_READ_ONLY, _COPIED = 1, 2
+# Their arrays must never change, which the capsules before DLPack 1.0 have no way to say.
+_IMMUTABLE_LIBRARIES = {"jax", "jaxlib", "tensorflow", "pyarrow"}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+def _check_device(label: str, device_type: int, device_id: int) -> None:
+    if device_type not in _HOST_DEVICES:
+        raise not_on_cpu(
+            label, f"{_DEVICE_NAMES.get(device_type, f'DLPack device {device_type}')}:{device_id}"
+        )
+
+
+def _export(array: Any) -> object:
+    try:
+        return array.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return array.__dlpack__()
+
+
+def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+    try:
+        if hasattr(array, "__dlpack_device__"):
+            _check_device(label, *map(int, array.__dlpack_device__()))
+        capsule = _export(array)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(f"{label} cannot be exported through DLPack: {error}") from error
+    # A capsule that nobody consumes frees its export when it dies.
+    owners.append(capsule)
+
+    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    read_only = type(array).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES
+    if name == b"dltensor":
+        tensor = _Tensor.from_address(capsule_pointer(capsule, name))
+    elif (
+        name == b"dltensor_versioned"
+        and (versioned := _VersionedTensor.from_address(capsule_pointer(capsule, name))).major == 1
+    ):
+        tensor = versioned.tensor
+        # Writing to a copy would be lost.
+        read_only |= bool(versioned.flags & (_READ_ONLY | _COPIED))
+    else:
+        raise TypeError(f"{label} did not export a DLPack 0.x or 1.x capsule")
+
+    _check_device(label, tensor.device_type, tensor.device_id)
+    if tensor.lanes != 1 or (tensor.kind, tensor.bits) not in _CODES:
+        raise unsupported_dtype(label, f"{_KIND_NAMES.get(tensor.kind, 'other')}{tensor.bits}")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = (
+        tensor.strides[: tensor.ndim]
+        if tensor.strides
+        else [math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim)]
+    )
+    byte_strides = tuple(stride * tensor.bits // 8 for stride in strides)
+    return Descriptor(
+        _CODES[tensor.kind, tensor.bits], tensor.data + tensor.byte_offset, shape, byte_strides, read_only
+    )

@@ -1,0 +1,29 @@
+"""Private: the reader for NumPy arrays."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._errors import unsupported_dtype
+from ..kernels.tables import DTYPES, Descriptor
+
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+    # NumPy loads numpy.ma on first use, and until then there is no masked array.
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(array, masked.MaskedArray):
+        raise TypeError(
+            f"{label} is a masked array, whose mask would be ignored; pass its .data or .filled()"
+        )
+    if not array.dtype.isnative:
+        raise ValueError(f"{label} has the wrong byte order for this machine; convert it with .astype()")
+    if array.dtype not in CODES:
+        raise unsupported_dtype(label, array.dtype)
+    # Arithmetic on a 0-d array gives a scalar, which is good for reading.
+    is_scalar = isinstance(array, np.generic)
+    array = np.asarray(array)
+    owners.append(array)
+    address, read_only = array.__array_interface__["data"]
+    return Descriptor(CODES[array.dtype], address, array.shape, array.strides, read_only or is_scalar)

@@ -1,0 +1,146 @@
+"""Private: the one engine. Every front end reads its arrays into columns and hands them over here."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from ._arrays import Column
+from ._errors import explain
+from .kernels import BACKENDS
+from .kernels.protocol import Backend, Clipping, Refusal, Step, Workspace
+from .kernels.tables import Array, Measures, Tally, Tensors
+
+T = TypeVar("T")
+
+UNAVAILABLE = {"numba": "not part of this version"}
+
+
+class StepResult:
+    """What one step did. It stays valid after later steps."""
+
+    __slots__ = ("_grad_norm", "_skipped")
+
+    def __init__(self, _record: Array) -> None:
+        _, skipped, has_norm, grad_norm, *_ = _record.item()
+        self._grad_norm: float | None = grad_norm if has_norm else None
+        self._skipped = bool(skipped)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The global norm after the multiplier and `clip_value`, or None without a clip by norm."""
+        return self._grad_norm
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the step left every weight, moment and step count as it was."""
+        return self._skipped
+
+    def __repr__(self) -> str:
+        return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"
+
+
+class StepColumns(NamedTuple):
+    params: Column
+    grads: Column | None
+    m: Column
+    v: Column
+    v_max: Column | None = None
+    masters: Column | None = None
+    cast_out: Column | None = None
+
+
+def _backend(name: str | None) -> Backend:
+    if name is None:
+        return BACKENDS["c"]
+    if isinstance(name, str) and name in BACKENDS:
+        return BACKENDS[name]
+    if isinstance(name, str) and name in UNAVAILABLE:
+        raise RuntimeError(f"backend {name!r} is unavailable: {UNAVAILABLE[name]}")
+    raise ValueError(f"backend must be None or one of {sorted([*BACKENDS, *UNAVAILABLE])}, not {name!r}")
+
+
+def _tensors(column: Column | None) -> Tensors | None:
+    return None if column is None else column.tensors
+
+
+def _run(call: Callable[[], T], columns: Mapping[str, Column | None], written: Iterable[Column | None]) -> T:
+    """Words a refusal. Otherwise marks the outputs as written, even if an interrupt follows the call."""
+    try:
+        return call()
+    except Refusal as refusal:
+        written = ()
+        raise explain(refusal, columns) from None
+    finally:
+        for column in written:
+            if column is not None:
+                column.mark_written()
+
+
+class Engine:
+    """Runs calls on one back end. Calls share a workspace, so one engine serves one thread at a time."""
+
+    def __init__(self, backend: str | None) -> None:
+        self._backend = _backend(backend)
+        self._workspace = Workspace()
+
+    def _describe_step(
+        self, columns: StepColumns, options: Mapping[str, Any]
+    ) -> tuple[Step, dict[str, Column | None]]:
+        named = columns._asdict()
+        tensors: dict[str, Any] = {name: _tensors(column) for name, column in named.items()}
+        return Step(**tensors, **options, workspace=self._workspace), named
+
+    def check_step(self, columns: StepColumns, **options: Any) -> None:
+        """Raises what `step` would about the tensors, and writes nothing."""
+        step, named = self._describe_step(columns, options)
+        _run(lambda: self._backend.check(step), named, ())
+
+    def step(self, columns: StepColumns, **options: Any) -> StepResult:
+        """`options` are the fields of `Step` that are not tensors."""
+        step, named = self._describe_step(columns, options)
+        written = columns if step.zero_grads else columns._replace(grads=None)
+        _run(lambda: self._backend.step(step), named, written)
+        return StepResult(step.result)
+
+    def norm(self, tensors: Column, measures: Measures | None = None) -> float:
+        return _run(lambda: self._backend.norm(tensors.tensors, measures), {"tensors": tensors}, ())
+
+    def accumulate(
+        self,
+        sums: Column,
+        grads: Column,
+        *,
+        scale: float = 1.0,
+        overwrite: bool = False,
+        tally: Tally | None = None,
+    ) -> float:
+        return _run(
+            lambda: self._backend.accumulate(
+                sums.tensors, grads.tensors, scale, overwrite, tally, self._workspace
+            ),
+            {"sums": sums, "grads": grads},
+            [sums],
+        )
+
+    def clip(self, tensors: Column, clipping: Clipping) -> float:
+        return _run(lambda: self._backend.clip(tensors.tensors, clipping), {"tensors": tensors}, [tensors])
+
+    def cast(
+        self,
+        sources: Column,
+        targets: Column,
+        *,
+        source_masters: Column | None = None,
+        target_masters: Column | None = None,
+    ) -> None:
+        _run(
+            lambda: self._backend.cast(
+                sources.tensors, targets.tensors, _tensors(source_masters), _tensors(target_masters)
+            ),
+            {
+                "sources": sources,
+                "targets": targets,
+                "source_masters": source_masters,
+                "target_masters": target_masters,
+            },
+            [targets, target_masters],
+        )

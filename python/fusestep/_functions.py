@@ -1,0 +1,152 @@
+"""Private module: the stateless public functions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import _arrays, _options
+from ._engine import Engine, StepColumns, StepResult
+from ._structure import Structure
+from .kernels.protocol import Clipping
+from .kernels.tables import DTYPES, RESULT, Rows, new_records
+
+
+def _step_number(name: str, value: Any) -> int:
+    return _options.integer(name, value, 1, 2**63 - 1)
+
+
+def adamw_update(
+    params: Any,
+    grads: Any,
+    m: Any,
+    v: Any,
+    *,
+    step: Any,
+    lr: Any = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: Any = 0.01,
+    eps_style: str = "torch",
+    v_max: Any = None,
+    grad_multiplier: float = 1.0,
+    clip_value: float | None = None,
+    clip_tensor_norm: float | None = None,
+    clip_global_norm: float | None = None,
+    skip_nonfinite: bool = False,
+    known_norm: float | None = None,
+    residual: Any = None,
+    cast_out: Any = None,
+    zero_grads: bool = False,
+    backend: str | None = None,
+) -> StepResult:
+    """Unscales, clips and applies one AdamW step to `params`, `m` and `v`, in place.
+
+    Each tensor argument is one array, an iterable or a flat dict of arrays. A None gradient leaves its
+    parameter and moments alone. Moments are float32, or float64 for float64 parameters.
+
+    Args:
+        step: This step's number, from 1. Like `lr` and `weight_decay`, one value or one for each tensor.
+        eps_style: "torch" adds `eps` to the bias-corrected root, "keras" to the uncorrected one.
+        v_max: The running maxima of `v`; turns AMSGrad on.
+        grad_multiplier: Applied first: a loss scale's inverse, 1 / micro-batches, or both.
+        clip_value: Clamps each element, before any clip by norm.
+        clip_tensor_norm: Limits each tensor's norm. A norm that is not finite skips the step.
+        clip_global_norm: Likewise for the norm of all tensors; `inf` measures without clipping.
+        skip_nonfinite: Skips the step if any gradient is infinite or NaN.
+        known_norm: The global norm of the gradients as stored. It is trusted, and saves a pass.
+        residual: The int16 low halves of bfloat16 parameters, zeros at first; None for other parameters.
+        cast_out: 16-bit arrays that receive the parameters, even when the step is skipped.
+        zero_grads: Zeroes the gradients, even when the step is skipped.
+    """
+    engine = Engine(backend)
+    params_column = _arrays.read("params", params)
+    like = params_column.structure
+    clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
+    groups, rates = _options.make_groups(
+        _options.base_group(betas, eps, eps_style, amsgrad=v_max is not None),
+        _options.per_tensor("lr", lr, like, _options.non_negative),
+        _options.per_tensor("weight_decay", weight_decay, like, _options.non_negative),
+    )
+    groups.rates[:] = rates
+    steps_taken = np.array(_options.per_tensor("step", step, like, _step_number), np.int64) - 1
+    columns = StepColumns(
+        params_column,
+        _arrays.read("grads", grads, like),
+        _arrays.read("m", m, like),
+        _arrays.read("v", v, like),
+        _arrays.read_optional("v_max", v_max, like),
+        _arrays.read_optional("residual", residual, like),
+        _arrays.read_optional("cast_out", cast_out, like),
+    )
+    return engine.step(
+        columns,
+        rows=Rows(groups, steps_taken),
+        result=new_records(RESULT, 1),
+        clipping=clipping,
+        skip_nonfinite=_options.flag("skip_nonfinite", skip_nonfinite),
+        zero_grads=_options.flag("zero_grads", zero_grads),
+        grad_multiplier=_options.finite("grad_multiplier", grad_multiplier),
+        known_norm=_options.known_norm(known_norm, clipping),
+    )
+
+
+def global_norm(grads: Any, *, backend: str | None = None) -> float:
+    """The 2-norm of all the tensors together, with squares summed in float64. None entries are left out."""
+    return Engine(backend).norm(_arrays.read_present("grads", grads))
+
+
+def accumulate(
+    sums: Any, grads: Any, *, scale: float = 1.0, overwrite: bool = False, backend: str | None = None
+) -> float:
+    """Does `sums += scale * grads`, and returns the global norm of all the sums from the same pass.
+
+    Sums are float32 or float64. With `overwrite` they count as zero first. A None gradient counts as zero.
+    """
+    engine = Engine(backend)
+    scale, overwrite = _options.finite("scale", scale), _options.flag("overwrite", overwrite)
+    sums_column = _arrays.read("sums", sums)
+    return engine.accumulate(
+        sums_column, _arrays.read("grads", grads, sums_column.structure), scale=scale, overwrite=overwrite
+    )
+
+
+def _clip(grads: Any, kind: str, c: float | None, backend: str | None) -> float:
+    clipping = Clipping(**{kind: _options.threshold("c", c) or math.inf})
+    return Engine(backend).clip(_arrays.read_present("grads", grads), clipping)
+
+
+def clip_by_value_(grads: Any, c: float | None, *, backend: str | None = None) -> None:
+    """Clamps every element to [-c, c], in place. NaN stays."""
+    _clip(grads, "value", c, backend)
+
+
+def clip_by_norm_(grads: Any, c: float | None, *, backend: str | None = None) -> None:
+    """Scales each tensor whose norm is above `c` down to it, in place. A non-finite norm leaves NaN."""
+    _clip(grads, "tensor_norm", c, backend)
+
+
+def clip_by_global_norm_(grads: Any, c: float | None, *, backend: str | None = None) -> float:
+    """Scales all tensors by one factor, in place, so that their global norm is at most `c`.
+
+    Returns the norm before. If it is not finite, every element becomes NaN.
+    """
+    return _clip(grads, "global_norm", c, backend)
+
+
+def cast(x: Any, dtype: Any, *, out: Any = None, backend: str | None = None) -> Any:
+    """Copies one array into `dtype`, rounding once to nearest even.
+
+    Returns `out`, or else a new array; input that is not NumPy's needs `out`.
+    """
+    engine, code, one = Engine(backend), _arrays.float_dtype_code(dtype), Structure("x", 1, single=True)
+    source = _arrays.read_entries("x", one, (x,))
+    if out is None:
+        if not isinstance(x, np.ndarray | np.generic):
+            raise TypeError(f"x is a {type(x).__name__}, not a NumPy array, so out must be given")
+        out = np.empty_like(x, DTYPES[code], subok=False)
+    target = _arrays.read_entries("out", one, (out,))
+    if (found := int(target.tensors.rows["dtype"][0])) != code:
+        raise TypeError(f"out has dtype {DTYPES[found]}, but dtype is {DTYPES[code]}")
+    engine.cast(source, target)
+    return out

@@ -1,0 +1,266 @@
+"""Private module: the AdamW class."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from . import _arrays, _options, _state_dict
+from ._binding import Binding
+from ._engine import Engine, StepColumns, StepResult
+from ._state import Slot, State, full_precision
+from .kernels.tables import FLOAT64, Array
+
+_SKIPS_BEFORE_WARNING = 32
+
+
+def _column(slot: Slot | None) -> _arrays.Column | None:
+    return None if slot is None else slot.column
+
+
+def _check_bits(name: str, bits: Any, binding: Binding) -> None:
+    if bits is not None and (bits != 32 or any(param.dtype == FLOAT64 for param in binding.descriptors)):
+        raise ValueError(f"{name}={bits!r} is not supported: state is kept at full precision; use None")
+
+
+class AdamW:
+    """AdamW over NumPy, PyTorch or DLPack arrays, which it updates in place.
+
+    bfloat16 and float16 parameters train with a float32 master, and may still be edited between steps.
+    Methods may be called from any thread, and an interrupted one has happened wholly or not at all.
+
+    Args:
+        params: One array, an iterable or a flat dict of arrays. They may not be replaced or moved later.
+        lr: A number, or a function of `steps`.
+        weight_decay: One value, or structured like `params`.
+        lr_scale: Multiplies the rate; one value, or structured like `params`.
+        seed: Stored with the state, for formats that round at random.
+
+    The other arguments are as in `adamw_update`.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Callable[[int], float] = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Any = 0.01,
+        *,
+        lr_scale: Any = 1.0,
+        amsgrad: bool = False,
+        eps_style: str = "torch",
+        clip_value: float | None = None,
+        clip_tensor_norm: float | None = None,
+        clip_global_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        master_bits: int | None = None,
+        moment_bits: int | None = None,
+        seed: int = 0,
+        backend: str | None = None,
+    ) -> None:
+        # Reentrant, because a schedule may read the optimizer.
+        self._lock = threading.RLock()
+        self._engine = Engine(backend)
+        self.lr = lr
+        self._clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
+        self._skip_nonfinite = _options.flag("skip_nonfinite", skip_nonfinite)
+        base = _options.base_group(betas, eps, eps_style, _options.flag("amsgrad", amsgrad))
+        self._binding = Binding(params)
+        _check_bits("master_bits", master_bits, self._binding)
+        _check_bits("moment_bits", moment_bits, self._binding)
+        groups, self._lr_scales = _options.make_groups(
+            base,
+            _options.per_tensor("lr_scale", lr_scale, self._binding.structure, _options.non_negative),
+            _options.per_tensor("weight_decay", weight_decay, self._binding.structure, _options.non_negative),
+        )
+        state = State(
+            self._binding, groups, amsgrad=base.amsgrad, seed=_options.integer("seed", seed, 0, 2**64 - 1)
+        )
+        self._state = state
+        self._engine.check_step(
+            self._columns(None), rows=state.rows, result=state.result, clipping=self._clipping
+        )
+
+    @property
+    def lr(self) -> float | Callable[[int], float]:
+        """The learning rate as it was set: a number, or a function of `steps`."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: float | Callable[[int], float]) -> None:
+        with self._lock:
+            self._lr = lr if callable(lr) else _options.non_negative("lr", lr)
+
+    def _total(self, name: str) -> int:
+        with self._lock:
+            return int(self._state.result[name][0])
+
+    @property
+    def steps(self) -> int:
+        """The number of steps taken, without the skipped ones."""
+        return self._total("steps")
+
+    @property
+    def skipped_steps(self) -> int:
+        """The number of steps skipped because a gradient or a norm was not finite."""
+        return self._total("skipped_steps")
+
+    @property
+    def accumulated(self) -> int:
+        """The number of micro-batches in the pending sum."""
+        with self._lock:
+            return int(self._state.tally.batches[0])
+
+    @property
+    def state_nbytes(self) -> int:
+        """The bytes held in moments, masters and, once `accumulate` has been used, sums."""
+        with self._lock:
+            return self._state.nbytes
+
+    def _columns(self, grads: _arrays.Column | None) -> StepColumns:
+        state = self._state
+        return StepColumns(
+            self._binding.current(),
+            grads,
+            state.m.column,
+            state.v.column,
+            _column(state.v_max),
+            _column(state.masters),
+        )
+
+    def step(
+        self, grads: Any = None, *, grad_multiplier: float = 1.0, known_norm: float | None = None
+    ) -> StepResult:
+        """Takes one step with `grads`, or else with the accumulated sum, which it clears.
+
+        A None gradient leaves its parameter, moments and step count alone.
+        """
+        multiplier = _options.finite("grad_multiplier", grad_multiplier)
+        norm = _options.known_norm(known_norm, self._clipping)
+        with self._lock:
+            if grads is None and not self.accumulated:
+                raise RuntimeError("step() needs gradients: pass them, or call accumulate() first")
+            if grads is not None and self.accumulated:
+                raise RuntimeError(
+                    "step(grads) would ignore the accumulated sum: accumulate(grads) and then step(), or "
+                    "reset_accumulation()"
+                )
+            lr = (
+                _options.non_negative(f"lr({self.steps})", self._lr(self.steps))
+                if callable(self._lr)
+                else self._lr
+            )
+            state = self._state
+            np.multiply(self._lr_scales, lr, out=state.rows.groups.rates)
+            result = self._engine.step(
+                self._columns(
+                    _column(state.sums)
+                    if grads is None
+                    else _arrays.read("grads", grads, self._binding.structure)
+                ),
+                rows=state.rows,
+                result=state.result,
+                clipping=self._clipping,
+                skip_nonfinite=self._skip_nonfinite,
+                grad_multiplier=multiplier,
+                known_norm=norm,
+                tally=state.tally if grads is None else None,
+            )
+            if result.skipped and self._total("skips_in_a_row") == _SKIPS_BEFORE_WARNING:
+                warnings.warn(
+                    f"fusestep.AdamW skipped {_SKIPS_BEFORE_WARNING} steps in a row: the gradients are not "
+                    "finite, and nothing is being learned",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            return result
+
+    def accumulate(self, grads: Any) -> None:
+        """Adds a micro-batch to the pending sum, in float32. To average, give `step` a `grad_multiplier`."""
+        with self._lock:
+            column, state = _arrays.read("grads", grads, self._binding.structure), self._state
+            before = state.sums
+            state.sums = before or state.new_sums()
+            try:
+                self._engine.accumulate(state.sums.column, column, tally=state.tally)
+            except (TypeError, ValueError):
+                state.sums = before
+                raise
+
+    def reset_accumulation(self) -> None:
+        """Drops the pending sum."""
+        with self._lock:
+            self._state.tally.clear()
+
+    def master_weights(self) -> Any:
+        """Copies of the parameters at full precision: NumPy arrays, structured like `params`."""
+        with self._lock:
+            structure = self._binding.structure
+            copies = tuple(
+                np.empty(param.shape, full_precision(param)) for param in self._binding.descriptors
+            )
+            targets = _arrays.read_entries("copies", structure, copies)
+            self._engine.cast(self._binding.current(), targets, source_masters=_column(self._state.masters))
+            return structure.pack(copies)
+
+    def set_master_weights(self, values: Any) -> None:
+        """Sets the parameters and their masters to `values`, which are structured like `params`."""
+        with self._lock:
+            sources = _arrays.read("values", values, self._binding.structure)
+            self._engine.cast(sources, self._binding.current(), target_masters=_column(self._state.masters))
+
+    def moments(self) -> tuple[Any, Any]:
+        """Copies of `m` and of `v`: NumPy arrays, each structured like `params`."""
+        with self._lock:
+            m, v = (
+                self._binding.structure.pack([array.copy() for array in slot.arrays])
+                for slot in (self._state.m, self._state.v)
+            )
+            return m, v
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the state, counts, seed and any pending sum; not the parameters or hyper-parameters."""
+        with self._lock:
+            return {key: array.copy() for key, array in _state_dict.export(self._state).items()}
+
+    def load_state_dict(self, d: Mapping[str, Any]) -> None:
+        """Takes up a `state_dict()`. One that does not fit raises ValueError and changes nothing."""
+        if not isinstance(d, Mapping):
+            raise TypeError(f"the state must be a dict, not {type(d).__name__}")
+        with self._lock:
+            try:
+                self._state = _state_dict.restore(self._state, d, self._engine)
+            except ValueError as error:
+                raise ValueError(f"cannot load the state: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `state_dict()` as a safetensors file. A failure raises OSError and leaves any old file."""
+        from . import _checkpoint  # keeps safetensors out of `import fusestep`
+
+        with self._lock:
+            _checkpoint.write(os.fsdecode(path), _state_dict.export(self._state))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Takes up a file from `save`. A damaged or mismatched one raises ValueError and changes nothing."""
+        from . import _checkpoint
+
+        with self._lock:
+            try:
+                with _checkpoint.read(os.fsdecode(path)) as entries:
+                    state = _state_dict.restore(self._state, entries, self._engine)
+            except ValueError as error:
+                raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
+            self._state = state
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a fusestep.AdamW is tied to its parameters' memory and cannot be pickled or copied; use "
+            "state_dict() or save()"
+        )
+
+    def __repr__(self) -> str:
+        return f"<fusestep.AdamW of {self._binding.structure.length} tensors, after {self.steps} steps>"
