@@ -1,0 +1,1 @@
+"""A byte-level language model in NumPy, trained with fusestep. Run `python -m examples.demo --help`."""
