@@ -1,0 +1,62 @@
+"""The full benchmark: fusestep against its peers and a bare streaming loop, and every target.
+
+It takes about five minutes and 16 GiB. Only a complete run writes to bench/results/.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from bench import checks
+from bench.results import format_markdown, write_results
+from bench.targets import judge
+from fusestep._bench import contenders
+from fusestep._bench.options import add_race_arguments, chosen_runners, chosen_workloads, with_threads
+from fusestep._bench.process import run_in_fair_process
+from fusestep._bench.race import race
+from fusestep._bench.report import describe_setup
+from fusestep._bench.workloads import gpt2_shapes, make_workloads, small_shapes
+
+RESULTS = Path(__file__).parent / "results"
+ROUNDS = 15
+MODULES = {**contenders.MODULES, "stream": "bench.stream"}
+WORKLOADS = make_workloads(gpt2_shapes(), small_shapes(), cast_elements=1 << 26)
+
+
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_race_arguments(parser, [*WORKLOADS, *checks.NAMES], MODULES, ROUNDS)
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="write the results here, even if partial")
+    return parser.parse_args(argv)
+
+
+def output_folder(args: argparse.Namespace) -> Path | None:
+    complete = args.only is None and set(chosen_runners(args)) == set(MODULES) and args.rounds >= ROUNDS
+    return args.out or (RESULTS if complete else None)
+
+
+def measure_and_report(args: argparse.Namespace) -> int:
+    loaded, missing = contenders.load_contenders(chosen_runners(args), args.threads, MODULES)
+    if missing:
+        for name, reason in missing.items():
+            print(f"Cannot race {name}: {reason}", file=sys.stderr)
+        print(f"Install bench/requirements.txt, or pass --without {' '.join(missing)}", file=sys.stderr)
+        return 1
+
+    rows = race(chosen_workloads(WORKLOADS, args.only), loaded, args.rounds)
+    ours = {name: contender for name, contender in loaded.items() if contender.role == "ours"}
+    check_names = [name for name in checks.NAMES if args.only is None or name in args.only]
+    verdicts = judge(rows, checks.run_checks(check_names, ours, args.rounds))
+
+    setup = describe_setup(loaded, args.threads, args.rounds)
+    print(f"\n{format_markdown(setup, rows, verdicts)}")
+    if folder := output_folder(args):
+        write_results(folder, setup, rows, verdicts)
+        print(f"Wrote the results to {folder}")
+    else:
+        print("A partial run writes no files unless given --out.")
+    return 0
+
+
+def main(argv: list[str]) -> int:
+    return run_in_fair_process(measure_and_report, with_threads(parse_arguments(argv)))

@@ -1,0 +1,113 @@
+"""The ceiling: `stream.c` on flat buffers, with each pass tuned to this machine."""
+
+import ctypes
+import itertools
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fusestep._bench.inputs import Array, StepInputs
+from fusestep._bench.runner import Contender, Runner
+
+_FLAGS = ["-O3", "-march=native", "-fopenmp"]
+_LINE_BYTES = 64
+_PAGE_BYTES = 4096
+_ELEMENTS_PER_UNIT = 32
+_TUNING_TRIALS = 3
+
+
+class Walk(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t) for name in ("units", "threads", "ways", "prefetch_bytes", "bypass_cache")
+    )
+
+
+def _compile() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "stream.so")
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        source = Path(__file__).with_suffix(".c")
+        command = [*compiler, *_FLAGS, "-shared", "-fPIC", str(source), "-o", str(library)]
+        build = subprocess.run(command, capture_output=True, text=True, check=False)
+        if build.returncode:
+            raise RuntimeError(f"stream.c did not compile: {build.stderr.strip()}")
+        return ctypes.CDLL(str(library))
+
+
+def _address(buffer: Array) -> ctypes.c_void_p:
+    return ctypes.c_void_p(buffer.ctypes.data)
+
+
+class StreamStep(Runner):
+    def __init__(self, library: ctypes.CDLL, threads: int, inputs: StepInputs) -> None:
+        self._library = library
+        self._threads = threads
+        self._workload = workload = inputs.workload
+        chunk = ctypes.c_size_t.in_dll(library, "stream_units_per_chunk").value
+        self._units = -(-workload.elements // (chunk * _ELEMENTS_PER_UNIT)) * chunk
+        self._grad_lines = 1 if workload.mixed else 2
+        self.state = [self._ones(lines_per_unit=2, slot=slot) for slot in (1, 2, 3)]
+        self.sums = self._ones(lines_per_unit=2, slot=4) if workload.micro_batches > 1 else None
+        self.micro_batches: list[Array] = []
+
+        self.prepare()
+        self._walks = {name: self._fastest_walk(name, run) for name, run in dict(self._passes()).items()}
+        self.release()
+
+    def prepare(self) -> None:
+        count = self._workload.micro_batches
+        self.micro_batches = [self._ones(self._grad_lines, slot=0) for _ in range(count)]
+
+    def run(self) -> None:
+        for name, run in self._passes():
+            run(self._walks[name])
+
+    def release(self) -> None:
+        self.micro_batches = []
+
+    def _ones(self, lines_per_unit: int, slot: int) -> Array:
+        """Allocate through NumPy, for its huge pages; slots start in different cache sets."""
+        size = self._units * lines_per_unit * _LINE_BYTES
+        memory = np.empty(size + 2 * _PAGE_BYTES, np.uint8)
+        start = -memory.ctypes.data % _PAGE_BYTES + slot * 11 * _LINE_BYTES
+        buffer = memory[start : start + size].view(np.uint32)
+        buffer.fill(1)
+        return buffer
+
+    def _passes(self) -> list[tuple[str, Callable[[Walk], object]]]:
+        def bind(name: str, *arguments: object) -> tuple[str, Callable[[Walk], object]]:
+            return name, lambda walk: getattr(self._library, f"stream_{name}")(walk, *arguments)
+
+        first, *later = map(_address, self.micro_batches)
+        state = [_address(buffer) for buffer in self.state]
+        if self.sums is not None:
+            sums = _address(self.sums)
+            additions = [bind("accumulate", grads, sums) for grads in later]
+            update = bind("update", sums, ctypes.c_size_t(2), *state)
+            return [bind("overwrite", first, sums), *additions, update]
+        lines = ctypes.c_size_t(self._grad_lines)
+        norm = [bind("read", first, lines)] if self._workload.clipped else []
+        return [*norm, bind("update", first, lines, *state)]
+
+    def _fastest_walk(self, name: str, run: Callable[[Walk], object]) -> Walk:
+        def seconds(walk: Walk) -> float:
+            start = time.perf_counter()
+            run(walk)
+            return time.perf_counter() - start
+
+        choices = itertools.product((1, 2, 4), (0, 512, 2048), (0, 1) if name == "overwrite" else (0,))
+        walks = [Walk(self._units, self._threads, *choice) for choice in choices]
+        trials = [[seconds(walk) for walk in walks] for _ in range(_TUNING_TRIALS)]
+        return walks[np.median(trials, axis=0).argmin()]
+
+
+def load(threads: int) -> Contender:
+    runner = partial(StreamStep, _compile(), threads)
+    return Contender("ceiling", f"({' '.join(_FLAGS)})", runner, runs_many_small=False)

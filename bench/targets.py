@@ -1,0 +1,85 @@
+"""Every speed and memory target of the project, and whether a run meets it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fusestep._bench.race import Row
+from fusestep._bench.report import format_table
+
+
+@dataclass(frozen=True)
+class Target:
+    description: str
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def is_met_by(self, value: float) -> bool:
+        high_enough = self.at_least is None or value >= self.at_least
+        return high_enough and (self.at_most is None or value <= self.at_most)
+
+
+# As multiples of the fastest peer's speed, for NumPy and PyTorch input alike.
+STEP_SPEEDUPS = {"plain": 1.0, "clipped": 1.4, "mixed": 2.1, "accumulated": 2.5, "small": 6.0}
+CAST_SPEEDUP = 1.0
+SHARES_OF_CEILING = {"plain": 0.95}
+
+# By the names under which `checks.py` reports.
+CHECK_TARGETS = {
+    "element_time": Target("time per element, 500 M over 50 M parameters", "x", 0.85, 1.15),
+    "tensor_time": Target("time per tensor, 10,000 over 1,000 tensors", "x", 0.85, 1.15),
+    # The allowances are the noise of each measure: a few Python objects, and two huge pages.
+    "traced_growth": Target("a step's traced allocations, growth with model size", " KiB", at_most=4),
+    "resident_growth": Target("a step's resident memory, growth with model size", " MiB", at_most=4),
+    "import_time": Target("import fusestep, after NumPy", " ms", at_most=100),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: Target
+    runner: str
+    measured: float
+    met: bool
+
+
+def speedup_target(workload: str) -> float:
+    return STEP_SPEEDUPS.get(workload, CAST_SPEEDUP)
+
+
+def judge(rows: Sequence[Row], measurements: Mapping[tuple[str, str], float]) -> list[Verdict]:
+    """Judge what was measured: the race's rows, and the checks' values by name and runner."""
+    ceilings = {row.workload: row.median_ms for row in rows if row.role == "ceiling"}
+    found: list[tuple[Target, str, float]] = []
+    for row in rows:
+        if row.role != "ours":
+            continue
+        if row.speedup is not None:
+            target = Target(f"{row.workload}, speed vs fastest peer", "x", speedup_target(row.workload))
+            found.append((target, row.runner, row.speedup))
+        if row.workload in SHARES_OF_CEILING and row.workload in ceilings:
+            target = Target(f"{row.workload}, speed vs streaming loop", "x", SHARES_OF_CEILING[row.workload])
+            found.append((target, row.runner, ceilings[row.workload] / row.median_ms))
+    found += [(CHECK_TARGETS[name], runner, value) for (name, runner), value in measurements.items()]
+    return [Verdict(target, runner, value, target.is_met_by(value)) for target, runner, value in found]
+
+
+def _format_bounds(target: Target) -> str:
+    bounds = {"at least": target.at_least, "at most": target.at_most}
+    return ", ".join(
+        f"{words} {bound:g}{target.unit}" for words, bound in bounds.items() if bound is not None
+    )
+
+
+def format_verdicts(verdicts: Sequence[Verdict]) -> str:
+    """Return a table with a line for each target and a column for each kind of input."""
+    runners = list(dict.fromkeys(verdict.runner for verdict in verdicts))
+    cells: dict[Target, dict[str, str]] = {}
+    for verdict in verdicts:
+        cell = f"{verdict.measured:.2f}{verdict.target.unit} {'met' if verdict.met else 'MISSED'}"
+        cells.setdefault(verdict.target, {})[verdict.runner] = cell
+    body = [
+        [target.description, _format_bounds(target), *(by_runner.get(runner, "") for runner in runners)]
+        for target, by_runner in cells.items()
+    ]
+    return format_table(["Measure", "Target", *runners], body, "<<" + ">" * len(runners))
