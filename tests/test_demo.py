@@ -115,6 +115,11 @@ def test_learning_rate_cools_down_by_steps_or_by_the_clock():
     assert training.learning_rate(settings, 20, 11) == 0
 
 
+def test_a_run_that_only_the_deadline_will_end_still_warms_up():
+    settings = training.Settings(steps=10**9, lr=1)
+    assert training.learning_rate(settings, training.MAX_WARM_UP_STEPS, 0) == 1
+
+
 @pytest.mark.parametrize("max_norm", [1e-3, 1e3], ids=["clipped", "unclipped"])
 def test_baseline_and_fusestep_agree(corpus, monkeypatch, max_norm):
     monkeypatch.setattr(training, "MAX_GRADIENT_NORM", max_norm)

@@ -19,6 +19,8 @@ EPS = 1e-8
 WEIGHT_DECAY = 0.1
 MAX_GRADIENT_NORM = 1.0
 WARM_UP_SHARE = 0.05
+# Capped, because the deadline may end a run long before its last step.
+MAX_WARM_UP_STEPS = 30
 COOL_DOWN_SHARE = 0.5
 HELD_OUT_WINDOWS = 4096
 
@@ -47,7 +49,7 @@ def learning_rate(settings: Settings, step: int, elapsed: float) -> float:
 
     The clock has no say until the cool-down, so a run that is comfortably in time is reproducible.
     """
-    warm_up = (step + 1) / (WARM_UP_SHARE * settings.steps)
+    warm_up = (step + 1) / min(WARM_UP_SHARE * settings.steps, MAX_WARM_UP_STEPS)
     left = 1 - max(step / settings.steps, elapsed / settings.seconds)
     return settings.lr * max(0.0, min(1.0, warm_up, left / COOL_DOWN_SHARE))
 
