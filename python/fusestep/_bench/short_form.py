@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 
 from fusestep._bench.contenders import MODULES, load_contenders
 from fusestep._bench.options import add_race_arguments, chosen_runners, chosen_workloads, with_threads
@@ -17,7 +18,7 @@ _DEFAULT_PARTS = [name for name in WORKLOADS if "float64" not in name and "float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_race_arguments(parser, WORKLOADS, MODULES, rounds=7)
+    add_race_arguments(parser, WORKLOADS, MODULES, rounds=5)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,6 +27,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _race_and_print(args: argparse.Namespace) -> int:
     contenders, missing = load_contenders(chosen_runners(args), args.threads)
+    if "optax" in contenders and args.only is None:
+        contenders["optax"] = replace(contenders["optax"], runs_many_small=False)
+        missing["optax from small"] = "it is slow to compile; `--only small` includes it"
     rows = race(chosen_workloads(WORKLOADS, args.only or _DEFAULT_PARTS), contenders, args.rounds)
     if not rows:
         print(
