@@ -7,10 +7,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from .tables import BFLOAT16, DTYPES, Array, Group
+from .tables import Array, Group
 
 DType = np.dtype[Any]
 
@@ -26,6 +25,8 @@ def arithmetic_dtype(dtype: DType) -> DType:
 
 def round_to(x: Array, dtype: DType) -> Array:
     """Rounds float64 to nearest even, once. A library's cast may go through float32 and round twice."""
+    import ml_dtypes  # slow to import
+
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     exponent = np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant
     return np.asarray(np.ldexp(np.rint(np.ldexp(x, -exponent)), exponent)).astype(dtype)
@@ -97,4 +98,4 @@ def split_master(value: Array, dtype: DType) -> tuple[Array, Array]:
         return master.astype(np.float16), master
     bits = np.where(np.isnan(master), 0x7FC00000, master.view(np.uint32).astype(np.int64))
     weight = np.asarray((bits + 32768) // 65536)
-    return weight.astype(np.uint16).view(DTYPES[BFLOAT16]), np.asarray(bits - weight * 65536).astype(np.int16)
+    return weight.astype(np.uint16).view(dtype), np.asarray(bits - weight * 65536).astype(np.int16)

@@ -1,26 +1,36 @@
 """Private: the tables that back ends work on. They are NumPy records, laid out as in fusestep.h."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
 ABSENT, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT16 = range(6)
-DTYPES: dict[int, np.dtype[Any]] = {
-    FLOAT32: np.dtype(np.float32),
-    FLOAT64: np.dtype(np.float64),
-    FLOAT16: np.dtype(np.float16),
-    BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-    INT16: np.dtype(np.int16),
+DTYPE_NAMES = {
+    FLOAT32: "float32",
+    FLOAT64: "float64",
+    FLOAT16: "float16",
+    BFLOAT16: "bfloat16",
+    INT16: "int16",
 }
+DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 READ_ONLY = 1
 AMSGRAD, MAXIMIZE, KERAS_EPS = 1, 2, 4
+
+
+@functools.cache
+def numpy_dtype(code: int) -> np.dtype[Any]:
+    if code != BFLOAT16:
+        return np.dtype(DTYPE_NAMES[code])
+    import ml_dtypes  # takes half a second, so only those who use bfloat16 in NumPy pay
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def _record(**fields: str) -> np.dtype[np.void]:
@@ -103,7 +113,7 @@ class Tensors:
         d = self[index]
         if d is None:
             return None
-        dtype = DTYPES[d.dtype]
+        dtype = numpy_dtype(d.dtype)
         if 0 in d.shape:
             return np.empty(d.shape, dtype)
         interface = {

@@ -18,7 +18,7 @@ static fusestep_status check_groups(const fs_job *job, const fusestep_adamw_args
         fs_check_stride(job, args->group_stride, sizeof(fusestep_group), args->group_count, "group_stride"));
     for (int64_t i = 0; i < args->group_count; i++) {
         const fusestep_group *group = fs_group(args, i);
-        FS_TRY(fs_check_struct(job, group, sizeof *group, "groups", i));
+        FS_TRY(fs_check_row(job, group, sizeof *group, args->group_stride, "groups", i));
         if (group->flags & ~(uint32_t)(FUSESTEP_AMSGRAD | FUSESTEP_MAXIMIZE | FUSESTEP_KERAS_EPS))
             return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "groups", i);
         FS_TRY(fs_require(job, group->lr, "lr", i));
@@ -35,7 +35,7 @@ static fusestep_status check_rows(const fs_job *job, const fusestep_adamw_args *
     FS_TRY(fs_check_stride(job, args->row_stride, sizeof(fusestep_row), args->count, "row_stride"));
     for (int64_t i = 0; i < args->count; i++) {
         const fusestep_row *row = fs_row(args, i);
-        if (row->size != sizeof *row) FS_TRY(fs_check_struct(job, row, sizeof *row, "rows", i));
+        FS_TRY(fs_check_row(job, row, sizeof *row, args->row_stride, "rows", i));
         FS_TRY(fs_require(job, row->group >= 0 && row->group < args->group_count, "group", i));
         FS_TRY(fs_require(job, row->steps, "steps", i));
     }

@@ -11,8 +11,6 @@ enum { ELEMENTS_PER_THREAD = 1 << 16 };
 
 fusestep_status fs_reserve_threads(fs_job *job) {
     const fusestep_context *context = job->context;
-    FS_TRY(fs_require(job, context->num_threads >= 0 && context->num_threads <= FS_MAX_THREADS, "num_threads",
-                      -1));
     int threads = context->parallel_for ? FS_MAX_THREADS : context->num_threads;
     if (threads == 0) FS_TRY(fs_thread_count(&threads, context->fault));
     int64_t worthwhile = job->plan->elements / ELEMENTS_PER_THREAD;

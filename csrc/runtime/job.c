@@ -4,6 +4,7 @@
 
 #include "runtime/chunks.h"
 #include "runtime/dispatch.h"
+#include "runtime/thread_count.h"
 #include "runtime/validate.h"
 #include "simd/float_mode.h"
 
@@ -20,6 +21,8 @@ static fusestep_status open_job(fs_job *job, size_t args_size, uint32_t known_fl
     FS_TRY(fs_check_stride(job, job->table.stride, sizeof(fusestep_tensor), job->table.count, "stride"));
     if (context->flags & ~(uint32_t)FUSESTEP_CHECK_ONLY)
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "context", -1);
+    FS_TRY(fs_require(job, context->num_threads >= 0 && context->num_threads <= FS_MAX_THREADS, "num_threads",
+                      -1));
     if ((uintptr_t)context->workspace % 8) return fs_fail(job, FUSESTEP_BAD_VALUE, "workspace", -1);
     FS_TRY(fs_choose_kernels(context->isa, &job->kernels_f32, &job->kernels_f64, context->fault));
     return FUSESTEP_OK;
@@ -71,20 +74,22 @@ static fusestep_status count_chunks(fs_job *job, const char *name, fs_plan *plan
     return FUSESTEP_OK;
 }
 
-fusestep_status fs_make_plan(fs_job *job, const char *first_column_name) {
-    char *workspace = job->context->workspace;
-    size_t room = workspace ? job->context->workspace_bytes : 0, rows = (size_t)job->table.count;
-    if (lay_out(job, NULL, rows, 0) > room)
+static fusestep_status occupy(fs_job *job, size_t chunks) {
+    const fusestep_context *context = job->context;
+    size_t rows = (size_t)job->table.count;
+    if (!context->workspace || lay_out(job, NULL, rows, chunks) > context->workspace_bytes)
         return fs_fail(job, FUSESTEP_SMALL_WORKSPACE, "workspace_bytes", -1);
-    lay_out(job, workspace, rows, 0);
+    lay_out(job, context->workspace, rows, chunks);
+    return FUSESTEP_OK;
+}
+
+fusestep_status fs_make_plan(fs_job *job, const char *first_column_name) {
+    FS_TRY(occupy(job, 0));
     job->plan->magic = 0;
     job->first_chunk[0] = 0;
-
     fs_plan plan;
     FS_TRY(count_chunks(job, first_column_name, &plan, job->first_chunk));
-    if (lay_out(job, NULL, rows, (size_t)plan.chunks) > room)
-        return fs_fail(job, FUSESTEP_SMALL_WORKSPACE, "workspace_bytes", -1);
-    lay_out(job, workspace, rows, (size_t)plan.chunks);
+    FS_TRY(occupy(job, (size_t)plan.chunks));
     *job->plan = plan;
     return FUSESTEP_OK;
 }
@@ -98,8 +103,7 @@ static const fs_plan *plan_of_step(const fusestep_context *context) {
 fusestep_status fs_resume_plan(fs_job *job) {
     const fs_plan *plan = plan_of_step(job->context);
     if (!plan || plan->count != job->table.count) return fs_fail(job, FUSESTEP_BAD_PHASE, "workspace", -1);
-    lay_out(job, job->context->workspace, (size_t)plan->count, (size_t)plan->chunks);
-    return FUSESTEP_OK;
+    return occupy(job, (size_t)plan->chunks);
 }
 
 int64_t fusestep_chunk_count(const fusestep_context *context) {

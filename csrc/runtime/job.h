@@ -72,7 +72,8 @@ typedef struct {
 static inline const fusestep_tensor *fs_tensor_at(const fusestep_tensor *column, size_t stride, int64_t row) {
     if (!column) return NULL;
     const fusestep_tensor *tensor = (const fusestep_tensor *)((const char *)column + (size_t)row * stride);
-    return tensor->dtype == FUSESTEP_ABSENT ? NULL : tensor;
+    /* One with data but no dtype is a mistake, and is left for the checks to find. */
+    return tensor->dtype == FUSESTEP_ABSENT && !tensor->data ? NULL : tensor;
 }
 
 /* NULL if absent. */

@@ -16,6 +16,15 @@ fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t kno
     return FUSESTEP_OK;
 }
 
+fusestep_status fs_check_row(const fs_job *job, const void *sized, size_t known_size, size_t stride,
+                             const char *field, int64_t row) {
+    uint32_t size;
+    memcpy(&size, sized, sizeof size);
+    if (size == known_size) return FUSESTEP_OK;
+    return size > stride ? fs_fail(job, FUSESTEP_BAD_STRUCT, field, row)
+                         : fs_check_struct(job, sized, known_size, field, row);
+}
+
 fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_size, int64_t count,
                                 const char *field) {
     bool fits = count == 0 || (stride >= row_size && stride % 8 == 0);
@@ -27,7 +36,7 @@ fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_siz
 
 fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor, const char *field,
                                int64_t row, int64_t *elements) {
-    if (tensor->size != sizeof *tensor) FS_TRY(fs_check_struct(job, tensor, sizeof *tensor, field, row));
+    FS_TRY(fs_check_row(job, tensor, sizeof *tensor, job->table.stride, field, row));
     bool valid = tensor->ndim >= 0 && tensor->ndim <= FS_MAX_NDIM && (tensor->shape || tensor->ndim == 0);
     bool empty = false, huge = false;
     *elements = 1;
@@ -78,7 +87,7 @@ fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, 
     const char *name = job->columns[column].name;
     const fusestep_tensor *tensor = fs_tensor(job, job->columns[column].rows, row);
     uint32_t dtype = tensor ? (uint32_t)tensor->dtype : FUSESTEP_ABSENT;
-    if (dtype >= 32 || !(dtypes & 1u << dtype)) {
+    if (dtype >= 32 || !(dtypes & 1u << dtype) || (tensor && dtype == FUSESTEP_ABSENT)) {
         fusestep_status status =
             fs_fail(job, tensor ? FUSESTEP_BAD_DTYPE : FUSESTEP_MISSING_TENSOR, name, row);
         if (job->context->fault) job->context->fault->dtypes = dtypes;

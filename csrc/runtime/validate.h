@@ -34,6 +34,8 @@ static inline uint32_t fs_master_dtypes(int32_t dtype) {
 
 fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t known_size, const char *field,
                                 int64_t index);
+fusestep_status fs_check_row(const fs_job *job, const void *sized, size_t known_size, size_t stride,
+                             const char *field, int64_t row);
 fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_size, int64_t count,
                                 const char *field);
 fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor, const char *field,

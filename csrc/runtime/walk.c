@@ -4,10 +4,8 @@
 
 #include "runtime/layout.h"
 
-enum {
-    BLOCK = 512,              /* elements staged at once: all operands together stay in the L1 cache */
-    STREAM_ELEMENTS = 1 << 23 /* a job this long would push its own output out of the cache anyway */
-};
+/* Elements staged at once: all operands together stay in the L1 cache. */
+enum { BLOCK = 512 };
 
 /* One operand's axes in the order of the walk, innermost first, merged where they continue each other. */
 typedef struct {
@@ -148,7 +146,7 @@ void fs_walk(const fs_job *job, const fs_chunk *chunk, const fs_operand *operand
     walk w; /* not zeroed: the routes are large and seldom needed */
     w.operands = operands;
     w.count = count;
-    w.large = job->plan->elements >= STREAM_ELEMENTS;
+    w.large = job->plan->elements >= FS_STREAM_ELEMENTS;
     w.kernel = kernel;
     w.args = args;
     w.strided = find_routes(&w);

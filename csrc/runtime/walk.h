@@ -3,6 +3,9 @@
 
 #include "runtime/chunks.h"
 
+/* A job this long would push its own output out of the cache anyway. */
+enum { FS_STREAM_ELEMENTS = 1 << 23 };
+
 typedef struct {
     const fusestep_tensor *tensor; /* NULL if absent */
     fs_access access;

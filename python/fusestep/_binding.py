@@ -5,14 +5,14 @@ from typing import Any
 
 from . import _arrays
 from ._structure import flatten
-from .kernels.tables import DTYPES, Descriptor
+from .kernels.tables import DTYPE_NAMES, Descriptor
 
 
 def _what_changed(before: Descriptor, now: Descriptor | None) -> str | None:
     if now is None:
         return "was replaced by None"
     if now.dtype != before.dtype:
-        return f"changed dtype from {DTYPES[before.dtype]} to {DTYPES[now.dtype]}"
+        return f"changed dtype from {DTYPE_NAMES[before.dtype]} to {DTYPE_NAMES[now.dtype]}"
     if now.shape != before.shape:
         return f"changed shape from {before.shape} to {now.shape}"
     if 0 in now.shape:

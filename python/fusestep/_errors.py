@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .kernels.protocol import Refusal, Status
-from .kernels.tables import BFLOAT16, DTYPES, FLOAT16, Descriptor
+from .kernels.tables import BFLOAT16, DTYPE_NAMES, FLOAT16, Descriptor
 
 if TYPE_CHECKING:
     from ._arrays import Column
@@ -38,7 +38,7 @@ def _explain_master(refusal: Refusal, params: "Column") -> TypeError:
             f"{param} is float16, which needs a float32 master: use fusestep.AdamW, or update float32 "
             "parameters and pass the float16 ones as cast_out"
         )
-    return TypeError(f"{residual} must be None, as {param} is {DTYPES[dtype]} and not bfloat16")
+    return TypeError(f"{residual} must be None, as {param} is {DTYPE_NAMES[dtype]} and not bfloat16")
 
 
 def _explain_tensor(refusal: Refusal, columns: Mapping[str, "Column | None"], column: "Column") -> Exception:
@@ -49,9 +49,10 @@ def _explain_tensor(refusal: Refusal, columns: Mapping[str, "Column | None"], co
         case Status.MISSING_TENSOR:
             return TypeError(f"{label} must be an array, not None")
         case Status.BAD_DTYPE:
-            allowed = " or ".join(dtype.name for code, dtype in DTYPES.items() if refusal.dtypes >> code & 1)
+            allowed = " or ".join(name for code, name in DTYPE_NAMES.items() if refusal.dtypes >> code & 1)
             return TypeError(
-                f"{label} has dtype {DTYPES[_descriptor(column, refusal.index).dtype]}, but must be {allowed}"
+                f"{label} has dtype {DTYPE_NAMES[_descriptor(column, refusal.index).dtype]}, but must be "
+                f"{allowed}"
             )
         case Status.SHAPE_MISMATCH:
             shape, expected = (_descriptor(c, refusal.index).shape for c in (column, other))

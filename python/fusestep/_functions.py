@@ -9,7 +9,7 @@ from . import _arrays, _options
 from ._engine import Engine, StepColumns, StepResult
 from ._structure import Structure
 from .kernels.protocol import Clipping
-from .kernels.tables import DTYPES, RESULT, Rows, new_records
+from .kernels.tables import DTYPE_NAMES, RESULT, Rows, new_records, numpy_dtype
 
 
 def _step_number(name: str, value: Any) -> int:
@@ -144,9 +144,9 @@ def cast(x: Any, dtype: Any, *, out: Any = None, backend: str | None = None) -> 
     if out is None:
         if not isinstance(x, np.ndarray | np.generic):
             raise TypeError(f"x is a {type(x).__name__}, not a NumPy array, so out must be given")
-        out = np.empty_like(x, DTYPES[code], subok=False)
+        out = np.empty_like(x, numpy_dtype(code), subok=False)
     target = _arrays.read_entries("out", one, (out,))
     if (found := int(target.tensors.rows["dtype"][0])) != code:
-        raise TypeError(f"out has dtype {DTYPES[found]}, but dtype is {DTYPES[code]}")
+        raise TypeError(f"out has dtype {DTYPE_NAMES[found]}, but dtype is {DTYPE_NAMES[code]}")
     engine.cast(source, target)
     return out

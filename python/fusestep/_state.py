@@ -10,7 +10,6 @@ from . import _arrays
 from ._binding import Binding
 from .kernels.tables import (
     BFLOAT16,
-    DTYPES,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -22,14 +21,15 @@ from .kernels.tables import (
     Rows,
     Tally,
     new_records,
+    numpy_dtype,
 )
 
-_MASTER_DTYPES = {BFLOAT16: DTYPES[INT16], FLOAT16: DTYPES[FLOAT32]}
+_MASTER_DTYPES = {BFLOAT16: numpy_dtype(INT16), FLOAT16: numpy_dtype(FLOAT32)}
 _CACHE_LINE = 64
 
 
 def full_precision(param: Descriptor) -> np.dtype[Any]:
-    return DTYPES[FLOAT64 if param.dtype == FLOAT64 else FLOAT32]
+    return numpy_dtype(FLOAT64 if param.dtype == FLOAT64 else FLOAT32)
 
 
 def _strides_like(param: Descriptor, itemsize: int) -> list[int]:

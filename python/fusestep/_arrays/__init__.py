@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._structure import Structure, flatten
-from ..kernels.tables import DTYPES, INT16, Descriptor, Tensors
+from ..kernels.tables import DTYPE_CODES, INT16, Descriptor, Tensors
 from . import batch, dlpack, numpy_arrays, torch_tensors
 
 
@@ -72,13 +72,13 @@ def read_present(name: str, value: Any) -> Column:
 
 def float_dtype_code(dtype: Any) -> int:
     """Understands NumPy's and PyTorch's dtypes, and their names."""
-    # NumPy would take None for float64.
-    if dtype is not None:
-        with contextlib.suppress(TypeError, KeyError):
-            code = numpy_arrays.CODES[
-                np.dtype(str(dtype).removeprefix("torch.") if torch_tensors.is_dtype(dtype) else dtype)
-            ]
-            if code != INT16:
-                return code
-    names = ", ".join(DTYPES[code].name for code in DTYPES if code != INT16)
-    raise TypeError(f"dtype must be one of {names}, not {dtype!r}")
+    name = dtype
+    if torch_tensors.is_dtype(dtype):
+        name = str(dtype).removeprefix("torch.")
+    # NumPy would take None for float64, and knows the name bfloat16 only once ml_dtypes is loaded.
+    elif dtype is not None and not (isinstance(dtype, str) and dtype in DTYPE_CODES):
+        with contextlib.suppress(TypeError, ValueError):
+            name = np.dtype(dtype).name if np.dtype(dtype).isnative else None
+    if not isinstance(name, str) or DTYPE_CODES.get(name, INT16) == INT16:
+        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype!r}")
+    return DTYPE_CODES[name]

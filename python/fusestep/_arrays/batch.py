@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.library import ffi, shared_library_path
-from ..kernels.tables import DTYPES, TENSOR, Array, Tensors
+from ..kernels.tables import BFLOAT16, DTYPE_NAMES, TENSOR, Array, Tensors, numpy_dtype
 from .dlpack import capsule_pointer
 from .torch_tensors import loaded_torch
 
@@ -24,7 +24,7 @@ class _KnownObjects(ctypes.Structure):
         ("object_header", ctypes.c_size_t),
         ("none", ctypes.c_void_p),
         ("ndarray_type", ctypes.c_void_p),
-        ("numpy_dtypes", ctypes.c_void_p * (1 + len(DTYPES))),
+        ("numpy_dtypes", ctypes.c_void_p * (1 + len(DTYPE_NAMES))),
         ("exchange_types", ctypes.c_void_p * 2),
         ("exchange", ctypes.c_void_p),
         ("clear_error", ctypes.c_void_p),
@@ -62,10 +62,11 @@ def why_unavailable() -> str | None:
 
 
 @functools.cache
-def _known_objects(torch: Any) -> _KnownObjects:
+def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
     known = _KnownObjects(object.__basicsize__, id(None), id(np.ndarray))
-    for code, dtype in DTYPES.items():
-        known.numpy_dtypes[code] = id(dtype)
+    for code in DTYPE_NAMES:
+        if code != BFLOAT16 or has_bfloat16:
+            known.numpy_dtypes[code] = id(numpy_dtype(code))
     capsule = getattr(torch and torch.Tensor, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ == "PyCapsule":
         api = _ExchangeApi.from_address(capsule_pointer(capsule, b"dlpack_exchange_api"))
@@ -91,7 +92,7 @@ def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
         )
     # Room for five axes on average. Rows that do not fit are left unread.
     rows, dims, counts = np.empty(count, TENSOR), np.empty(10 * count + 128, np.int64), _Counts()
-    known = ctypes.byref(_known_objects(loaded_torch()))
+    known = ctypes.byref(_known_objects(loaded_torch(), "ml_dtypes" in sys.modules))
     reader(known, id(arrays) + tuple.__basicsize__, count, _address(rows), _address(dims), len(dims), counts)
     dims_used, unread, exchanged = counts
     unread_rows = np.flatnonzero(rows["dtype"] == _UNREAD).tolist() if unread else []

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import unsupported_dtype
-from ..kernels.tables import DTYPES, Descriptor
-
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+from ..kernels.tables import DTYPE_CODES, Descriptor
 
 
 def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
@@ -19,11 +17,11 @@ def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
         )
     if not array.dtype.isnative:
         raise ValueError(f"{label} has the wrong byte order for this machine; convert it with .astype()")
-    if array.dtype not in CODES:
+    if (code := DTYPE_CODES.get(array.dtype.name)) is None:
         raise unsupported_dtype(label, array.dtype)
     # Arithmetic on a 0-d array gives a scalar, which is good for reading.
     is_scalar = isinstance(array, np.generic)
     array = np.asarray(array)
     owners.append(array)
     address, read_only = array.__array_interface__["data"]
-    return Descriptor(CODES[array.dtype], address, array.shape, array.strides, read_only or is_scalar)
+    return Descriptor(code, address, array.shape, array.strides, read_only or is_scalar)

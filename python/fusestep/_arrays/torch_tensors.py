@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._errors import not_on_cpu, unsupported_dtype
-from ..kernels.tables import DTYPES, Descriptor, Tensors
+from ..kernels.tables import DTYPE_NAMES, Descriptor, Tensors
 
-_CODES = {f"torch.{dtype.name}": code for code, dtype in DTYPES.items()}
+_CODES = {f"torch.{name}": code for code, name in DTYPE_NAMES.items()}
 # A view of freed storage reports its offset as its address. No offset is as large as this.
 _SURELY_AN_ADDRESS = 1 << 40
 
