@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 
 SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels python -name __pycache__ -prune -o -type f -print)
 
-.PHONY: install demo test bench lint clean
+.PHONY: install demo test test-c check-c bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -14,8 +14,16 @@ install: .venv/installed
 demo: install .venv/group-demo
 	python -m examples.demo $(ARGS)
 
-test: install .venv/group-test
+test: test-c install .venv/group-test
 	python -m pytest $(ARGS)
+
+test-c: .venv/group-build
+	test -f build/c/build.ninja || meson setup build/c -Dtests=true
+	meson test -C build/c --verbose --num-processes 1
+
+# Needs the Debian packages that .ci/run lists.
+check-c: .venv/group-build
+	tests/c/check.sh $(ARGS)
 
 bench: install .venv/group-test .venv/bench
 	python bench/run.py $(ARGS)

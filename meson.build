@@ -13,6 +13,10 @@ endif
 
 subdir('csrc')
 
+if get_option('tests')
+  subdir('tests/c')
+endif
+
 if get_option('python')
   subdir('kernels')
   subdir('python')

@@ -19,6 +19,10 @@ endif
 kernel_sources = files('cpu/accumulate.c', 'cpu/cast.c', 'cpu/clip.c', 'cpu/kernels.c', 'cpu/norm.c', 'cpu/update.c')
 kernel_objects = []
 runtime_args = ['-DFS_VERSION="@0@"'.format(meson.project_version())]
+if get_option('emulate_avx512')
+  isa_args += {'avx512': ['-I' + meson.project_source_root() / 'tests/c/simde', '-Wno-psabi']}
+  runtime_args += '-DFS_EMULATES_AVX512'
+endif
 foreach isa, args : isa_args
   runtime_args += '-DFS_HAS_' + isa.to_upper()
   foreach bits : [32, 64]
