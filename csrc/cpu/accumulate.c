@@ -8,8 +8,8 @@ FS_INLINE void accumulate(const fs_span *span, fs_accumulate_args *args, int32_t
     const real scale = (real)args->scale;
     squares s = resume_squares(&args->lanes);
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(term, group);
-        if (!overwrites) prefetch(sum, group);
+        prefetch(term, group, FAR);
+        if (!overwrites) prefetch(sum, group, FAR);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             int64_t i = group + n * FS_LANES;

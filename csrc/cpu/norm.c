@@ -8,7 +8,7 @@ FS_INLINE void measure(const fs_span *span, fs_measure_args *args, int32_t dtype
     const fs_scaling scaling = clamps ? *args->scaling : (fs_scaling){0};
     squares s = resume_squares(&args->lanes);
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(array, group);
+        prefetch(array, group, FAR);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             pack x = load(array, group + n * FS_LANES);

@@ -25,14 +25,14 @@ FS_INLINE fs_array in_place(int32_t dtype, fs_array array) { return (fs_array){a
 
 FS_INLINE char *address(fs_array array, int64_t i) { return array.data + i * fs_dtype_bytes(array.dtype); }
 
-#ifndef FS_AHEAD
-#define FS_AHEAD 1024
-#endif
+/* Bytes to read ahead in each array: the fewer arrays a kernel reads, the further. */
+enum { NEAR = 2048, FAR = 4096 };
+
 /* Asks for the group that a kernel will reach a memory latency from now. The processor's own prefetcher
  * stops at each page and runs too little ahead to fill the memory bus from a few cores. */
-FS_INLINE void prefetch(fs_array array, int64_t i) {
+FS_INLINE void prefetch(fs_array array, int64_t i, int ahead) {
     for (int line = 0; line < FS_GROUP * fs_dtype_bytes(array.dtype); line += 64)
-        __builtin_prefetch((const void *)((uintptr_t)address(array, i) + FS_AHEAD + line));
+        __builtin_prefetch((const void *)((uintptr_t)address(array, i) + ahead + line));
 }
 
 FS_INLINE void put(fs_array array, int64_t i, const void *from, size_t bytes) {
@@ -85,7 +85,7 @@ FS_INLINE vf32 to_f32(pack p, bool on_to_16_bits) {
 }
 
 FS_INLINE vf32 load_f32(fs_array array, int64_t i) {
-    if (array.dtype == FUSESTEP_BFLOAT16) return fs_from_bfloat16(u32_from_u16(load_u16(array, i)));
+    if (array.dtype == FUSESTEP_BFLOAT16) return fs_from_bfloat16(load_u16(array, i));
     if (array.dtype == FUSESTEP_FLOAT16) return f32_from_half(load_u16(array, i));
     vf32 x;
     memcpy(&x, array.data + 4 * i, sizeof x);
@@ -94,7 +94,7 @@ FS_INLINE vf32 load_f32(fs_array array, int64_t i) {
 
 FS_INLINE void store_f32(fs_array array, int64_t i, vf32 x) {
     if (array.dtype == FUSESTEP_BFLOAT16)
-        store_u16(array, i, u16_from_u32(fs_to_bfloat16(x)));
+        store_u16(array, i, fs_to_bfloat16(x));
     else if (array.dtype == FUSESTEP_FLOAT16)
         store_u16(array, i, half_from_f32(x));
     else
@@ -120,7 +120,7 @@ FS_INLINE void store(fs_array array, int64_t i, pack p) {
 /* A weight at full precision: joined with its master, if that has a dtype. */
 FS_INLINE pack load_weight(fs_array weight, fs_array master, int64_t i) {
     if (master.dtype == FUSESTEP_INT16)
-        return from_f32(fs_join_split(u32_from_u16(load_u16(weight, i)), u32_from_u16(load_u16(master, i))));
+        return from_f32(fs_join_split(load_u16(weight, i), load_u16(master, i)));
     if (master.dtype == FUSESTEP_FLOAT32)
         return from_f32(fs_join_float16(f32_from_half(load_u16(weight, i)), load_f32(master, i)));
     return load(weight, i);
@@ -128,8 +128,8 @@ FS_INLINE pack load_weight(fs_array weight, fs_array master, int64_t i) {
 
 FS_INLINE void store_weight(fs_array weight, fs_array master, int64_t i, pack p) {
     if (master.dtype == FUSESTEP_INT16) {
-        store_u16(weight, i, u16_from_u32(fs_split_weight(to_f32(p, false))));
-        store_u16(master, i, u16_from_u32(fs_split_residual(to_f32(p, false))));
+        store_u16(weight, i, fs_split_weight(to_f32(p, false)));
+        store_u16(master, i, fs_split_residual(to_f32(p, false)));
     } else if (master.dtype == FUSESTEP_FLOAT32) {
         store_u16(weight, i, half_from_f32(to_f32(p, false)));
         store_f32(master, i, to_f32(p, false));

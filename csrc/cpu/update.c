@@ -18,12 +18,12 @@ FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t p
     const bool amsgrad = extras && maximum.data, zeroes_grad = extras && args->zeroes_grad;
 
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(param, group);
-        prefetch(grad, group);
-        prefetch(first, group);
-        prefetch(second, group);
-        if (master_dtype) prefetch(master, group);
-        if (amsgrad) prefetch(maximum, group);
+        prefetch(param, group, NEAR);
+        prefetch(grad, group, NEAR);
+        prefetch(first, group, NEAR);
+        prefetch(second, group, NEAR);
+        if (master_dtype) prefetch(master, group, NEAR);
+        if (amsgrad) prefetch(maximum, group, NEAR);
         for (int n = 0; n < FS_GROUP; n += FS_LANES) {
             int64_t i = group + n;
             pack p = load_weight(param, master, i), g = load(grad, i), m = load(first, i),

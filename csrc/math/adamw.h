@@ -5,7 +5,8 @@
 
 /* NaN fails both comparisons and so passes through. */
 FS_INLINE vreal fs_clamp(vreal x, real limit) {
-    return vselect(x > limit, vsplat(limit), vselect(x < -limit, vsplat(-limit), x));
+    vreal high = vsplat(limit), low = vsplat(-limit);
+    return vselect(vless(high, x), high, vselect(vless(x, low), low, x));
 }
 
 /* The gradient that a norm sees: multiplied, then clipped by value. */
@@ -20,7 +21,9 @@ FS_INLINE vreal fs_clip(vreal grad, const fs_scaling *scaling, bool clamps) {
 }
 
 /* An idle moment would otherwise sink into the subnormals, stick there and slow every step. */
-FS_INLINE vreal fs_flush(vreal moment) { return vselect(vabs(moment) < REAL_MIN, vsplat(0), moment); }
+FS_INLINE vreal fs_flush(vreal moment) {
+    return vselect(vless(vabs(moment), vsplat(REAL_MIN)), vsplat(0), moment);
+}
 
 FS_INLINE vreal fs_first_moment(vreal m, vreal g, const fs_coefficients *c) {
     return fs_flush((real)c->beta1 * m + (real)c->gain1 * g);
@@ -32,7 +35,7 @@ FS_INLINE vreal fs_second_moment(vreal v, vreal g, const fs_coefficients *c) {
 }
 
 FS_INLINE vreal fs_running_max(vreal v_max, vreal v) {
-    return fs_flush(vselect((v > v_max) | (v != v), v, v_max));
+    return fs_flush(vselect(vless(v_max, v) | visnan(v), v, v_max));
 }
 
 FS_INLINE vreal fs_new_weight(vreal p, vreal m, vreal v, const fs_coefficients *c) {

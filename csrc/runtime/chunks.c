@@ -6,8 +6,12 @@
 #include "runtime/validate.h"
 #include "simd/float_mode.h"
 
-/* A thread takes about as long to wake as this many elements take to update. */
-enum { ELEMENTS_PER_THREAD = 1 << 16 };
+enum {
+    ELEMENTS_PER_THREAD = 1 << 16, /* take about as long to update as a thread does to wake */
+    /* Long tasks keep the prefetchers going; many let the threads finish together. */
+    TASKS_PER_THREAD = 32,
+    MAX_TASK_ELEMENTS = 1 << 19
+};
 
 fusestep_status fs_reserve_threads(fs_job *job) {
     const fusestep_context *context = job->context;
@@ -64,9 +68,9 @@ void fs_run_all_chunks(const fs_job *job, fs_chunk_fn *run) {
         fs_run_chunks(job, 0, plan->chunks, run);
         return;
     }
-    /* Small tensors go several to a task, so that a task averages about a full chunk. */
-    int64_t average = plan->elements / plan->chunks;
-    region r = {job, run, average < FS_MIN_CHUNK ? FS_MIN_CHUNK / average : 1};
+    int64_t task_elements = plan->elements / job->threads / TASKS_PER_THREAD;
+    if (task_elements > MAX_TASK_ELEMENTS) task_elements = MAX_TASK_ELEMENTS;
+    region r = {job, run, 1 + task_elements / (plan->elements / plan->chunks)};
     int64_t tasks = (plan->chunks + r.chunks_per_task - 1) / r.chunks_per_task;
     if (job->context->parallel_for)
         job->context->parallel_for(job->context->pool, tasks, run_task, &r);

@@ -6,6 +6,8 @@
 #define FS_LANES 4
 #include "simd/vector.h"
 
+#include "simd/lane_masks.h"
+
 FS_INLINE vf32 f32_sqrt(vf32 x) { return (vf32)vsqrtq_f32((float32x4_t)x); }
 FS_INLINE vf64 f64_sqrt(vf64 x) { return (vf64)vsqrtq_f64((float64x2_t)x); }
 FS_INLINE vf32 f32_max(vf32 a, vf32 b) { return (vf32)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
@@ -15,7 +17,9 @@ FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) {
 }
 
 FS_INLINE vu32 u32_from_u16(vu16 x) { return (vu32)vmovl_u16((uint16x4_t)x); }
-FS_INLINE vu16 u16_from_u32(vu32 x) { return (vu16)vmovn_u32((uint32x4_t)x); }
+FS_INLINE vu32 u32_from_i16(vu16 x) { return (vu32)vmovl_s16((int16x4_t)x); }
+FS_INLINE vu16 u32_low(vu32 x) { return (vu16)vmovn_u32((uint32x4_t)x); }
+FS_INLINE vu16 u32_high(vu32 x) { return (vu16)vshrn_n_u32((uint32x4_t)x, 16); }
 
 FS_INLINE vf32 f32_from_half(vu16 x) { return (vf32)vcvt_f32_f16((float16x4_t)x); }
 FS_INLINE vu16 half_from_f32(vf32 x) { return (vu16)vcvt_f16_f32((float32x4_t)x); }

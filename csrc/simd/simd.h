@@ -1,14 +1,15 @@
 /* The vocabulary that kernels are written in. The build picks an instruction set (FS_ISA_HEADER) and the
- * precision of the arithmetic (FS_BITS). Operators work on all the types.
+ * precision of the arithmetic (FS_BITS). Arithmetic and bit operators work on all the types.
  *
  * An instruction set's header gives:
  *   vf32, vu32, vu16   FS_LANES lanes each
  *   vf64, vu64         FS_F64_PARTS of them match one vf32
  *   *_sqrt, *_max      IEEE root; a maximum that may do anything with NaN
  *   f64_add_square     sum + x*x, fused or not
- *   conversions        between u16 and u32, half and f32, f32 and f64
+ *   comparisons        which give masks, and the selects that take them
+ *   conversions        16 to 32 bits, either half of 32 bits, half and f32, f32 and f64
  *   stream_store       a store to a 16-byte boundary that may bypass the cache, and stream_fence after it
- *   bits, splats and selects, which vector.h supplies for all vector targets
+ *   bits and splats, which vector.h supplies for all vector targets
  */
 #pragma once
 
@@ -28,6 +29,8 @@ typedef vf32 vreal;
 #define vsplat(x) f32_splat(x)
 #define vsqrt(x) f32_sqrt(x)
 #define vmax(a, b) f32_max(a, b)
+#define vless(a, b) f32_less(a, b)
+#define visnan(x) f32_is_nan(x)
 #define vabs(x) f32_from_bits(f32_bits(x) & 0x7FFFFFFFu)
 #define vselect(mask, a, b) f32_from_bits(u32_select(mask, f32_bits(a), f32_bits(b)))
 #else
@@ -38,6 +41,8 @@ typedef vf64 vreal;
 #define vsplat(x) f64_splat(x)
 #define vsqrt(x) f64_sqrt(x)
 #define vmax(a, b) f64_max(a, b)
+#define vless(a, b) f64_less(a, b)
+#define visnan(x) f64_is_nan(x)
 #define vabs(x) f64_from_bits(f64_bits(x) & (UINT64_MAX >> 1))
 #define vselect(mask, a, b) f64_from_bits(u64_select(mask, f64_bits(a), f64_bits(b)))
 #endif

@@ -8,8 +8,6 @@ typedef double vf64 __attribute__((vector_size(4 * FS_LANES)));
 typedef uint16_t vu16 __attribute__((vector_size(2 * FS_LANES)));
 typedef uint32_t vu32 __attribute__((vector_size(4 * FS_LANES)));
 typedef uint64_t vu64 __attribute__((vector_size(4 * FS_LANES)));
-typedef __typeof__((vf32){0} < (vf32){0}) vmask32;
-typedef __typeof__((vf64){0} < (vf64){0}) vmask64;
 
 FS_INLINE vu32 f32_bits(vf32 x) { return (vu32)x; }
 FS_INLINE vu64 f64_bits(vf64 x) { return (vu64)x; }
@@ -20,6 +18,3 @@ FS_INLINE vf64 f64_from_bits(vu64 x) { return (vf64)x; }
 FS_INLINE vf32 f32_splat(float x) { return x - (vf32){0}; }
 FS_INLINE vf64 f64_splat(double x) { return x - (vf64){0}; }
 FS_INLINE vu32 u32_splat(uint32_t x) { return x - (vu32){0}; }
-
-FS_INLINE vu32 u32_select(vmask32 mask, vu32 a, vu32 b) { return ((vu32)mask & a) | (~(vu32)mask & b); }
-FS_INLINE vu64 u64_select(vmask64 mask, vu64 a, vu64 b) { return ((vu64)mask & a) | (~(vu64)mask & b); }
