@@ -47,7 +47,7 @@ def _unscaled(step: Step, row: int) -> Array:
 
 def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
     """The global norm, each row's norm, and whether the gradients are finite."""
-    dtypes = {row: _required(step.params, row).dtype for row in rows}
+    dtypes = {row: param.dtype for row, param in enumerate(_all(step.params))}
     widest = np.dtype(np.float64 if np.float64 in dtypes.values() else np.float32)
     multiplier = abs(reference.round_scalar(step.grad_multiplier, widest))
     if step.known_norm is not None:
@@ -68,7 +68,7 @@ def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
         if not clamps and math.isinf(largest):
             measures.sum_squares[row] += math.inf
         norms[row] = (1 if clamps else abs(_multiplier(step, row))) * math.sqrt(measures.sum_squares[row])
-    return (1 if clamps else multiplier) * math.sqrt(measures.sum_squares[rows].sum()), norms, finite
+    return (1 if clamps else multiplier) * math.sqrt(measures.sum_squares.sum()), norms, finite
 
 
 def _update(step: Step, row: int, norm: float, count: int) -> None:

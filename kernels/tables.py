@@ -30,7 +30,8 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
         return np.dtype(DTYPE_NAMES[code])
     import ml_dtypes  # takes half a second, so only those who use bfloat16 in NumPy pay
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def _record(**fields: str) -> np.dtype[np.void]:

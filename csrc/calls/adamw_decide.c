@@ -11,11 +11,11 @@ static double scaled_norm(const fusestep_adamw_args *args, bool single, double n
     return args->flags & FUSESTEP_CLIP_VALUE ? norm : fabs(fs_round_to(single, fs_multiplier(args))) * norm;
 }
 
+/* A row with no gradient counts too: it measures zero, unless the host added another rank's share. */
 static verdict judge(const fs_job *job, const fusestep_adamw_args *args) {
     bool measured = fs_needs_measure(args), all_single = true, finite = true;
     double sum_squares = 0;
     for (int64_t row = 0; row < args->count; row++) {
-        if (!fs_active_grad(args, row)) continue;
         bool single = fs_row_is_single(args, row);
         all_single &= single;
         if (!measured) continue;
@@ -79,7 +79,9 @@ void fs_decide(const fs_job *job) {
     /* Counts are written only once all are read, so that a shared one advances once. */
     for (int64_t row = 0; row < args->count; row++) {
         if (job->decisions[row].updates) *fs_row(args, row)->steps = job->decisions[row].step;
-        if (args->terms) args->terms[row] = 0;
+        if (!args->terms) continue;
+        args->terms[row] = 0;
+        job->sum_squares[row] = job->largest[row] = 0;
     }
     if (args->batches) *args->batches = 0;
     if (args->result) record(args->result, args, v);

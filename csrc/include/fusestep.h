@@ -268,7 +268,7 @@ typedef struct fusestep_adamw_args {
     const double *grad_multiplier;
     const double *known_norm; /* global, of the gradients as stored; replaces measuring */
     const int32_t *skip;      /* the host's own verdict: skips the step if not zero */
-    double *sum_squares;      /* `count` long: written by measure, read by decide */
+    double *sum_squares;      /* `count` long: written by measure, 0 without a gradient; read by decide */
     double *largest;          /* likewise; give both or neither */
     int64_t *terms;           /* when `grads` are sums: an empty one is absent, and decide empties all */
     int64_t *batches;         /* set to zero with `terms` */

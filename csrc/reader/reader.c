@@ -1,8 +1,8 @@
 /* Describes many Python arrays in one call: their attributes take longer to read than small ones to update.
  *
  * A private library, apart from the ABI. It is called with the GIL held, and needs no Python header: NumPy
- * arrays have a layout that NumPy's own ABI fixes, and PyTorch offers DLPack's C exchange function.
- * Whatever is out of the ordinary is left unread for fusestep/_arrays, which is the authority.
+ * arrays have a layout that NumPy's own ABI fixes, and PyTorch's accessors arrive as function pointers.
+ * Whatever is out of the ordinary is left unread for the readers in fusestep/_arrays, which word the errors.
  */
 #include <stdbool.h>
 #include <string.h>
@@ -11,95 +11,122 @@
 
 enum { UNREAD = -1, DTYPE_COUNT = FUSESTEP_INT16 + 1 };
 
+/* PyTorch's stable C accessors return 0 on success. A handle is the address of an at::Tensor. */
+typedef struct {
+    const void *types[2];
+    size_t handle_offset; /* within the Python object */
+    int32_t (*layout)(const void *handle, int32_t *layout);
+    int32_t (*device_type)(const void *handle, int32_t *device_type);
+    int32_t (*dtype)(const void *handle, int32_t *dtype);
+    int32_t (*dim)(const void *handle, int64_t *ndim);
+    int32_t (*sizes)(const void *handle, const int64_t **shape);
+    int32_t (*strides)(const void *handle, const int64_t **strides);
+    int32_t (*data_ptr)(const void *handle, void **data);
+    int32_t (*storage_offset)(const void *handle, int64_t *elements);
+    int32_t (*storage_size)(const void *handle, int64_t *bytes);
+    bool (*is_neg)(const void *handle);
+    int32_t strided, cpu, dtypes[DTYPE_COUNT];
+} torch_api;
+
 /* Filled in by Python. */
 typedef struct {
     size_t object_header; /* bytes, ending in the pointer to the object's type */
     const void *none;
     const void *ndarray_type;
     const void *numpy_dtypes[DTYPE_COUNT];
-    const void *exchange_types[2];
-    int (*exchange)(const void *object, void *dl_tensor);
-    void (*clear_error)(void);
+    torch_api torch;
 } known_objects;
 
-/* What follows the object header of a NumPy 1 or 2 array. */
+/* What follows the object header of a NumPy array. */
 typedef struct {
     void *data;
     int ndim;
     const int64_t *shape, *strides;
     const void *base, *dtype;
-    int flags;
+    unsigned flags;
 } numpy_array;
 
-enum { NUMPY_WRITEABLE = 0x400 };
+#define NUMPY_WRITEABLE 0x400u
 #define NUMPY_WARNS_ON_WRITE 0x80000000u
 
-/* DLPack's DLTensor. */
-typedef struct {
-    char *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t code, bits;
-    uint16_t lanes;
-    const int64_t *shape, *strides;
-    uint64_t byte_offset;
-} dl_tensor;
+static const void *pointer_at(const char *address) {
+    const void *pointer;
+    memcpy(&pointer, address, sizeof pointer);
+    return pointer;
+}
 
-enum { DL_CPU = 1, DL_INT = 0, DL_FLOAT = 2, DL_BFLOAT = 4 };
+static const void *type_of(const known_objects *known, const char *object) {
+    return pointer_at(object + known->object_header - sizeof(void *));
+}
 
-static bool read_numpy(const known_objects *known, const char *object, fusestep_tensor *row,
-                       int64_t *stride_unit) {
+static bool is_tensor(const known_objects *known, const char *object) {
+    return type_of(known, object) == known->torch.types[0] || type_of(known, object) == known->torch.types[1];
+}
+
+/* The two readers return the bytes in a unit of the row's strides, or 0 to leave it unread. */
+static int64_t read_numpy(const known_objects *known, const char *object, fusestep_tensor *row) {
+    if (type_of(known, object) != known->ndarray_type) return 0;
     const numpy_array *array = (const numpy_array *)(object + known->object_header);
     int32_t dtype = DTYPE_COUNT - 1;
     while (dtype > FUSESTEP_ABSENT && known->numpy_dtypes[dtype] != array->dtype) dtype--;
     uint32_t flags = array->flags & NUMPY_WRITEABLE ? 0 : FUSESTEP_TENSOR_READ_ONLY;
     *row =
         (fusestep_tensor){sizeof *row, dtype, array->data, array->shape, array->strides, array->ndim, flags};
-    *stride_unit = 1;
-    return dtype != FUSESTEP_ABSENT && !((unsigned)array->flags & NUMPY_WARNS_ON_WRITE);
+    return dtype != FUSESTEP_ABSENT && !(array->flags & NUMPY_WARNS_ON_WRITE);
 }
 
-static int32_t dtype_of(const dl_tensor *t) {
-    if (t->lanes != 1) return FUSESTEP_ABSENT;
-    if (t->code == DL_FLOAT && t->bits == 32) return FUSESTEP_FLOAT32;
-    if (t->code == DL_FLOAT && t->bits == 64) return FUSESTEP_FLOAT64;
-    if (t->bits != 16) return FUSESTEP_ABSENT;
-    return t->code == DL_FLOAT    ? FUSESTEP_FLOAT16
-           : t->code == DL_BFLOAT ? FUSESTEP_BFLOAT16
-           : t->code == DL_INT    ? FUSESTEP_INT16
-                                  : FUSESTEP_ABSENT;
-}
+static int64_t read_torch(const torch_api *torch, const char *object, fusestep_tensor *row) {
+    const void *handle = object + torch->handle_offset;
+    int32_t layout, device_type, torch_dtype;
+    int64_t ndim, offset, storage_bytes;
+    *row = (fusestep_tensor){.size = sizeof *row, .dtype = DTYPE_COUNT - 1};
+    if (torch->layout(handle, &layout) || layout != torch->strided) return 0;
+    if (torch->device_type(handle, &device_type) || device_type != torch->cpu) return 0;
+    if (torch->is_neg(handle) || torch->dtype(handle, &torch_dtype)) return 0;
+    while (row->dtype > FUSESTEP_ABSENT && torch->dtypes[row->dtype] != torch_dtype) row->dtype--;
+    if (row->dtype == FUSESTEP_ABSENT || torch->dim(handle, &ndim) || torch->sizes(handle, &row->shape) ||
+        torch->strides(handle, &row->strides) || torch->data_ptr(handle, &row->data) ||
+        torch->storage_offset(handle, &offset) || torch->storage_size(handle, &storage_bytes))
+        return 0;
+    row->ndim = (int32_t)ndim;
 
-static bool read_exchanged(const known_objects *known, const void *object, fusestep_tensor *row,
-                           int64_t *stride_unit) {
-    dl_tensor t;
-    if (known->exchange(object, &t) != 0) {
-        known->clear_error();
-        return false;
+    /* A storage can be freed or shrunk under its tensors. */
+    int64_t item = row->dtype == FUSESTEP_FLOAT64 ? 8 : row->dtype == FUSESTEP_FLOAT32 ? 4 : 2, last = offset;
+    for (int axis = 0; axis < ndim; axis++) {
+        if (row->shape[axis] == 0) return item;
+        last += (row->shape[axis] - 1) * row->strides[axis];
     }
-    uintptr_t address = (uintptr_t)t.data + t.byte_offset;
-    *row = (fusestep_tensor){sizeof *row, dtype_of(&t), (void *)address, t.shape, t.strides, t.ndim, 0};
-    *stride_unit = t.bits / 8;
-    return t.device_type == DL_CPU && row->dtype != FUSESTEP_ABSENT && (t.strides || t.ndim == 0);
+    return (uintptr_t)row->data != (uintptr_t)(offset * item) && last < storage_bytes / item ? item : 0;
+}
+
+/* The objects lie all over the heap, and have left the cache since they were made. */
+static void prefetch_ahead(const known_objects *known, const char *const *objects, int64_t remaining) {
+    if (remaining > 16) {
+        __builtin_prefetch(objects[16]);
+        __builtin_prefetch(objects[16] + 64);
+    }
+    if (remaining <= 8) return;
+    if (is_tensor(known, objects[8])) {
+        const char *body = pointer_at(objects[8] + known->torch.handle_offset);
+        for (int line = 0; line < 4; line++) __builtin_prefetch(body + 64 * line);
+    } else if (type_of(known, objects[8]) == known->ndarray_type) {
+        __builtin_prefetch(((const numpy_array *)(objects[8] + known->object_header))->shape);
+    }
 }
 
 /* Fills `rows`, copying each one's shape and strides to `dims`, whose used length goes to counts[0].
- * counts[1] is the number of rows left UNREAD, and counts[2] of those read by exchange. */
+ * counts[1] is the number of rows left UNREAD, and counts[2] of the PyTorch tensors read. */
 FUSESTEP_API void fusestep_read_arrays(const known_objects *known, const char *const *objects, int64_t count,
                                        fusestep_tensor *rows, int64_t *dims, int64_t dims_length,
                                        int64_t counts[3]) {
-    int64_t used = 0, unread = 0, exchanged = 0;
+    int64_t used = 0, unread = 0, tensors = 0;
     for (int64_t i = 0; i < count; i++) {
-        /* The objects lie all over the heap, and have left the cache since they were made. */
-        if (i + 8 < count) __builtin_prefetch(objects[i + 8]);
+        prefetch_ahead(known, objects + i, count - i);
         fusestep_tensor *row = &rows[i];
-        const void *type;
-        memcpy(&type, objects[i] + known->object_header - sizeof type, sizeof type);
-        bool by_exchange = type == known->exchange_types[0] || type == known->exchange_types[1];
-        int64_t stride_unit;
-        bool read = by_exchange
-                        ? read_exchanged(known, objects[i], row, &stride_unit)
-                        : type == known->ndarray_type && read_numpy(known, objects[i], row, &stride_unit);
-        if (!read || 2 * row->ndim > dims_length - used) {
+        bool from_torch = is_tensor(known, objects[i]);
+        int64_t stride_unit =
+            from_torch ? read_torch(&known->torch, objects[i], row) : read_numpy(known, objects[i], row);
+        if (!stride_unit || 2 * row->ndim > dims_length - used) {
             *row = (fusestep_tensor){.dtype = objects[i] == known->none ? FUSESTEP_ABSENT : UNREAD};
             unread += row->dtype == UNREAD;
             continue;
@@ -112,9 +139,9 @@ FUSESTEP_API void fusestep_read_arrays(const known_objects *known, const char *c
         row->shape = shape;
         row->strides = strides;
         used += 2 * row->ndim;
-        exchanged += by_exchange;
+        tensors += from_torch;
     }
     counts[0] = used;
     counts[1] = unread;
-    counts[2] = exchanged;
+    counts[2] = tensors;
 }

@@ -58,7 +58,8 @@ uint32_t fs_supported_isas(void) {
     if (isas) return isas;
     for (int32_t isa = FUSESTEP_ISA_SCALAR; isa < ISA_COUNT; isa++)
         if (kernels[isa][0] && cpu_runs(isa)) isas |= 1u << isa;
-    return known = isas;
+    known = isas;
+    return isas;
 }
 
 fusestep_status fs_default_isa(int32_t *isa, fusestep_fault *fault) {

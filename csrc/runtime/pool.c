@@ -6,6 +6,8 @@
 #include <stdatomic.h>
 #include <time.h>
 
+#include "runtime/thread_count.h"
+
 /* Long enough to stay awake from a step's measure to its apply, too short to matter to anything else. */
 enum { SPIN_NANOSECONDS = 100000 };
 
@@ -25,6 +27,8 @@ static struct {
     region *open; /* one for each caller at work */
     _Atomic int free_seats;
     _Atomic int workers;
+    int steered; /* workers that have been kept off the caller's CPU */
+    pthread_t threads[FS_MAX_THREADS];
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
           .posted = PTHREAD_COND_INITIALIZER,
           .helper_left = PTHREAD_COND_INITIALIZER};
@@ -81,6 +85,7 @@ static void forget_workers(void) {
     pool.open = NULL;
     pool.free_seats = 0;
     pool.workers = 0;
+    pool.steered = 0;
 }
 
 __attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }
@@ -92,10 +97,8 @@ static bool start_worker(void) {
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    pthread_t thread;
-    bool started = pthread_create(&thread, NULL, serve, NULL) == 0;
+    bool started = pthread_create(&pool.threads[pool.workers], NULL, serve, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (started) pthread_detach(thread);
     return started;
 }
 
@@ -108,9 +111,27 @@ bool fs_pool_reserve(int threads) {
     return pool.workers >= threads - 1;
 }
 
+/* Linux tends to wake a thread on the waker's core, above all in a virtual machine, and may take longer
+ * than a small step lasts to move it. So the workers may run wherever the caller may, except where it is. */
+static void keep_workers_off_this_cpu(void) {
+#ifdef __linux__
+    static cpu_set_t applied;
+    cpu_set_t others;
+    int cpu = sched_getcpu();
+    /* A host that pins its own thread to one CPU says nothing about where ours belong. */
+    if (cpu < 0 || sched_getaffinity(0, sizeof others, &others) != 0 || CPU_COUNT(&others) < 2) return;
+    CPU_CLR(cpu, &others);
+    if (!CPU_EQUAL(&others, &applied)) pool.steered = 0;
+    applied = others;
+    while (pool.steered < pool.workers)
+        pthread_setaffinity_np(pool.threads[pool.steered++], sizeof others, &others);
+#endif
+}
+
 void fs_pool_run(int threads, int64_t tasks, void (*run)(void *work, int64_t task), void *work) {
     region r = {.run = run, .work = work, .tasks = tasks, .seats = threads - 1};
     pthread_mutex_lock(&pool.lock);
+    if (!pool.open) keep_workers_off_this_cpu();
     r.next = pool.open;
     pool.open = &r;
     pool.free_seats += r.seats;

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _arrays
+from ._errors import read_only
 from ._structure import flatten
 from .kernels.tables import DTYPE_NAMES, Descriptor
 
@@ -39,6 +40,8 @@ class Binding:
         for index in range(len(arrays)):
             if (descriptor := self._bound.tensors[index]) is None:
                 raise TypeError(f"{self._bound.label(index)} must be an array, not None")
+            if descriptor.read_only:
+                raise read_only(self._bound.label(index))
             self.descriptors.append(descriptor)
 
     def current(self) -> _arrays.Column:

@@ -1,7 +1,9 @@
 """Private: the one engine. Every front end reads its arrays into columns and hands them over here."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from ._arrays import Column
 from ._errors import explain
@@ -62,17 +64,34 @@ def _tensors(column: Column | None) -> Tensors | None:
     return None if column is None else column.tensors
 
 
-def _run(call: Callable[[], T], columns: Mapping[str, Column | None], written: Iterable[Column | None]) -> T:
-    """Words a refusal. Otherwise marks the outputs as written, even if an interrupt follows the call."""
-    try:
-        return call()
-    except Refusal as refusal:
-        written = ()
-        raise explain(refusal, columns) from None
-    finally:
-        for column in written:
+def _rows_with_gradient(grads: Column | None, tally: Tally | None = None) -> Array | None:
+    """A mask, or None for all."""
+    if grads is None:
+        return None
+    present = grads.tensors.rows["dtype"] if tally is None else tally.terms
+    return None if np.count_nonzero(present) == len(present) else present != 0
+
+
+def _run(
+    call: Callable[[], T], columns: Mapping[str, Column | None], *written: tuple[Column | None, Array | None]
+) -> T:
+    """Words a refusal, or else marks the given rows of the outputs as written."""
+
+    def mark() -> None:
+        for column, rows in written:
             if column is not None:
-                column.mark_written()
+                column.mark_written(rows)
+
+    try:
+        result = call()
+        mark()
+    except Refusal as refusal:
+        raise explain(refusal, columns) from None
+    except BaseException:
+        # An interrupt may have come just after the write. Marking too often does no harm.
+        mark()
+        raise
+    return result
 
 
 class Engine:
@@ -92,17 +111,22 @@ class Engine:
     def check_step(self, columns: StepColumns, **options: Any) -> None:
         """Raises what `step` would about the tensors, and writes nothing."""
         step, named = self._describe_step(columns, options)
-        _run(lambda: self._backend.check(step), named, ())
+        _run(lambda: self._backend.check(step), named)
 
     def step(self, columns: StepColumns, **options: Any) -> StepResult:
         """`options` are the fields of `Step` that are not tensors."""
         step, named = self._describe_step(columns, options)
-        written = columns if step.zero_grads else columns._replace(grads=None)
-        _run(lambda: self._backend.step(step), named, written)
+        rows = _rows_with_gradient(columns.grads, step.tally)
+        updated = (
+            (column, rows)
+            for column in (columns.params, columns.m, columns.v, columns.v_max, columns.masters)
+        )
+        zeroed = columns.grads if step.zero_grads else None
+        _run(lambda: self._backend.step(step), named, *updated, (columns.cast_out, None), (zeroed, None))
         return StepResult(step.result)
 
     def norm(self, tensors: Column, measures: Measures | None = None) -> float:
-        return _run(lambda: self._backend.norm(tensors.tensors, measures), {"tensors": tensors}, ())
+        return _run(lambda: self._backend.norm(tensors.tensors, measures), {"tensors": tensors})
 
     def accumulate(
         self,
@@ -118,11 +142,13 @@ class Engine:
                 sums.tensors, grads.tensors, scale, overwrite, tally, self._workspace
             ),
             {"sums": sums, "grads": grads},
-            [sums],
+            (sums, None if overwrite else _rows_with_gradient(grads)),
         )
 
     def clip(self, tensors: Column, clipping: Clipping) -> float:
-        return _run(lambda: self._backend.clip(tensors.tensors, clipping), {"tensors": tensors}, [tensors])
+        return _run(
+            lambda: self._backend.clip(tensors.tensors, clipping), {"tensors": tensors}, (tensors, None)
+        )
 
     def cast(
         self,
@@ -142,5 +168,6 @@ class Engine:
                 "source_masters": source_masters,
                 "target_masters": target_masters,
             },
-            [targets, target_masters],
+            (targets, None),
+            (target_masters, None),
         )

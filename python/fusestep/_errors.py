@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .kernels.protocol import Refusal, Status
-from .kernels.tables import BFLOAT16, DTYPE_NAMES, FLOAT16, Descriptor
+from .kernels.tables import BFLOAT16, DTYPE_NAMES, Descriptor
 
 if TYPE_CHECKING:
     from ._arrays import Column
@@ -17,6 +17,17 @@ def unsupported_dtype(label: str, dtype: object) -> TypeError:
 
 def not_on_cpu(label: str, device: object) -> ValueError:
     return ValueError(f"{label} is on the device {device}, but all tensors must be on the CPU")
+
+
+def read_only(label: str) -> ValueError:
+    return ValueError(f"{label} is read-only, but is written in place")
+
+
+def needs_master(label: str) -> TypeError:
+    return TypeError(
+        f"{label} is float16, which needs a float32 master: use fusestep.AdamW, or update float32 "
+        "parameters and pass the float16 ones as cast_out"
+    )
 
 
 def _descriptor(column: "Column", index: int) -> Descriptor:
@@ -32,11 +43,6 @@ def _explain_master(refusal: Refusal, params: "Column") -> TypeError:
         return TypeError(
             f"{param} is bfloat16, so {residual} must be an int16 array (zeros at first), or small updates "
             "would be lost"
-        )
-    if dtype == FLOAT16:
-        return TypeError(
-            f"{param} is float16, which needs a float32 master: use fusestep.AdamW, or update float32 "
-            "parameters and pass the float16 ones as cast_out"
         )
     return TypeError(f"{residual} must be None, as {param} is {DTYPE_NAMES[dtype]} and not bfloat16")
 
@@ -58,7 +64,7 @@ def _explain_tensor(refusal: Refusal, columns: Mapping[str, "Column | None"], co
             shape, expected = (_descriptor(c, refusal.index).shape for c in (column, other))
             return ValueError(f"{label} has shape {shape}, but {other_label} has shape {expected}")
         case Status.READ_ONLY:
-            return ValueError(f"{label} is read-only, but is written in place")
+            return read_only(label)
         case Status.OVERLAP if label == other_label:
             return ValueError(f"{label} overlaps itself (is it broadcast?), but is written in place")
         case Status.OVERLAP:

@@ -7,9 +7,10 @@ import numpy as np
 
 from . import _arrays, _options
 from ._engine import Engine, StepColumns, StepResult
+from ._errors import needs_master
 from ._structure import Structure
 from .kernels.protocol import Clipping
-from .kernels.tables import DTYPE_NAMES, RESULT, Rows, new_records, numpy_dtype
+from .kernels.tables import DTYPE_NAMES, FLOAT16, RESULT, Rows, new_records, numpy_dtype
 
 
 def _step_number(name: str, value: Any) -> int:
@@ -62,6 +63,8 @@ def adamw_update(
     engine = Engine(backend)
     params_column = _arrays.read("params", params)
     like = params_column.structure
+    if FLOAT16 in (dtypes := params_column.tensors.rows["dtype"].tolist()):
+        raise needs_master(params_column.label(dtypes.index(FLOAT16)))
     clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
     groups, rates = _options.make_groups(
         _options.base_group(betas, eps, eps_style, amsgrad=v_max is not None),

@@ -48,8 +48,16 @@ def export(state: State) -> dict[str, Array]:
     }
 
 
+def _array(entries: Mapping[str, Any], key: str) -> Array:
+    entry = entries[key]
+    try:
+        return np.asarray(entry)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"its {key!r} is not an array ({error})") from None
+
+
 def _count(entries: Mapping[str, Any], key: str, limit: int = 2**63 - 1) -> int:
-    value = np.asarray(entries[key])
+    value = _array(entries, key)
     if value.shape != () or value.dtype.kind not in "iu" or not 0 <= int(value) < limit:
         raise ValueError(f"its {key!r} is not a count")
     return int(value)
@@ -59,7 +67,7 @@ def _copy_entry(entries: Mapping[str, Any], key: str, target: Array) -> None:
     if target.dtype == np.int64:
         target[...] = _count(entries, key)
         return
-    value = np.asarray(entries[key])
+    value = _array(entries, key)
     if value.shape != target.shape or value.dtype != target.dtype:
         raise ValueError(
             f"its {key!r} is {value.dtype} of shape {value.shape}, but this optimizer needs {target.dtype} "

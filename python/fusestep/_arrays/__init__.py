@@ -1,13 +1,14 @@
 """Private: turns arrays into descriptors. Only this package knows what kinds of array there are."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._structure import Structure, flatten
-from ..kernels.tables import DTYPE_CODES, INT16, Descriptor, Tensors
+from ..kernels.tables import DTYPE_CODES, INT16, Array, Descriptor, Tensors
 from . import batch, dlpack, numpy_arrays, torch_tensors
 
 
@@ -17,15 +18,22 @@ class Column(NamedTuple):
     name: str
     structure: Structure
     tensors: Tensors
-    # The PyTorch tensors among them, whose version counters a write must advance.
-    versioned: Sequence[Any]
+    arrays: tuple[Any, ...]
+    # How many of them are PyTorch's, whose version counters a write must advance.
+    from_torch: int
 
     def label(self, index: int) -> str:
         return self.structure.label(self.name, index)
 
-    def mark_written(self) -> None:
-        if self.versioned:
-            torch_tensors.advance_versions(self.versioned)
+    def mark_written(self, rows: Array | None = None) -> None:
+        """`rows` is a mask, where not all were written."""
+        if self.from_torch:
+            written: Sequence[Any] = (
+                self.arrays if rows is None else list(itertools.compress(self.arrays, rows.tolist()))
+            )
+            torch_tensors.advance_versions(
+                written if self.from_torch == len(self.arrays) else torch_tensors.tensors_among(written)
+            )
 
 
 def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
@@ -40,17 +48,11 @@ def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
 
 def read_entries(name: str, structure: Structure, arrays: tuple[Any, ...]) -> Column:
     """Reads `arrays`, of which any may be None."""
-    tensors, unread, exchanged = batch.read(arrays)
-    versioned: Sequence[Any] = arrays
-    if exchanged < len(arrays):
-        versioned = torch_tensors.tensors_among(arrays) if exchanged or unread else ()
-    if exchanged:
-        unread += torch_tensors.doubtful_rows(arrays, versioned, tensors)
+    tensors, unread, from_torch = batch.read(arrays)
     if unread:
-        tensors.fill(
-            {i: _describe(arrays[i], structure.label(name, i), tensors.owners) for i in sorted(set(unread))}
-        )
-    return Column(name, structure, tensors, versioned)
+        tensors.fill({i: _describe(arrays[i], structure.label(name, i), tensors.owners) for i in unread})
+        from_torch = len(torch_tensors.tensors_among(arrays))
+    return Column(name, structure, tensors, arrays, from_torch)
 
 
 def read(name: str, value: Any, like: Structure | None = None) -> Column:
@@ -77,7 +79,7 @@ def float_dtype_code(dtype: Any) -> int:
         name = str(dtype).removeprefix("torch.")
     # NumPy would take None for float64, and knows the name bfloat16 only once ml_dtypes is loaded.
     elif dtype is not None and not (isinstance(dtype, str) and dtype in DTYPE_CODES):
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
             name = np.dtype(dtype).name if np.dtype(dtype).isnative else None
     if not isinstance(name, str) or DTYPE_CODES.get(name, INT16) == INT16:
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype!r}")

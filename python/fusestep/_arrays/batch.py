@@ -12,7 +12,7 @@ import numpy as np
 
 from ..kernels.library import ffi, shared_library_path
 from ..kernels.tables import BFLOAT16, DTYPE_NAMES, TENSOR, Array, Tensors, numpy_dtype
-from .dlpack import capsule_pointer
+from . import torch_api
 from .torch_tensors import loaded_torch
 
 _UNREAD = -1
@@ -25,19 +25,7 @@ class _KnownObjects(ctypes.Structure):
         ("none", ctypes.c_void_p),
         ("ndarray_type", ctypes.c_void_p),
         ("numpy_dtypes", ctypes.c_void_p * (1 + len(DTYPE_NAMES))),
-        ("exchange_types", ctypes.c_void_p * 2),
-        ("exchange", ctypes.c_void_p),
-        ("clear_error", ctypes.c_void_p),
-    )
-
-
-class _ExchangeApi(ctypes.Structure):
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("older_api", ctypes.c_void_p),
-        ("owning_functions", ctypes.c_void_p * 3),
-        ("describe", ctypes.c_void_p),
+        ("torch", torch_api.TorchApi),
     )
 
 
@@ -57,8 +45,11 @@ def _reader() -> Any:
 
 
 def why_unavailable() -> str | None:
-    reader = _reader()
-    return reader if isinstance(reader, str) else None
+    if isinstance(reader := _reader(), str):
+        return reader
+    if (torch := loaded_torch()) is not None and isinstance(api := torch_api.find(torch), str):
+        return f"for this PyTorch only: {api}"
+    return None
 
 
 @functools.cache
@@ -67,13 +58,8 @@ def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
     for code in DTYPE_NAMES:
         if code != BFLOAT16 or has_bfloat16:
             known.numpy_dtypes[code] = id(numpy_dtype(code))
-    capsule = getattr(torch and torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ == "PyCapsule":
-        api = _ExchangeApi.from_address(capsule_pointer(capsule, b"dlpack_exchange_api"))
-        if api.major == 1 and api.describe:
-            known.exchange_types[:] = id(torch.Tensor), id(torch.nn.Parameter)
-            known.exchange = api.describe
-            known.clear_error = ctypes.cast(ctypes.pythonapi.PyErr_Clear, ctypes.c_void_p)
+    if torch is not None and not isinstance(api := torch_api.find(torch), str):
+        known.torch = api
     return known
 
 
@@ -94,6 +80,6 @@ def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
     rows, dims, counts = np.empty(count, TENSOR), np.empty(10 * count + 128, np.int64), _Counts()
     known = ctypes.byref(_known_objects(loaded_torch(), "ml_dtypes" in sys.modules))
     reader(known, id(arrays) + tuple.__basicsize__, count, _address(rows), _address(dims), len(dims), counts)
-    dims_used, unread, exchanged = counts
+    dims_used, unread, from_torch = counts
     unread_rows = np.flatnonzero(rows["dtype"] == _UNREAD).tolist() if unread else []
-    return Tensors(rows, [dims[:dims_used]], [arrays]), unread_rows, exchanged
+    return Tensors(rows, [dims[:dims_used]], [arrays]), unread_rows, from_torch

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from typing import Any
 
 from .._errors import not_on_cpu, unsupported_dtype
@@ -61,13 +62,17 @@ def _export(array: Any) -> object:
         return array.__dlpack__()
 
 
-def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+def _ask(label: str, question: Callable[[], Any]) -> Any:
     try:
-        if hasattr(array, "__dlpack_device__"):
-            _check_device(label, *map(int, array.__dlpack_device__()))
-        capsule = _export(array)
-    except (BufferError, RuntimeError) as error:
-        raise ValueError(f"{label} cannot be exported through DLPack: {error}") from error
+        return question()
+    except Exception as error:
+        raise ValueError(f"{label} cannot be exported through DLPack (was it deleted?): {error}") from error
+
+
+def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+    device = _ask(label, getattr(array, "__dlpack_device__", lambda: (1, 0)))
+    _check_device(label, *map(int, device))
+    capsule = _ask(label, lambda: _export(array))
     # A capsule that nobody consumes frees its export when it dies.
     owners.append(capsule)
 

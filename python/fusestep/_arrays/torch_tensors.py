@@ -4,14 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .._errors import not_on_cpu, unsupported_dtype
-from ..kernels.tables import DTYPE_NAMES, Descriptor, Tensors
+from ..kernels.tables import DTYPE_NAMES, Descriptor
 
 _CODES = {f"torch.{name}": code for code, name in DTYPE_NAMES.items()}
-# A view of freed storage reports its offset as its address. No offset is as large as this.
-_SURELY_AN_ADDRESS = 1 << 40
 
 
 def loaded_torch() -> Any:
@@ -39,19 +35,6 @@ def tensors_among(arrays: Sequence[Any]) -> list[Any]:
 
 def advance_versions(tensors: Sequence[Any]) -> None:
     loaded_torch().autograd.graph.increment_version(tensors)
-
-
-def doubtful_rows(arrays: Sequence[Any], tensors: Sequence[Any], table: Tensors) -> list[int]:
-    """Rows for `describe` after all: DLPack shows neither the negative bit nor freed storage."""
-    tensor_type = loaded_torch().Tensor
-    if any(map(tensor_type.is_neg, tensors)):
-        return [row for row, array in enumerate(arrays) if isinstance(array, tensor_type)]
-    low = np.flatnonzero((table.rows["data"] < _SURELY_AN_ADDRESS) & (table.rows["dtype"] > 0)).tolist()
-    return [
-        row
-        for row in low
-        if isinstance(arrays[row], tensor_type) and not arrays[row].untyped_storage().data_ptr()
-    ]
 
 
 def describe(tensor: Any, label: str) -> Descriptor:

@@ -1,0 +1,60 @@
+"""Private: finds the functions in PyTorch's libraries that the batch reader calls."""
+
+import ctypes
+import functools
+from typing import Any
+
+from ..kernels.tables import DTYPE_NAMES
+
+_ACCESSORS = (
+    "layout",
+    "device_type",
+    "dtype",
+    "dim",
+    "sizes",
+    "strides",
+    "data_ptr",
+    "storage_offset",
+    "storage_size",
+)
+# at::native::is_neg(const at::Tensor&): the stable C functions do not show the negative bit.
+_IS_NEG = "_ZN2at6native6is_negERKNS_6TensorE"
+
+
+class TorchApi(ctypes.Structure):
+    _fields_ = (
+        ("types", ctypes.c_void_p * 2),
+        ("handle_offset", ctypes.c_size_t),
+        *((name, ctypes.c_void_p) for name in (*_ACCESSORS, "is_neg")),
+        ("strided", ctypes.c_int32),
+        ("cpu", ctypes.c_int32),
+        ("dtypes", ctypes.c_int32 * (1 + len(DTYPE_NAMES))),
+    )
+
+
+def _handle_offset(torch: Any) -> int | None:
+    """Where a Python tensor holds its at::Tensor, which is one pointer: first, or after a flag."""
+    probe = torch.Tensor()
+    for offset in (object.__basicsize__, object.__basicsize__ + 8):
+        if ctypes.c_void_p.from_address(id(probe) + offset).value == probe._cdata:
+            return offset
+    return None
+
+
+@functools.cache
+def find(torch: Any) -> TorchApi | str:
+    """The functions, or a string that says why this PyTorch has to be read from Python."""
+    try:
+        if (offset := _handle_offset(torch)) is None:
+            return "its tensor objects have an unknown layout"
+        library = ctypes.CDLL(torch._C.__file__)
+        api = TorchApi((id(torch.Tensor), id(torch.nn.Parameter)), offset)
+        for name in _ACCESSORS:
+            setattr(api, name, ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p))
+        api.is_neg = ctypes.cast(library[_IS_NEG], ctypes.c_void_p)
+        api.strided, api.cpu = library.aoti_torch_layout_strided(), library.aoti_torch_device_type_cpu()
+        for code, name in DTYPE_NAMES.items():
+            api.dtypes[code] = library[f"aoti_torch_dtype_{name}"]()
+    except (AttributeError, OSError) as error:
+        return str(error)
+    return api
