@@ -1,0 +1,1 @@
+"""What the tests share: inputs, comparisons and derived error bounds."""

@@ -1,0 +1,40 @@
+"""The ways to run a kernel on this machine. A back end that is listed here gets every test."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import fusestep as fs
+from fusestep.kernels import BACKENDS
+from fusestep.kernels.library import load
+
+
+class Target(NamedTuple):
+    backend: str
+    isa: str | None = None
+
+    def __str__(self):
+        return "-".join(filter(None, self))
+
+    @contextlib.contextmanager
+    def selected(self):
+        """Yields the `backend` argument that reaches this target."""
+        with contextlib.ExitStack() as stack:
+            if self.isa:
+                code = getattr(load(), f"FUSESTEP_ISA_{self.isa.upper()}")
+                stack.enter_context(mock.patch.object(BACKENDS[self.backend], "isa", code))
+            yield self.backend
+
+
+INSTRUCTION_SETS = [Target("c", isa) for isa in fs.info()["supported_isas"]]
+COMPILED = [*INSTRUCTION_SETS]
+ALL = [*COMPILED, Target("reference")]
+
+
+@contextlib.contextmanager
+def threads(count):
+    fs.set_num_threads(count)
+    try:
+        yield
+    finally:
+        fs.set_num_threads(None)
