@@ -1,0 +1,157 @@
+"""A method is all or nothing under KeyboardInterrupt."""
+
+import contextlib
+import itertools
+import linecache
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import fusestep as fs
+from support.children import output_of
+from support.floats import BF16, F32
+from support.snapshots import snapshot
+
+PACKAGE = os.path.dirname(fs.__file__)
+
+
+def can_be_interrupted(file, line):
+    """A bare `try:` and the exit of a `with` are traced outside any handler, but never receive a signal."""
+    return not linecache.getline(file, line).lstrip().startswith(("with ", "try:"))
+
+
+@contextlib.contextmanager
+def interrupt_at(position):
+    """Raises KeyboardInterrupt before the package's `position`th line. Yields a list that gets the place."""
+    countdown, place = itertools.count(position, -1), []
+
+    def trace(frame, event, _):
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        if not file.startswith(PACKAGE):
+            return None
+        if event == "line" and can_be_interrupted(file, line) and next(countdown) == 0:
+            place.append(f"{file}:{line}")
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield place
+    except KeyboardInterrupt:
+        if not place:
+            raise
+    else:
+        assert not place, f"the interrupt at {place} was swallowed"
+    finally:
+        sys.settrace(previous)
+
+
+def grads(value=2):
+    return [np.full(3, value, F32), np.full(3, value, BF16)]
+
+
+def prepared(pending):
+    params = [torch.ones(3), np.ones(3, BF16)]
+    opt = fs.AdamW(params, lambda t: 0.1 / (1 + t), clip_global_norm=1)
+    opt.step(grads(1))
+    if pending:
+        opt.accumulate(grads(3))
+    return opt, params
+
+
+def visible(opt):
+    return snapshot([opt, opt.master_weights()])
+
+
+def visible_after_another_step(opt):
+    """Shows damage to state that `state_dict` leaves out, such as the measures of a sum."""
+    opt.accumulate([None, grads(5)[1]])
+    return opt.step().grad_norm, visible(opt)
+
+
+def is_unlocked(opt):
+    reader = threading.Thread(target=lambda: opt.steps, daemon=True)
+    reader.start()
+    reader.join(20)
+    return not reader.is_alive()
+
+
+OTHER_STATE = prepared(pending=True)[0].state_dict() | {"steps": np.int64(7), "m/0": np.zeros(3, F32)}
+CALLS = {
+    "step": (False, lambda opt: opt.step(grads())),
+    "skipped step": (False, lambda opt: opt.step(grads(np.nan))),
+    "step of a sum": (True, lambda opt: opt.step()),
+    "first accumulate": (False, lambda opt: opt.accumulate(grads())),
+    "later accumulate": (True, lambda opt: opt.accumulate(grads())),
+    "reset_accumulation": (True, lambda opt: opt.reset_accumulation()),
+    "set_master_weights": (False, lambda opt: opt.set_master_weights(grads(0.3))),
+    "load_state_dict": (False, lambda opt: opt.load_state_dict(OTHER_STATE)),
+}
+
+
+def interrupted_runs(name):
+    """Yields the place, the optimizer, its parameters and their version, for an interrupt at each line."""
+    pending, call = CALLS[name]
+    for position in itertools.count():
+        opt, params = prepared(pending)
+        version = params[0]._version
+        with interrupt_at(position) as place:
+            call(opt)
+        if not place:
+            assert position > 0
+            return
+        yield place[0], opt, params, version
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_interrupt_at_any_line_leaves_all_or_nothing(name):
+    pending, call = CALLS[name]
+    untouched, finished = prepared(pending)[0], prepared(pending)[0]
+    call(finished)
+    outcomes = [(visible(opt), visible_after_another_step(opt)) for opt in (untouched, finished)]
+    assert outcomes[0] != outcomes[1]
+    for place, opt, _, _ in interrupted_runs(name):
+        assert is_unlocked(opt), place
+        assert (visible(opt), visible_after_another_step(opt)) in outcomes, place
+
+
+def test_an_interrupted_step_that_wrote_a_tensor_has_advanced_its_version():
+    written = [
+        (place, params[0]._version > old)
+        for place, opt, params, old in interrupted_runs("step")
+        if opt.steps == 2
+    ]
+    assert written
+    assert [place for place, advanced in written if not advanced] == []
+
+
+def test_ctrl_c_in_the_middle_of_the_kernel_lets_the_step_finish_and_be_counted():
+    code = """
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        fs.set_num_threads(2)
+        p, small = np.ones(2**22, np.float32), np.ones(1, np.float32)
+        opt, twin = fs.AdamW(p), fs.AdamW(small)
+
+        def interrupt_a_half_written_step():
+            while not p[0] < p[-1]:
+                pass
+            os.kill(os.getpid(), signal.SIGINT)
+
+        try:
+            threading.Thread(target=interrupt_a_half_written_step, daemon=True).start()
+            while True:
+                opt.step(np.broadcast_to(np.float32(1), p.shape))
+        except KeyboardInterrupt:
+            pass
+        for _ in range(opt.steps):
+            twin.step(np.ones(1, np.float32))
+        pairs = zip((p, *opt.moments()), (small, *twin.moments()))
+        print(opt.steps > 0, all((ours == theirs).all() for ours, theirs in pairs))
+    """
+    assert output_of(code) == "True True"

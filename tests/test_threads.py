@@ -1,0 +1,123 @@
+"""Python threads and forked processes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fusestep as fs
+from support import backends
+from support.children import output_of
+from support.floats import BF16, F32, values
+from support.snapshots import snapshot
+
+LARGE = 2**18  # enough for the pool to be used
+
+
+def at_once(*jobs):
+    start = threading.Barrier(len(jobs))
+
+    def run(job):
+        start.wait()
+        return job()
+
+    with backends.threads(2), ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(run, jobs))
+
+
+def model(seed=0):
+    rng = np.random.default_rng(seed)
+    params, grads = ([values(rng, LARGE, F32), values(rng, 999, BF16)] for _ in range(2))
+    return fs.AdamW(params, lambda t: 0.1 / (1 + t), clip_global_norm=1), params, grads
+
+
+@pytest.mark.parametrize("method", ["step", "accumulate"])
+def test_two_threads_on_one_optimizer_take_turns(method):
+    (shared, params, grads), (alone, twins, _) = model(), model()
+
+    def repeat(opt):
+        for _ in range(40):
+            getattr(opt, method)(grads)
+
+    at_once(lambda: repeat(shared), lambda: repeat(shared))
+    repeat(alone), repeat(alone)
+    assert snapshot([shared, params]) == snapshot([alone, twins])
+
+
+def test_a_reader_never_sees_half_a_step():
+    opt, done = fs.AdamW(np.ones(LARGE, F32), betas=(0.99, 0.999)), threading.Event()
+
+    def write():
+        try:
+            for _ in range(100):
+                opt.step(np.ones(LARGE, F32))
+        finally:
+            done.set()
+
+    def read():
+        spreads = []
+        while not (spreads and done.is_set()):
+            spreads += [np.ptp(x) for x in (opt.master_weights(), opt.state_dict()["v/0"], *opt.moments())]
+        return spreads
+
+    assert not any(at_once(write, read)[1])
+
+
+def test_different_optimizers_and_the_functions_run_at_once():
+    def train(seed):
+        opt, params, grads = model(seed)
+        norms = [(opt.step(grads).grad_norm, fs.global_norm(params)) for _ in range(20)]
+        return norms, snapshot([opt, params])
+
+    assert at_once(*[lambda seed=seed: train(seed) for seed in range(3)]) == list(map(train, range(3)))
+
+
+def test_python_runs_while_a_kernel_does():
+    p, grad = np.ones(2**22, F32), np.ones(2**22, F32)
+    opt, done, seen = fs.AdamW(p, weight_decay=0), threading.Event(), threading.Event()
+
+    def watch():
+        # Weights only fall, so the first is below the last, read later, only in the middle of a step.
+        while not done.is_set():
+            if p[0] < p[-1]:
+                return seen.set()
+
+    def train():
+        try:
+            while opt.steps < 1000 and not seen.is_set():
+                opt.step(grad)
+        finally:
+            done.set()
+
+    at_once(watch, train)
+    assert seen.is_set()
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle pool", "pool in use"])
+def test_a_forked_child_steps_like_its_parent(busy):
+    code = """
+        import os, signal, sys, threading, zlib
+        fs.set_num_threads(4)
+        grad = np.linspace(-1, 1, 2**22, dtype=np.float32)
+        opt = fs.AdamW(p := np.ones_like(grad), clip_global_norm=1)
+        opt.step(grad)
+        started, done = threading.Event(), threading.Event()
+
+        def keep_the_pool_busy():
+            while sys.argv[1] == "True" and not done.is_set():
+                fs.global_norm(grad)
+                started.set()
+            started.set()
+
+        threading.Thread(target=keep_the_pool_busy).start()
+        started.wait()
+        child = os.fork()
+        signal.alarm(60)
+        done.set()
+        opt.step(grad)
+        os.write(1, b"%d\\n" % zlib.crc32(p))
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
+    """
+    first, second = output_of(code, busy).split()
+    assert first == second
