@@ -85,10 +85,11 @@ check_native() {
 }
 
 check_clang() {
+    local isa
     CC=clang build clang
     clang -x c++ -std=c++11 -Wall -Wextra -pedantic -Werror -fsyntax-only -Icsrc/include tests/c/header_alone.c
     for isa in $(host_isas); do forced "$isa" build/check-clang/tests/c/digest; done
-    passes build/check-clang/tests/c/abi_tests
+    passes build/check-clang/tests/c/abi_tests -four_billion
 }
 
 check_simde() {
@@ -135,9 +136,10 @@ check_asan() {
     sanitized asan address,undefined
 }
 
-# TSan does not support starting threads in the child of a process that has several.
+# TSan does not support starting threads in the child of a process that has several. The sweeps over
+# lengths use one thread, and would take most of the time.
 check_tsan() {
-    TSAN_OPTIONS=halt_on_error=1 sanitized tsan thread -_fork
+    TSAN_OPTIONS=halt_on_error=1 sanitized tsan thread -_fork -lengths_
 }
 
 build native

@@ -122,9 +122,15 @@ static void step_with_workers_of_its_own(void) {
     settled_workers(THREADS - 1);
 }
 
+/* Leaves before the leak check, which would look for the parent's threads. */
+static void step_as_a_child(void) {
+    step_with_workers_of_its_own();
+    _exit(0);
+}
+
 TEST(parent_and_child_both_step_after_a_fork) {
-    check_steps(THREADS, 1);
-    CHECK(passes_in_child(step_with_workers_of_its_own));
+    step_with_workers_of_its_own();
+    CHECK(passes_in_child(step_as_a_child));
     step_with_workers_of_its_own();
 }
 
@@ -137,11 +143,12 @@ static void *step_until_the_forks_are_over(void *t) {
 }
 
 TEST(a_child_can_step_after_a_fork_in_mid_step) {
+    step_with_workers_of_its_own(); /* a thread that is still starting may hold a lock of ASan's */
     table *t = step_on(THREADS);
     pthread_t caller;
     CHECK(pthread_create(&caller, NULL, step_until_the_forks_are_over, t) == 0);
     while (steps_taken == 0) sched_yield();
-    for (int child = 0; child < 5; child++) CHECK(passes_in_child(step_with_workers_of_its_own));
+    for (int child = 0; child < 5; child++) CHECK(passes_in_child(step_as_a_child));
     forks_are_over = true;
     pthread_join(caller, NULL);
     table_free(t);

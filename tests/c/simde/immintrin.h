@@ -1,11 +1,14 @@
 /* Stands in for the compiler's header, so that simd/avx512.h runs unchanged on any CPU. SIMDe supplies the
- * intrinsics. Those that it lacks in version 0.7 are made here from their 256-bit halves. */
+ * intrinsics. Those that it lacks in version 0.7 are made here from narrower ones. */
 #pragma once
 
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
+
+typedef simde__mmask8 __mmask8;
+typedef simde__mmask16 __mmask16;
 
 typedef union {
     simde__m512i integers;
@@ -38,6 +41,11 @@ typedef union {
 #ifndef _mm512_cvtepu16_epi32
 SHIM(_mm512_cvtepu16_epi32, 512, integers, 256, integers, 2,
      to.integer_halves[i] = simde_mm256_cvtepu16_epi32(from.integer_halves[i]))
+#endif
+
+#ifndef _mm512_cvtepi16_epi32
+SHIM(_mm512_cvtepi16_epi32, 512, integers, 256, integers, 2,
+     to.integer_halves[i] = simde_mm256_cvtepi16_epi32(from.integer_halves[i]))
 #endif
 
 #ifndef _mm512_cvtepi32_epi16

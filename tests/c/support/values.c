@@ -2,6 +2,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "harness.h"
@@ -40,9 +41,13 @@ static uint64_t bits_at(int position, int32_t dtype, value_kind kind, bool nonne
 static const array *sequence(int32_t dtype, value_kind kind, bool nonnegative) {
     static array sequences[I16 + 1][VALUE_KINDS][2];
     array *s = &sequences[dtype][kind][nonnegative];
-    if (s->block) return s;
-    array_init(s, dtype, flat(PERIOD), (layout){0});
-    for (int i = 0; i < PERIOD; i++) set_bits(s, i, bits_at(i, dtype, kind, nonnegative));
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    if (!s->block) {
+        array_init(s, dtype, flat(PERIOD), (layout){0});
+        for (int i = 0; i < PERIOD; i++) set_bits(s, i, bits_at(i, dtype, kind, nonnegative));
+    }
+    pthread_mutex_unlock(&lock);
     return s;
 }
 
