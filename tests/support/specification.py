@@ -2,7 +2,7 @@
 
 The walk gives, to first order and with u the unit roundoff of the arithmetic:
 
-    g   4u |g| from its conversion, the multiplier, and the clip factor and product, plus the factor's own error
+    g   4u |g| from its conversion, two products and the factor's rounding, plus the factor's own error
     m   3u (|b1 m| + |(1-b1) g|), plus (1-b1) times g's error
     v   4u v, plus twice g's relative error
     p   3u |p| + 7u |update|, plus what m's error and half of v's relative error do to the update
@@ -18,7 +18,7 @@ from fusestep.kernels.tables import Group
 from . import bounds
 from .bounds import DOUBLE, Arithmetic, Bounded, exact
 from .compare import assert_same_bits, assert_within
-from .floats import BF16, F16, F32, arithmetic, wide
+from .floats import BF16, F16, arithmetic, wide
 
 
 def bounded_norm(tensors):
@@ -45,14 +45,14 @@ def _unscaled(problem, row):
 
 
 def _norm(problem, rows):
+    active = [row for row in rows if row.grad is not None]
     if problem.clip_value is not None:
-        return bounded_norm([_unscaled(problem, row) for row in rows])
+        return bounded_norm([_unscaled(problem, row) for row in active])
     known = problem.known_norm
-    stored = bounded_norm([exact(row.grad) for row in rows]) if known is None else exact(known)
+    stored = bounded_norm([exact(row.grad) for row in active]) if known is None else exact(known)
     # Parameters of both precisions round the multiplier in two ways, and either will do.
-    either = [abs(_multiplier(problem, row)) for row in rows] or [abs(problem.grad_multiplier)]
-    spread = max(either) - min(either) if rows else either[0] * bounds.roundoff(F32)
-    return DOUBLE.multiply(stored, Bounded(either[0], spread))
+    either = [abs(_multiplier(problem, row)) for row in rows]
+    return DOUBLE.multiply(stored, Bounded(either[0], max(either) - min(either)))
 
 
 def _gradients_are_finite(problem, rows):
@@ -129,7 +129,7 @@ def check_step(before, after, result):
     """Raises AssertionError unless `after` and `result` are what one step makes of the problem `before`."""
     active = [row for row in before.rows if row.grad is not None]
     max_norm = before.clip_global_norm or before.clip_tensor_norm
-    norm = _norm(before, active)
+    norm = _norm(before, before.rows)
     skips = (max_norm is not None and not math.isfinite(norm.value)) or (
         before.skip_nonfinite and not _gradients_are_finite(before, active)
     )
