@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .library import ffi
+
 Array = NDArray[Any]
 
 ABSENT, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT16 = range(6)
@@ -52,8 +54,9 @@ def new_records(dtype: np.dtype[np.void], count: int) -> Array:
     return records
 
 
-def _addresses(array: Array, indices: Array) -> Array:
-    return array.ctypes.data + array.itemsize * indices.astype(np.uint64)
+def address_of(array: Array) -> int:
+    """Of a dense array. `array.ctypes.data` takes three times as long."""
+    return int(ffi.cast("uintptr_t", ffi.from_buffer(array)))
 
 
 class Descriptor(NamedTuple):
@@ -67,13 +70,13 @@ class Descriptor(NamedTuple):
 
 
 class Tensors:
-    """One column of a table. Its `rows` point into `dims`, and into memory that `owners` keep alive."""
+    """One column of a table. Its `rows` point into memory that `owners` keep alive."""
 
-    __slots__ = ("dims", "owners", "rows")
+    __slots__ = ("address", "owners", "rows")
 
-    def __init__(self, rows: Array, dims: list[Array], owners: list[object]) -> None:
+    def __init__(self, rows: Array, owners: list[object]) -> None:
         self.rows = rows
-        self.dims = dims
+        self.address = address_of(rows)
         self.owners = owners
 
     def __len__(self) -> int:
@@ -89,8 +92,8 @@ class Tensors:
     def fill(self, descriptors: dict[int, Descriptor]) -> None:
         """Sets the given rows."""
         dims = np.array([n for d in descriptors.values() for n in (*d.shape, *d.strides)], np.int64)
-        self.dims.append(dims)
-        at = dims.ctypes.data
+        self.owners.append(dims)
+        at = address_of(dims)
         for index, (dtype, address, shape, _, read_only) in descriptors.items():
             ndim = len(shape)
             self.rows[index] = (
@@ -103,11 +106,6 @@ class Tensors:
                 READ_ONLY * read_only,
             )
             at += 16 * ndim
-
-    def fingerprint(self) -> list[bytes]:
-        """Equal fingerprints mean equal descriptors."""
-        fields = (self.rows[name] for name in ("data", "dtype", "ndim", "flags"))
-        return [array.tobytes() for array in (*fields, *self.dims)]
 
     def view(self, index: int) -> Array | None:
         """The tensor as a NumPy array over the same memory."""
@@ -146,7 +144,7 @@ class Groups:
         self.groups = groups
         self.group_of_row = np.asarray(group_of_row, np.int32)
         self.rates = np.zeros(len(groups))
-        rates = self.rates.ctypes.data
+        rates = address_of(self.rates)
         self.records = np.array(
             [
                 (
@@ -173,7 +171,7 @@ class Rows:
         self.count_of_row = np.arange(len(counts)) if count_of_row is None else count_of_row
         self.records = new_records(ROW, len(self.count_of_row))
         self.records["group"] = groups.group_of_row
-        self.records["steps"] = _addresses(counts, self.count_of_row)
+        self.records["steps"] = address_of(counts) + counts.itemsize * self.count_of_row
 
 
 class Measures:

@@ -25,6 +25,8 @@ typedef struct {
     int32_t (*storage_offset)(const void *handle, int64_t *elements);
     int32_t (*storage_size)(const void *handle, int64_t *bytes);
     bool (*is_neg)(const void *handle);
+    const void *const *(*version_counter)(const void *handle); /* holds NULL if there is none */
+    void (*bump_version)(const void *handle);
     int32_t strided, cpu, dtypes[DTYPE_COUNT];
 } torch_api;
 
@@ -99,33 +101,39 @@ static int64_t read_torch(const torch_api *torch, const char *object, fusestep_t
     return (uintptr_t)row->data != (uintptr_t)(offset * item) && last < storage_bytes / item ? item : 0;
 }
 
-/* The objects lie all over the heap, and have left the cache since they were made. */
+/* The objects lie all over the heap, and have left the cache since they were last used. Each stage
+ * fetches what the last one's memory points to. */
 static void prefetch_ahead(const known_objects *known, const char *const *objects, int64_t remaining) {
-    if (remaining > 16) {
-        __builtin_prefetch(objects[16]);
-        __builtin_prefetch(objects[16] + 64);
-    }
-    if (remaining <= 8) return;
-    if (is_tensor(known, objects[8])) {
-        const char *body = pointer_at(objects[8] + known->torch.handle_offset);
+    if (remaining <= 32) return;
+    __builtin_prefetch(objects[32]);
+    if (is_tensor(known, objects[20])) {
+        const char *body = pointer_at(objects[20] + known->torch.handle_offset);
         for (int line = 0; line < 4; line++) __builtin_prefetch(body + 64 * line);
-    } else if (type_of(known, objects[8]) == known->ndarray_type) {
-        __builtin_prefetch(((const numpy_array *)(objects[8] + known->object_header))->shape);
+    } else if (type_of(known, objects[20]) == known->ndarray_type) {
+        __builtin_prefetch(((const numpy_array *)(objects[20] + known->object_header))->shape);
     }
+    /* Where the storage and the version counter are known to be. If they move, this is only slower. */
+    if (!is_tensor(known, objects[8])) return;
+    const char *body = pointer_at(objects[8] + known->torch.handle_offset);
+    __builtin_prefetch(pointer_at(body + 16));
+    __builtin_prefetch((const char *)pointer_at(body + 16) + 64);
+    __builtin_prefetch(pointer_at(body + 40));
 }
 
-/* Fills `rows`, copying each one's shape and strides to `dims`, whose used length goes to counts[0].
- * counts[1] is the number of rows left UNREAD, and counts[2] of the PyTorch tensors read. */
+static int64_t read_array(const known_objects *known, const char *object, fusestep_tensor *row) {
+    return is_tensor(known, object) ? read_torch(&known->torch, object, row) : read_numpy(known, object, row);
+}
+
+/* Fills `rows`, copying each one's shape and strides to `dims`. counts[0] is the number of rows left UNREAD,
+ * and counts[1] of the PyTorch tensors read. */
 FUSESTEP_API void fusestep_read_arrays(const known_objects *known, const char *const *objects, int64_t count,
                                        fusestep_tensor *rows, int64_t *dims, int64_t dims_length,
-                                       int64_t counts[3]) {
+                                       int64_t counts[2]) {
     int64_t used = 0, unread = 0, tensors = 0;
     for (int64_t i = 0; i < count; i++) {
         prefetch_ahead(known, objects + i, count - i);
         fusestep_tensor *row = &rows[i];
-        bool from_torch = is_tensor(known, objects[i]);
-        int64_t stride_unit =
-            from_torch ? read_torch(&known->torch, objects[i], row) : read_numpy(known, objects[i], row);
+        int64_t stride_unit = read_array(known, objects[i], row);
         if (!stride_unit || 2 * row->ndim > dims_length - used) {
             *row = (fusestep_tensor){.dtype = objects[i] == known->none ? FUSESTEP_ABSENT : UNREAD};
             unread += row->dtype == UNREAD;
@@ -139,9 +147,43 @@ FUSESTEP_API void fusestep_read_arrays(const known_objects *known, const char *c
         row->shape = shape;
         row->strides = strides;
         used += 2 * row->ndim;
-        tensors += from_torch;
+        tensors += is_tensor(known, objects[i]);
     }
-    counts[0] = used;
-    counts[1] = unread;
-    counts[2] = tensors;
+    counts[0] = unread;
+    counts[1] = tensors;
+}
+
+/* Whether `objects` are the very `originals`, and are surely still as `rows` describes them. */
+FUSESTEP_API bool fusestep_arrays_unchanged(const known_objects *known, const char *const *objects,
+                                            int64_t count, const char *const *originals,
+                                            const fusestep_tensor *rows) {
+    for (int64_t i = 0; i < count; i++) {
+        prefetch_ahead(known, objects + i, count - i);
+        const fusestep_tensor *before = &rows[i];
+        fusestep_tensor now;
+        int64_t stride_unit = objects[i] == originals[i] ? read_array(known, objects[i], &now) : 0;
+        if (!stride_unit || now.data != before->data || now.dtype != before->dtype ||
+            now.ndim != before->ndim || now.flags != before->flags)
+            return false;
+        for (int axis = 0; axis < now.ndim; axis++)
+            if (now.shape[axis] != before->shape[axis] ||
+                now.strides[axis] * stride_unit != before->strides[axis])
+                return false;
+    }
+    return true;
+}
+
+/* Returns how many of the objects were ordinary PyTorch tensors, and so have been dealt with. */
+FUSESTEP_API int64_t fusestep_advance_versions(const known_objects *known, const char *const *objects,
+                                               int64_t count) {
+    int64_t tensors = 0;
+    for (int64_t i = 0; i < count; i++) {
+        prefetch_ahead(known, objects + i, count - i);
+        if (!is_tensor(known, objects[i])) continue;
+        const void *handle = objects[i] + known->torch.handle_offset;
+        /* An inference tensor has no counter, and bumping it would throw. */
+        if (*known->torch.version_counter(handle)) known->torch.bump_version(handle);
+        tensors++;
+    }
+    return tensors;
 }

@@ -27,15 +27,15 @@ def _what_changed(before: Descriptor, now: Descriptor | None) -> str | None:
 
 
 class Binding:
-    """Keeps the parameters alive, and reads them afresh for each use, so that no pointer is ever stale."""
+    """Keeps the parameters alive, and looks at them afresh for each use, so that no pointer is ever stale."""
 
     def __init__(self, params: Any) -> None:
         self.structure, arrays = flatten("params", params)
         if not arrays:
             raise ValueError("params is empty (was it an iterator that has been used up?)")
         self._container = arrays if isinstance(params, Iterator) else params
+        self._expected = self.structure._replace(name="the optimizer")
         self._bound = _arrays.read_entries("params", self.structure, arrays)
-        self._fingerprint = self._bound.tensors.fingerprint()
         self.descriptors: list[Descriptor] = []
         for index in range(len(arrays)):
             if (descriptor := self._bound.tensors[index]) is None:
@@ -47,11 +47,13 @@ class Binding:
     def current(self) -> _arrays.Column:
         advice = "since the optimizer was made; change parameters in place, or make a new optimizer"
         try:
-            column = _arrays.read("params", self._container, self.structure._replace(name="the optimizer"))
+            arrays = self._expected.match("params", self._container)
+            if self._bound.surely_unchanged(arrays):
+                return self._bound
+            column = _arrays.read_entries("params", self.structure, arrays)
         except (TypeError, ValueError) as error:
             raise ValueError(f"params changed {advice} ({error})") from error
-        if column.tensors.fingerprint() != self._fingerprint:
-            for index, before in enumerate(self.descriptors):
-                if change := _what_changed(before, column.tensors[index]):
-                    raise ValueError(f"{column.label(index)} {change} {advice}")
+        for index, before in enumerate(self.descriptors):
+            if (now := column.tensors[index]) != before and (change := _what_changed(before, now)):
+                raise ValueError(f"{column.label(index)} {change} {advice}")
         return column

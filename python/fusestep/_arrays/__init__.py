@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +26,16 @@ class Column(NamedTuple):
 
     def mark_written(self, rows: Array | None = None) -> None:
         """`rows` is a mask, where not all were written."""
-        if self.from_torch:
-            written: Sequence[Any] = (
-                self.arrays if rows is None else list(itertools.compress(self.arrays, rows.tolist()))
-            )
-            torch_tensors.advance_versions(
-                written if self.from_torch == len(self.arrays) else torch_tensors.tensors_among(written)
-            )
+        if not self.from_torch:
+            return
+        written = self.arrays if rows is None else tuple(itertools.compress(self.arrays, rows.tolist()))
+        # The batch passes over subclasses. Advancing the others twice does no harm.
+        if batch.advance_versions(written) < min(self.from_torch, len(written)):
+            torch_tensors.advance_versions(torch_tensors.tensors_among(written))
+
+    def surely_unchanged(self, arrays: tuple[Any, ...]) -> bool:
+        """A quick test that reading `arrays` would give this column again. False if it cannot tell."""
+        return batch.surely_unchanged(arrays, self.arrays, self.tensors)
 
 
 def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:

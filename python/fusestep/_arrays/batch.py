@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.library import ffi, shared_library_path
-from ..kernels.tables import BFLOAT16, DTYPE_NAMES, TENSOR, Array, Tensors, numpy_dtype
+from ..kernels.library import shared_library_path
+from ..kernels.tables import BFLOAT16, DTYPE_NAMES, TENSOR, Tensors, address_of, numpy_dtype
 from . import torch_api
 from .torch_tensors import loaded_torch
 
 _UNREAD = -1
-_Counts = ctypes.c_int64 * 3
+_Counts = ctypes.c_int64 * 2
 
 
 class _KnownObjects(ctypes.Structure):
@@ -31,17 +31,21 @@ class _KnownObjects(ctypes.Structure):
 
 @functools.cache
 def _reader() -> Any:
-    """The native function, or a string that says why there is none."""
+    """The native library, or a string that says why there is none."""
     if sys.implementation.name != "cpython" or not np.__version__.startswith("2."):
         return "it knows the objects of CPython and NumPy 2 only"
     try:
-        function = ctypes.PyDLL(shared_library_path("fusestep_reader")).fusestep_read_arrays
+        library = ctypes.PyDLL(shared_library_path("fusestep_reader"))
     except OSError as error:
         return str(error)
     pointer, count = ctypes.c_void_p, ctypes.c_int64
-    function.argtypes = (pointer, pointer, count, pointer, pointer, count, pointer)
-    function.restype = None
-    return function
+    for function, result, more_arguments in (
+        (library.fusestep_read_arrays, None, (pointer, pointer, count, pointer)),
+        (library.fusestep_arrays_unchanged, ctypes.c_bool, (pointer, pointer)),
+        (library.fusestep_advance_versions, count, ()),
+    ):
+        function.restype, function.argtypes = result, (pointer, pointer, count, *more_arguments)
+    return library
 
 
 def why_unavailable() -> str | None:
@@ -63,8 +67,13 @@ def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
     return known
 
 
-def _address(array: Array) -> int:
-    return int(ffi.cast("uintptr_t", ffi.from_buffer(array)))
+def _items(objects: tuple[Any, ...]) -> int:
+    return id(objects) + tuple.__basicsize__
+
+
+def _call(function: Any, arrays: tuple[Any, ...], *arguments: object) -> Any:
+    known = _known_objects(loaded_torch(), "ml_dtypes" in sys.modules)
+    return function(ctypes.addressof(known), _items(arrays), len(arrays), *arguments)
 
 
 def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
@@ -72,14 +81,26 @@ def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
     count, reader = len(arrays), _reader()
     if isinstance(reader, str):
         return (
-            Tensors(np.zeros(count, TENSOR), [], [arrays]),
+            Tensors(np.zeros(count, TENSOR), [arrays]),
             [row for row, array in enumerate(arrays) if array is not None],
             0,
         )
     # Room for five axes on average. Rows that do not fit are left unread.
-    rows, dims, counts = np.empty(count, TENSOR), np.empty(10 * count + 128, np.int64), _Counts()
-    known = ctypes.byref(_known_objects(loaded_torch(), "ml_dtypes" in sys.modules))
-    reader(known, id(arrays) + tuple.__basicsize__, count, _address(rows), _address(dims), len(dims), counts)
-    dims_used, unread, from_torch = counts
-    unread_rows = np.flatnonzero(rows["dtype"] == _UNREAD).tolist() if unread else []
-    return Tensors(rows, [dims[:dims_used]], [arrays]), unread_rows, from_torch
+    dims, counts = np.empty(10 * count + 128, np.int64), _Counts()
+    tensors = Tensors(np.empty(count, TENSOR), [arrays, dims])
+    _call(reader.fusestep_read_arrays, arrays, tensors.address, address_of(dims), len(dims), counts)
+    unread, from_torch = counts
+    return tensors, np.flatnonzero(tensors.rows["dtype"] == _UNREAD).tolist() if unread else [], from_torch
+
+
+def surely_unchanged(arrays: tuple[Any, ...], originals: tuple[Any, ...], tensors: Tensors) -> bool:
+    """Whether `arrays` are the very `originals`, and still as they were read. False if it cannot tell."""
+    if isinstance(reader := _reader(), str) or len(arrays) != len(originals):
+        return False
+    return bool(_call(reader.fusestep_arrays_unchanged, arrays, _items(originals), tensors.address))
+
+
+def advance_versions(arrays: tuple[Any, ...]) -> int:
+    """Returns the number of PyTorch tensors that it dealt with."""
+    reader = _reader()
+    return 0 if isinstance(reader, str) else int(_call(reader.fusestep_advance_versions, arrays))

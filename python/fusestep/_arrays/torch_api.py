@@ -17,15 +17,20 @@ _ACCESSORS = (
     "storage_offset",
     "storage_size",
 )
-# at::native::is_neg(const at::Tensor&): the stable C functions do not show the negative bit.
-_IS_NEG = "_ZN2at6native6is_negERKNS_6TensorE"
+# The stable C functions do not reach the negative bit or the version counter. These take a const at::Tensor&.
+_CPP_FUNCTIONS = {
+    "is_neg": "_ZN2at6native6is_negERKNS_6TensorE",
+    "version_counter": "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE",
+    "bump_version": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+}
+_SYMBOLS = {name: f"aoti_torch_get_{name}" for name in _ACCESSORS} | _CPP_FUNCTIONS
 
 
 class TorchApi(ctypes.Structure):
     _fields_ = (
         ("types", ctypes.c_void_p * 2),
         ("handle_offset", ctypes.c_size_t),
-        *((name, ctypes.c_void_p) for name in (*_ACCESSORS, "is_neg")),
+        *((name, ctypes.c_void_p) for name in _SYMBOLS),
         ("strided", ctypes.c_int32),
         ("cpu", ctypes.c_int32),
         ("dtypes", ctypes.c_int32 * (1 + len(DTYPE_NAMES))),
@@ -49,9 +54,8 @@ def find(torch: Any) -> TorchApi | str:
             return "its tensor objects have an unknown layout"
         library = ctypes.CDLL(torch._C.__file__)
         api = TorchApi((id(torch.Tensor), id(torch.nn.Parameter)), offset)
-        for name in _ACCESSORS:
-            setattr(api, name, ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p))
-        api.is_neg = ctypes.cast(library[_IS_NEG], ctypes.c_void_p)
+        for name, symbol in _SYMBOLS.items():
+            setattr(api, name, ctypes.cast(library[symbol], ctypes.c_void_p))
         api.strided, api.cpu = library.aoti_torch_layout_strided(), library.aoti_torch_device_type_cpu()
         for code, name in DTYPE_NAMES.items():
             api.dtypes[code] = library[f"aoti_torch_dtype_{name}"]()
