@@ -18,8 +18,8 @@ test: test-c install .venv/group-test
 	python -m pytest $(ARGS)
 
 test-c: .venv/group-build
-	test -f build/c/build.ninja || meson setup build/c -Dtests=true
-	meson test -C build/c --verbose --num-processes 1
+	meson setup --reconfigure build/test-c -Dtests=true
+	meson test -C build/test-c --verbose --num-processes 1
 
 # Needs the Debian packages that .ci/run lists.
 check-c: .venv/group-build
