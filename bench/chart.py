@@ -14,8 +14,9 @@ from fusestep._bench.report import Setup
 _LABELS = {
     "fusestep-numpy": "fusestep, NumPy",
     "fusestep-torch": "fusestep, PyTorch",
-    "torch": "PyTorch fused",
-    "deepspeed": "DeepSpeed",
+    "torch": "PyTorch, tuned",
+    "torch-stock": "PyTorch, stock",
+    "deepspeed": "DeepSpeed, tuned",
     "optax": "optax",
     "stream": "streaming loop",
 }

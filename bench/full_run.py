@@ -1,6 +1,6 @@
 """The full benchmark: fusestep against its peers and a bare streaming loop, and every target.
 
-It takes about five minutes and 16 GiB. Only a complete run writes to bench/results/.
+It takes about seven minutes and 18 GiB. Only a complete run writes to bench/results/.
 """
 
 import argparse

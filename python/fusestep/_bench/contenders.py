@@ -10,6 +10,7 @@ MODULES = {
     "fusestep-numpy": "fusestep._bench.fusestep_numpy",
     "fusestep-torch": "fusestep._bench.fusestep_torch",
     "torch": "fusestep._bench.torch_peer",
+    "torch-stock": "fusestep._bench.torch_stock_peer",
     "deepspeed": "fusestep._bench.deepspeed_peer",
     "optax": "fusestep._bench.optax_peer",
 }
