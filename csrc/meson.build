@@ -68,19 +68,22 @@ libfusestep = shared_library(
   dependencies: system_deps,
   gnu_symbol_visibility: 'hidden',
   install: true,
-  install_dir: get_option('python') ? package_dir / 'lib' : get_option('libdir'),
+  # A wheel cannot hold the symlink that comes with a versioned name.
+  kwargs: get_option('python') ? {'install_dir': package_dir / 'lib'} : {'soversion': '1'},
 )
 
 if get_option('python')
   py.install_sources(header, subdir: 'fusestep/include')
-  shared_library(
-    'fusestep_reader',
-    'reader/reader.c',
-    include_directories: includes,
-    gnu_symbol_visibility: 'hidden',
-    install: true,
-    install_dir: package_dir / 'lib',
-  )
+  foreach name, source : {'reader': 'reader/reader.c', 'torch': 'torch/threads.c'}
+    shared_library(
+      f'fusestep_@name@',
+      source,
+      include_directories: includes,
+      gnu_symbol_visibility: 'hidden',
+      install: true,
+      install_dir: package_dir / 'lib',
+    )
+  endforeach
 else
   install_headers(header)
 endif

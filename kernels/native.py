@@ -1,12 +1,13 @@
 """Private: the C back end, through cffi, which releases the GIL for each call."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .library import ffi, load
-from .protocol import Clipping, Refusal, Status, Step, Workspace
+from .protocol import Clipping, Context, Refusal, Status, Step
 from .tables import GROUP, ROW, TENSOR, Array, Measures, Tally, Tensors
 
 
@@ -19,10 +20,6 @@ def refusal(status: int, fault: Any) -> Refusal:
         ffi.string(name).decode() if name else "" for name in (fault.field, fault.other_field)
     )
     return Refusal(Status(status), field, fault.index, other_field, fault.other_index, fault.dtypes)
-
-
-def _pointer(array: Array | None) -> Any:
-    return ffi.NULL if array is None else ffi.from_buffer(array)
 
 
 def _typed(ctype: str, array: Array | None) -> Any:
@@ -63,35 +60,39 @@ class NativeBackend:
         self.check_only = check_only
 
     def _call(
-        self, function: Callable[..., int], first: Tensors, workspace: Workspace, *arguments: object
+        self, context: Context, function: Callable[..., int], first: Tensors, *arguments: object
     ) -> None:
         fault = new_struct("fusestep_fault")
+        native = new_struct("fusestep_context", isa=self.isa, fault=fault)
+        native.flags = load().FUSESTEP_CHECK_ONLY * self.check_only
+        native.num_threads, parallel_for, pool = context.threads
+        if parallel_for:
+            native.parallel_for, native.pool = (
+                ffi.cast("fusestep_parallel_for", parallel_for),
+                ffi.cast("void *", pool),
+            )
 
         def attempt() -> int:
-            memory = workspace.memory
-            context = new_struct(
-                "fusestep_context",
-                isa=self.isa,
-                flags=load().FUSESTEP_CHECK_ONLY * self.check_only,
-                workspace=_pointer(memory),
-                workspace_bytes=len(memory),
-                fault=fault,
+            native.workspace, native.workspace_bytes = (
+                ffi.from_buffer(context.workspace),
+                len(context.workspace),
             )
-            return function(*arguments, context)
+            return function(*arguments, native)
 
-        status = attempt() if len(workspace.memory) else Status.SMALL_WORKSPACE
+        status = attempt() if len(context.workspace) else Status.SMALL_WORKSPACE
         if status == Status.SMALL_WORKSPACE:
-            rows = _typed("fusestep_tensor", first.rows)
-            # A malformed table has no size; any that holds its rows lets the call say what is wrong.
-            size = load().fusestep_workspace_bytes(rows, len(first), TENSOR.itemsize) or 1024 * (
-                len(first) + 1
+            size = load().fusestep_workspace_bytes(
+                _typed("fusestep_tensor", first.rows), len(first), TENSOR.itemsize
             )
-            workspace.memory = np.empty(size, np.uint8)
+            # A malformed table has no size; any that holds its rows lets the call say what is wrong.
+            context.workspace = np.empty(size or 1024 * (len(first) + 1), np.uint8)
             status = attempt()
         if status:
             raise refusal(status, fault)
 
-    def _run_phases(self, step: Step, phases: int, measures: Measures | None = None) -> None:
+    def _run_phases(
+        self, context: Context, step: Step, phases: int, measures: Measures | None = None
+    ) -> None:
         lib, groups = load(), step.rows.groups
         args = _table(
             "fusestep_adamw_args",
@@ -107,6 +108,7 @@ class NativeBackend:
             _clip_flags(step.clipping)
             | lib.FUSESTEP_SKIP_NONFINITE * step.skip_nonfinite
             | lib.FUSESTEP_ZERO_GRADS * step.zero_grads
+            | lib.FUSESTEP_FLOAT_STEPS * step.rows.float_counts
         )
         args.rows, args.row_stride = _typed("fusestep_row", step.rows.records), ROW.itemsize
         args.groups, args.group_stride = _typed("fusestep_group", groups.records), GROUP.itemsize
@@ -120,61 +122,67 @@ class NativeBackend:
         args.result = _typed("fusestep_result", step.result)
         _attach_tally(args, step.tally)
         _attach(args, measures)
-        self._call(lib.fusestep_adamw, step.params, step.workspace, args, phases)
+        self._call(context, lib.fusestep_adamw, step.params, args, phases)
 
-    def check(self, step: Step) -> None:
-        NativeBackend(self.isa, check_only=True)._run_phases(step, load().FUSESTEP_STEP)
+    def check(self, context: Context, step: Step) -> None:
+        NativeBackend(self.isa, check_only=True)._run_phases(context, step, load().FUSESTEP_STEP)
 
-    def step(self, step: Step) -> None:
+    def step(self, context: Context, step: Step) -> None:
         lib = load()
         # Accumulation measures the sums as stored, which is not what a clip by value leaves.
         measured = step.tally is not None and step.clipping.value is None
         before = lib.FUSESTEP_PLAN | (0 if measured else lib.FUSESTEP_MEASURE)
         after = lib.FUSESTEP_DECIDE | lib.FUSESTEP_APPLY
         if step.reduce is None:
-            self._run_phases(step, before | after)
+            self._run_phases(context, step, before | after)
             return
         measures = Measures(len(step.params))
         if step.tally is not None:
             measures.sum_squares[:], measures.largest[:] = step.tally.sum_squares, step.tally.largest
-        self._run_phases(step, before, measures)
-        step.reduce(measures)
-        self._run_phases(step, after, measures)
+        self._run_phases(context, step, before, measures)
+        skip = bool(step.reduce(measures)) or step.skip
+        self._run_phases(context, dataclasses.replace(step, skip=skip), after, measures)
 
-    def norm(self, tensors: Tensors, measures: Measures | None) -> float:
+    def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> float:
         args = _table("fusestep_norm_args", tensors=tensors)
         args.norm = norm = ffi.new("double *")
         _attach(args, measures)
-        self._call(load().fusestep_norm, tensors, Workspace(), args)
+        self._call(context, load().fusestep_norm, tensors, args)
         return float(norm[0])
 
     def accumulate(
         self,
+        context: Context,
         sums: Tensors,
         grads: Tensors,
         scale: float,
         overwrite: bool,
         tally: Tally | None,
-        workspace: Workspace,
     ) -> float:
         args = _table("fusestep_accumulate_args", sums=sums, grads=grads)
         args.flags = load().FUSESTEP_OVERWRITE * overwrite
         scalars = ffi.new("double[]", [scale, 0])
         args.scale, args.norm = scalars, scalars + 1
         _attach_tally(args, tally)
-        self._call(load().fusestep_accumulate, sums, workspace, args)
+        self._call(context, load().fusestep_accumulate, sums, args)
         return float(scalars[1])
 
-    def clip(self, tensors: Tensors, clipping: Clipping) -> float:
+    def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:
         args = _table("fusestep_clip_args", tensors=tensors)
         args.flags = _clip_flags(clipping)
         args.threshold = clipping.max_norm if clipping.value is None else clipping.value
         args.norm = norm = ffi.new("double *")
-        self._call(load().fusestep_clip, tensors, Workspace(), args)
+        self._call(context, load().fusestep_clip, tensors, args)
         return float(norm[0])
+
+    def scale(self, context: Context, tensors: Tensors, factor: float) -> None:
+        args = _table("fusestep_scale_args", tensors=tensors)
+        args.factor = _kept_alive = ffi.new("double *", factor)
+        self._call(context, load().fusestep_scale, tensors, args)
 
     def cast(
         self,
+        context: Context,
         sources: Tensors,
         targets: Tensors,
         source_masters: Tensors | None,
@@ -187,4 +195,4 @@ class NativeBackend:
             source_masters=source_masters,
             target_masters=target_masters,
         )
-        self._call(load().fusestep_cast, sources, Workspace(), args)
+        self._call(context, load().fusestep_cast, sources, args)

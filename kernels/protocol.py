@@ -54,11 +54,20 @@ class Clipping(NamedTuple):
         return self.tensor_norm if self.global_norm is None else self.global_norm
 
 
-class Workspace:
-    """Scratch memory that a back end grows as it needs. Keep one to save allocating it again."""
+class Threads(NamedTuple):
+    """Whose threads a call runs on: these fields of fusestep_context, with addresses as integers."""
+
+    num_threads: int = 0
+    parallel_for: int = 0
+    pool: int = 0
+
+
+class Context:
+    """What calls run with. A back end grows the scratch memory as it needs, so keep one to reuse that."""
 
     def __init__(self) -> None:
-        self.memory: Array = np.empty(0, np.uint8)
+        self.workspace: Array = np.empty(0, np.uint8)
+        self.threads = Threads()
 
 
 @dataclass(slots=True)
@@ -73,7 +82,6 @@ class Step:
     masters: Tensors | None
     rows: Rows
     result: Array
-    workspace: Workspace
     clipping: Clipping
     skip_nonfinite: bool = False
     cast_out: Tensors | None = None
@@ -84,32 +92,36 @@ class Step:
     # Given when `grads` are accumulated sums, whose measures it already holds.
     tally: Tally | None = None
     # Runs between measure and decide, and may change the measures in place: an all-reduce goes here.
-    reduce: Callable[[Measures], None] | None = None
+    # Returning true skips the step.
+    reduce: Callable[[Measures], bool | None] | None = None
 
 
 class Backend(Protocol):
     """Every method either does all of its work or raises `Refusal` having done none."""
 
-    def check(self, step: Step) -> None: ...
+    def check(self, context: Context, step: Step) -> None: ...
 
-    def step(self, step: Step) -> None: ...
+    def step(self, context: Context, step: Step) -> None: ...
 
-    def norm(self, tensors: Tensors, measures: Measures | None) -> float: ...
+    def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> float: ...
 
     def accumulate(
         self,
+        context: Context,
         sums: Tensors,
         grads: Tensors,
         scale: float,
         overwrite: bool,
         tally: Tally | None,
-        workspace: Workspace,
     ) -> float: ...
 
-    def clip(self, tensors: Tensors, clipping: Clipping) -> float: ...
+    def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float: ...
+
+    def scale(self, context: Context, tensors: Tensors, factor: float) -> None: ...
 
     def cast(
         self,
+        context: Context,
         sources: Tensors,
         targets: Tensors,
         source_masters: Tensors | None,

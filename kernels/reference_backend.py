@@ -6,7 +6,7 @@ import numpy as np
 
 from . import reference
 from .native import NativeBackend
-from .protocol import Clipping, Step, Workspace
+from .protocol import Clipping, Context, Step
 from .tables import Array, Measures, Tally, Tensors
 
 
@@ -45,30 +45,34 @@ def _unscaled(step: Step, row: int) -> Array:
     )
 
 
+def _stays_finite(x: float, multiplier: float, dtype: reference.DType) -> bool:
+    return math.isfinite(reference.round_scalar(reference.round_scalar(x, dtype) * multiplier, dtype))
+
+
 def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
-    """The global norm, each row's norm, and whether the gradients are finite."""
+    """The global norm, each row's norm, and whether the host or `skip_nonfinite` calls for a skip."""
     dtypes = {row: param.dtype for row, param in enumerate(_all(step.params))}
     widest = np.dtype(np.float64 if np.float64 in dtypes.values() else np.float32)
     multiplier = abs(reference.round_scalar(step.grad_multiplier, widest))
     if step.known_norm is not None:
-        return multiplier * step.known_norm, {}, math.isfinite(multiplier * step.known_norm)
+        finite = _stays_finite(step.known_norm, multiplier, widest)
+        return multiplier * step.known_norm, {}, step.skip_nonfinite and not finite
 
     measures, clamps = Measures(len(step.params)), step.clipping.value is not None
     for row in rows:
         _measure(measures, row, _required(step.grads, row))
         if clamps:
             measures.sum_squares[row] = reference.sum_squares(_unscaled(step, row))
-    if step.reduce is not None:
-        step.reduce(measures)
+    host_skips = step.reduce is not None and bool(step.reduce(measures))
 
     finite, norms = True, {}
     for row, dtype in dtypes.items():
-        largest = reference.round_scalar(measures.largest[row], dtype)
-        finite &= math.isfinite(reference.round_scalar(largest * _multiplier(step, row), dtype))
-        if not clamps and math.isinf(largest):
+        finite &= _stays_finite(measures.largest[row], _multiplier(step, row), dtype)
+        if not clamps and not _stays_finite(measures.largest[row], 1, dtype):
             measures.sum_squares[row] += math.inf
         norms[row] = (1 if clamps else abs(_multiplier(step, row))) * math.sqrt(measures.sum_squares[row])
-    return (1 if clamps else multiplier) * math.sqrt(measures.sum_squares.sum()), norms, finite
+    norm = (1 if clamps else multiplier) * math.sqrt(measures.sum_squares.sum())
+    return norm, norms, host_skips or (step.skip_nonfinite and not finite)
 
 
 def _update(step: Step, row: int, norm: float, count: int) -> None:
@@ -107,29 +111,27 @@ class ReferenceBackend:
     def __init__(self) -> None:
         self._checker = NativeBackend(check_only=True)
 
-    def check(self, step: Step) -> None:
-        self._checker.check(step)
+    def check(self, context: Context, step: Step) -> None:
+        self._checker.check(context, step)
 
     @np.errstate(all="ignore")
-    def step(self, step: Step) -> None:
-        self.check(step)
+    def step(self, context: Context, step: Step) -> None:
+        self.check(context, step)
         every_row = range(len(step.params))
         rows = [
             row
             for row in every_row
             if _optional(step.grads, row) is not None and (step.tally is None or step.tally.terms[row])
         ]
-        norm, row_norms, finite = _norms(step, rows)
+        norm, row_norms, objection = _norms(step, rows)
         has_norm = step.clipping.max_norm is not None
-        skipped = step.skip or (has_norm and not math.isfinite(norm)) or (step.skip_nonfinite and not finite)
+        skipped = step.skip or (has_norm and not math.isfinite(norm)) or objection
 
         if not skipped:
-            counts = step.rows.counts[step.rows.count_of_row]
+            counts = [int(step.rows.count(row)) for row in every_row]
             for row in rows:
-                _update(
-                    step, row, norm if step.clipping.tensor_norm is None else row_norms[row], int(counts[row])
-                )
-                step.rows.counts[step.rows.count_of_row[row]] = counts[row] + 1
+                _update(step, row, norm if step.clipping.tensor_norm is None else row_norms[row], counts[row])
+                step.rows.count(row)[...] = counts[row] + 1
         for row in every_row:
             if (out := _optional(step.cast_out, row)) is not None:
                 _store(out, reference.widen(_required(step.params, row)))
@@ -148,8 +150,8 @@ class ReferenceBackend:
         result["skips_in_a_row"] = result["skips_in_a_row"] + 1 if skipped else 0
 
     @np.errstate(all="ignore")
-    def norm(self, tensors: Tensors, measures: Measures | None) -> float:
-        self._checker.norm(tensors, None)
+    def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> float:
+        self._checker.norm(context, tensors, None)
         if measures is not None:
             for row, x in enumerate(_all(tensors)):
                 _measure(measures, row, x)
@@ -158,14 +160,14 @@ class ReferenceBackend:
     @np.errstate(all="ignore")
     def accumulate(
         self,
+        context: Context,
         sums: Tensors,
         grads: Tensors,
         scale: float,
         overwrite: bool,
         tally: Tally | None,
-        workspace: Workspace,
     ) -> float:
-        self._checker.accumulate(sums, grads, scale, overwrite, tally, workspace)
+        self._checker.accumulate(context, sums, grads, scale, overwrite, tally)
         for row, total in enumerate(_all(sums)):
             if overwrite or (tally is not None and tally.terms[row] == 0):
                 total[...] = 0
@@ -179,11 +181,11 @@ class ReferenceBackend:
                 tally.terms[row] += grad is not None
         if tally is not None:
             tally.batches += 1
-        return self.norm(sums, tally)
+        return self.norm(context, sums, tally)
 
     @np.errstate(all="ignore")
-    def clip(self, tensors: Tensors, clipping: Clipping) -> float:
-        self._checker.clip(tensors, clipping)
+    def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:
+        self._checker.clip(context, tensors, clipping)
         global_norm = reference.global_norm(_all(tensors))
         for x in _all(tensors):
             per_tensor = clipping.tensor_norm is not None
@@ -196,14 +198,21 @@ class ReferenceBackend:
         return global_norm
 
     @np.errstate(all="ignore")
+    def scale(self, context: Context, tensors: Tensors, factor: float) -> None:
+        self._checker.scale(context, tensors, factor)
+        for x in _all(tensors):
+            _store(x, reference.widen(x) * factor)
+
+    @np.errstate(all="ignore")
     def cast(
         self,
+        context: Context,
         sources: Tensors,
         targets: Tensors,
         source_masters: Tensors | None,
         target_masters: Tensors | None,
     ) -> None:
-        self._checker.cast(sources, targets, source_masters, target_masters)
+        self._checker.cast(context, sources, targets, source_masters, target_masters)
         for row, (source, target) in enumerate(zip(_all(sources), _all(targets), strict=True)):
             _store(
                 target,

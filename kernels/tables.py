@@ -163,15 +163,31 @@ class Groups:
 
 
 class Rows:
-    """Ties each row to its group and to its count of steps taken, which rows may share."""
+    """Ties each row to its group and to its count of steps taken, which rows may share.
 
-    def __init__(self, groups: Groups, counts: NDArray[np.int64], count_of_row: Array | None = None) -> None:
+    The counts are an int64 array, or a column of float32 scalars as PyTorch keeps them.
+    """
+
+    def __init__(
+        self, groups: Groups, counts: NDArray[np.int64] | Tensors, count_of_row: Array | None = None
+    ) -> None:
         self.groups = groups
-        self.counts = counts
-        self.count_of_row = np.arange(len(counts)) if count_of_row is None else count_of_row
-        self.records = new_records(ROW, len(self.count_of_row))
+        self._counts = counts
+        self.float_counts = isinstance(counts, Tensors)
+        self._count_of_row = np.arange(len(counts)) if count_of_row is None else count_of_row
+        self.records = new_records(ROW, len(self._count_of_row))
         self.records["group"] = groups.group_of_row
-        self.records["steps"] = address_of(counts) + counts.itemsize * self.count_of_row
+        if isinstance(counts, Tensors):
+            self.records["steps"] = counts.rows["data"][self._count_of_row]
+        else:
+            self.records["steps"] = address_of(counts) + counts.itemsize * self._count_of_row
+
+    def count(self, row: int) -> Array:
+        """A 0-d view of the row's count."""
+        index = self._count_of_row[row]
+        view = self._counts.view(index) if isinstance(self._counts, Tensors) else self._counts[index, ...]
+        assert view is not None, "every row has a count"
+        return view
 
 
 class Measures:

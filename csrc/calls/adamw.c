@@ -5,7 +5,9 @@
 #include "runtime/validate.h"
 #include "runtime/walk.h"
 
-#define KNOWN_FLAGS (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS)
+#define KNOWN_FLAGS                                                                                          \
+    (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS |                   \
+     FUSESTEP_FLOAT_STEPS)
 
 static void measure_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_adamw_args *args = job->args;

@@ -18,6 +18,20 @@ static inline const fusestep_tensor *fs_active_grad(const fusestep_adamw_args *a
     return args->terms && args->terms[row] == 0 ? NULL : fs_tensor_at(args->grads, args->stride, row);
 }
 
+/* Negative if it is not a count. */
+static inline int64_t fs_steps_taken(const fusestep_adamw_args *args, int64_t row) {
+    if (!(args->flags & FUSESTEP_FLOAT_STEPS)) return *(const int64_t *)fs_row(args, row)->steps;
+    float steps = *(const float *)fs_row(args, row)->steps;
+    return steps >= 0 && steps < 0x1p63f && steps == (float)(int64_t)steps ? (int64_t)steps : -1;
+}
+
+static inline void fs_set_steps_taken(const fusestep_adamw_args *args, int64_t row, int64_t steps) {
+    if (args->flags & FUSESTEP_FLOAT_STEPS)
+        *(float *)fs_row(args, row)->steps = (float)steps;
+    else
+        *(int64_t *)fs_row(args, row)->steps = steps;
+}
+
 static inline bool fs_row_is_single(const fusestep_adamw_args *args, int64_t row) {
     return fs_is_single(fs_tensor_at(args->params, args->stride, row));
 }

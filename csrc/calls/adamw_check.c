@@ -97,7 +97,8 @@ fusestep_status fs_check_step_scalars(const fs_job *job) {
         FS_TRY(fs_require(job, isfinite(fs_round_to(single, fs_multiplier(args))), "grad_multiplier", -1));
         FS_TRY(fs_require(job, within(fs_round_to(single, *fs_group(args, row->group)->lr), 0, INFINITY),
                           "lr", row->group));
-        FS_TRY(fs_require(job, *row->steps >= 0 && *row->steps < INT64_MAX, "steps", i));
+        int64_t steps = fs_steps_taken(args, i);
+        FS_TRY(fs_require(job, steps >= 0 && steps < INT64_MAX, "steps", i));
     }
     return FUSESTEP_OK;
 }

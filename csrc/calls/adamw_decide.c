@@ -26,7 +26,8 @@ static verdict judge(const fs_job *job, const fusestep_adamw_args *args) {
             sum_squares += INFINITY;
     }
     double norm = scaled_norm(args, all_single, args->known_norm ? *args->known_norm : sqrt(sum_squares));
-    if (args->known_norm) finite = isfinite(norm);
+    /* No element is larger than the norm, which is all that there is to go by. */
+    if (args->known_norm) finite = fs_stays_finite(all_single, *args->known_norm, fs_multiplier(args));
     bool skips = (args->flags & FS_NORM_CLIPS && !isfinite(norm)) ||
                  (args->flags & FUSESTEP_SKIP_NONFINITE && !finite) || (args->skip && *args->skip);
     return (verdict){norm, skips};
@@ -50,7 +51,7 @@ static void decide_rows(const fs_job *job, const fusestep_adamw_args *args, verd
         decision->updates = !v.skips && fs_active_grad(args, i);
         if (!decision->updates) continue;
         bool single = fs_row_is_single(args, i);
-        decision->step = *row->steps + 1;
+        decision->step = fs_steps_taken(args, i) + 1;
         decision->update.scaling = scaling_of(job, args, i, v.norm);
         decision->update.zeroes_grad = args->flags & FUSESTEP_ZERO_GRADS;
         bool repeats = last && last->step == decision->step && fs_row(args, last_row)->group == row->group &&
@@ -78,7 +79,7 @@ void fs_decide(const fs_job *job) {
     decide_rows(job, args, v);
     /* Counts are written only once all are read, so that a shared one advances once. */
     for (int64_t row = 0; row < args->count; row++) {
-        if (job->decisions[row].updates) *fs_row(args, row)->steps = job->decisions[row].step;
+        if (job->decisions[row].updates) fs_set_steps_taken(args, row, job->decisions[row].step);
         if (!args->terms) continue;
         args->terms[row] = 0;
         job->sum_squares[row] = job->largest[row] = 0;

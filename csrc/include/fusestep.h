@@ -7,6 +7,7 @@
  *  - A table has `count` rows and one column per operand. A column points to its first tensor; the next
  *    lies `stride` bytes on. A NULL column, or an all-zero tensor, is absent.
  *  - A call checks everything before it writes anything, and returns a status.
+ *    Tensors are checked for overlap with each other, not with the workspace or anything else pointed to.
  *  - Calls may run at once if each has its own workspace and outputs.
  */
 #ifndef FUSESTEP_H
@@ -105,11 +106,12 @@ typedef struct fusestep_context {
     fusestep_fault *fault;              /* optional */
     fusestep_parallel_for parallel_for; /* optional: lends the host's threads in place of ours */
     void *pool;                         /* passed to parallel_for */
-    int32_t num_threads;                /* of our own pool; 0 for the process's setting */
+    int32_t num_threads;                /* to use, or that the host has; 0 for the process's setting */
     uint32_t flags;
 } fusestep_context;
 
-/* Enough for any call whose first column is `tensors`; 0 if that is malformed. At most 20 KiB a row. */
+/* Enough for any call whose first column is `tensors`; 0 if that is malformed. It grows with the
+ * number of rows, but is bounded however long they are. */
 FUSESTEP_API size_t fusestep_workspace_bytes(const fusestep_tensor *tensors, int64_t count, size_t stride);
 
 typedef struct fusestep_info {
@@ -178,7 +180,7 @@ enum fusestep_clip_flags {
     FUSESTEP_CLIP_GLOBAL_NORM = 4
 };
 
-/* Clips in place. A norm that is not finite leaves NaN in the tensors that it covers. */
+/* Clips in place. Under a finite threshold, a norm that is not finite leaves NaN in the tensors it covers. */
 typedef struct fusestep_clip_args {
     uint32_t size;
     uint32_t flags; /* exactly one fusestep_clip_flags */
@@ -190,6 +192,18 @@ typedef struct fusestep_clip_args {
 } fusestep_clip_args;
 
 FUSESTEP_API fusestep_status fusestep_clip(const fusestep_clip_args *args, const fusestep_context *context);
+
+/* Multiplies in place: the second half of a clip, for a host that works out the factor itself. */
+typedef struct fusestep_scale_args {
+    uint32_t size;
+    uint32_t flags; /* none yet */
+    int64_t count;
+    size_t stride;
+    const fusestep_tensor *tensors;
+    const double *factor;
+} fusestep_scale_args;
+
+FUSESTEP_API fusestep_status fusestep_scale(const fusestep_scale_args *args, const fusestep_context *context);
 
 /* Rounds each source to its target's dtype, once and to nearest even. With its master (see
  * fusestep_adamw_args), a 16-bit tensor is read or written as the float32 that the two hold together. */
@@ -228,7 +242,7 @@ typedef struct fusestep_group {
 typedef struct fusestep_row {
     uint32_t size;
     int32_t group;
-    int64_t *steps; /* taken so far; rows may share one count */
+    void *steps; /* taken so far, as an int64_t or with FUSESTEP_FLOAT_STEPS a float; rows may share one */
 } fusestep_row;
 
 /* Written by the decide phase. Keep it from step to step for the totals. */
@@ -243,7 +257,11 @@ typedef struct fusestep_result {
 } fusestep_result;
 
 /* These go with fusestep_clip_flags, of which the two clips by norm exclude each other. */
-enum fusestep_adamw_flags { FUSESTEP_SKIP_NONFINITE = 8, FUSESTEP_ZERO_GRADS = 16 };
+enum fusestep_adamw_flags {
+    FUSESTEP_SKIP_NONFINITE = 8,
+    FUSESTEP_ZERO_GRADS = 16,
+    FUSESTEP_FLOAT_STEPS = 32 /* as PyTorch keeps them; they stop growing at 2^24 */
+};
 
 typedef struct fusestep_adamw_args {
     uint32_t size;
@@ -275,7 +293,8 @@ typedef struct fusestep_adamw_args {
     fusestep_result *result;
 } fusestep_adamw_args;
 
-/* Phases run in this order, in one call or several, on one table and one workspace.
+/* Phases run in this order, in one call or several, on one workspace. Only the first checks the
+ * table, which must not change afterwards.
  *
  * Between measure and decide a host may all-reduce `sum_squares` and `largest`, or set `known_norm` or
  * `skip`. It may leave measure out if it fills the two arrays itself, as fusestep_accumulate does. */
@@ -295,7 +314,8 @@ FUSESTEP_API fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uin
 FUSESTEP_API int64_t fusestep_chunk_count(const fusestep_context *context);
 
 /* Runs FUSESTEP_MEASURE or FUSESTEP_APPLY on chunks [first, end), on the calling thread. Calls for one
- * phase may run at once, and must cover each chunk once. They write `fault` only on failure. */
+ * phase may run at once, and take the place of that phase. Nothing checks that they cover each chunk once.
+ * They write `fault` only on failure. */
 FUSESTEP_API fusestep_status fusestep_adamw_chunks(const fusestep_adamw_args *args, uint32_t phase,
                                                    int64_t first, int64_t end,
                                                    const fusestep_context *context);

@@ -29,3 +29,10 @@ __all__ = [
     "info",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # So that `fusestep.torch` works after a bare `import fusestep`, which must not load PyTorch.
+    if name == "torch":
+        return __import__("fusestep.torch").torch
+    raise AttributeError(f"module 'fusestep' has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Private: the one engine. Every front end reads its arrays into columns and hands them over here."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,11 +9,12 @@ import numpy as np
 from ._arrays import Column
 from ._errors import explain
 from .kernels import BACKENDS
-from .kernels.protocol import Backend, Clipping, Refusal, Step, Workspace
+from .kernels.protocol import Backend, Clipping, Context, Refusal, Step, Threads
 from .kernels.tables import Array, Measures, Tally, Tensors
 
 T = TypeVar("T")
 
+_SKIPS_BEFORE_WARNING = 32
 UNAVAILABLE = {"numba": "not part of this version"}
 
 
@@ -38,6 +40,17 @@ class StepResult:
 
     def __repr__(self) -> str:
         return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"
+
+
+def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
+    """Call it after a skipped step. It warns once in a run of them."""
+    if record["skips_in_a_row"][0] == _SKIPS_BEFORE_WARNING:
+        warnings.warn(
+            f"AdamW skipped {_SKIPS_BEFORE_WARNING} steps in a row: the gradients are not finite, and "
+            "nothing is being learned",
+            RuntimeWarning,
+            stacklevel=stacklevel + 1,
+        )
 
 
 class StepColumns(NamedTuple):
@@ -99,19 +112,22 @@ class Engine:
 
     def __init__(self, backend: str | None) -> None:
         self._backend = _backend(backend)
-        self._workspace = Workspace()
+        self._context = Context()
+
+    def use_threads(self, threads: Threads) -> None:
+        self._context.threads = threads
 
     def _describe_step(
         self, columns: StepColumns, options: Mapping[str, Any]
     ) -> tuple[Step, dict[str, Column | None]]:
         named = columns._asdict()
         tensors: dict[str, Any] = {name: _tensors(column) for name, column in named.items()}
-        return Step(**tensors, **options, workspace=self._workspace), named
+        return Step(**tensors, **options), named
 
     def check_step(self, columns: StepColumns, **options: Any) -> None:
         """Raises what `step` would about the tensors, and writes nothing."""
         step, named = self._describe_step(columns, options)
-        _run(lambda: self._backend.check(step), named)
+        _run(lambda: self._backend.check(self._context, step), named)
 
     def step(self, columns: StepColumns, **options: Any) -> StepResult:
         """`options` are the fields of `Step` that are not tensors."""
@@ -122,11 +138,19 @@ class Engine:
             for column in (columns.params, columns.m, columns.v, columns.v_max, columns.masters)
         )
         zeroed = columns.grads if step.zero_grads else None
-        _run(lambda: self._backend.step(step), named, *updated, (columns.cast_out, None), (zeroed, None))
+        _run(
+            lambda: self._backend.step(self._context, step),
+            named,
+            *updated,
+            (columns.cast_out, None),
+            (zeroed, None),
+        )
         return StepResult(step.result)
 
     def norm(self, tensors: Column, measures: Measures | None = None) -> float:
-        return _run(lambda: self._backend.norm(tensors.tensors, measures), {"tensors": tensors})
+        return _run(
+            lambda: self._backend.norm(self._context, tensors.tensors, measures), {"tensors": tensors}
+        )
 
     def accumulate(
         self,
@@ -139,7 +163,7 @@ class Engine:
     ) -> float:
         return _run(
             lambda: self._backend.accumulate(
-                sums.tensors, grads.tensors, scale, overwrite, tally, self._workspace
+                self._context, sums.tensors, grads.tensors, scale, overwrite, tally
             ),
             {"sums": sums, "grads": grads},
             (sums, None if overwrite else _rows_with_gradient(grads)),
@@ -147,7 +171,16 @@ class Engine:
 
     def clip(self, tensors: Column, clipping: Clipping) -> float:
         return _run(
-            lambda: self._backend.clip(tensors.tensors, clipping), {"tensors": tensors}, (tensors, None)
+            lambda: self._backend.clip(self._context, tensors.tensors, clipping),
+            {"tensors": tensors},
+            (tensors, None),
+        )
+
+    def scale(self, tensors: Column, factor: float) -> None:
+        _run(
+            lambda: self._backend.scale(self._context, tensors.tensors, factor),
+            {"tensors": tensors},
+            (tensors, None),
         )
 
     def cast(
@@ -160,7 +193,11 @@ class Engine:
     ) -> None:
         _run(
             lambda: self._backend.cast(
-                sources.tensors, targets.tensors, _tensors(source_masters), _tensors(target_masters)
+                self._context,
+                sources.tensors,
+                targets.tensors,
+                _tensors(source_masters),
+                _tensors(target_masters),
             ),
             {
                 "sources": sources,

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -10,20 +9,13 @@ import numpy as np
 
 from . import _arrays, _options, _state_dict
 from ._binding import Binding
-from ._engine import Engine, StepColumns, StepResult
+from ._engine import Engine, StepColumns, StepResult, warn_of_endless_skips
 from ._state import Slot, State, full_precision
 from .kernels.tables import FLOAT64, Array
-
-_SKIPS_BEFORE_WARNING = 32
 
 
 def _column(slot: Slot | None) -> _arrays.Column | None:
     return None if slot is None else slot.column
-
-
-def _check_bits(name: str, bits: Any, binding: Binding) -> None:
-    if bits is not None and (bits != 32 or any(param.dtype == FLOAT64 for param in binding.descriptors)):
-        raise ValueError(f"{name}={bits!r} is not supported: state is kept at full precision; use None")
 
 
 class AdamW:
@@ -70,16 +62,14 @@ class AdamW:
         self._skip_nonfinite = _options.flag("skip_nonfinite", skip_nonfinite)
         base = _options.base_group(betas, eps, eps_style, _options.flag("amsgrad", amsgrad))
         self._binding = Binding(params)
-        _check_bits("master_bits", master_bits, self._binding)
-        _check_bits("moment_bits", moment_bits, self._binding)
+        has_float64 = any(param.dtype == FLOAT64 for param in self._binding.descriptors)
+        _options.check_bits(master_bits, moment_bits, has_float64)
         groups, self._lr_scales = _options.make_groups(
             base,
             _options.per_tensor("lr_scale", lr_scale, self._binding.structure, _options.non_negative),
             _options.per_tensor("weight_decay", weight_decay, self._binding.structure, _options.non_negative),
         )
-        state = State(
-            self._binding, groups, amsgrad=base.amsgrad, seed=_options.integer("seed", seed, 0, 2**64 - 1)
-        )
+        state = State(self._binding, groups, amsgrad=base.amsgrad, seed=_options.seed(seed))
         self._state = state
         self._engine.check_step(
             self._columns(None), rows=state.rows, result=state.result, clipping=self._clipping
@@ -170,13 +160,8 @@ class AdamW:
                 known_norm=norm,
                 tally=state.tally if grads is None else None,
             )
-            if result.skipped and self._total("skips_in_a_row") == _SKIPS_BEFORE_WARNING:
-                warnings.warn(
-                    f"fusestep.AdamW skipped {_SKIPS_BEFORE_WARNING} steps in a row: the gradients are not "
-                    "finite, and nothing is being learned",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+            if result.skipped:
+                warn_of_endless_skips(state.result, stacklevel=2)
             return result
 
     def accumulate(self, grads: Any) -> None:

@@ -14,7 +14,7 @@ from .kernels.tables import Array, Group, Groups
 T = TypeVar("T")
 
 
-def _unwrap(value: Any) -> Any:
+def unwrap(value: Any) -> Any:
     """The Python number in a NumPy scalar or a 0-d array."""
     return value.item() if is_array(value) and getattr(value, "ndim", None) == 0 else value
 
@@ -22,7 +22,7 @@ def _unwrap(value: Any) -> Any:
 def real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    number = _unwrap(value)
+    number = unwrap(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(number).__name__}")
     try:
@@ -44,7 +44,7 @@ def non_negative(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
-    number = _unwrap(value)
+    number = unwrap(value)
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"{name} must be an integer, not {type(number).__name__}")
     if not low <= number <= high:
@@ -53,7 +53,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if type(value) is not bool and not (isinstance(_unwrap(value), int) and value in (0, 1)):
+    if type(value) is not bool and not (isinstance(unwrap(value), int) and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -76,6 +76,16 @@ def clipping(clip_value: Any, clip_tensor_norm: Any, clip_global_norm: Any) -> C
         threshold("clip_tensor_norm", clip_tensor_norm),
         threshold("clip_global_norm", clip_global_norm),
     )
+
+
+def check_bits(master_bits: Any, moment_bits: Any, has_float64: bool) -> None:
+    for name, bits in (("master_bits", master_bits), ("moment_bits", moment_bits)):
+        if bits is not None and (bits != 32 or has_float64):
+            raise ValueError(f"{name}={bits!r} is not supported: state is kept at full precision; use None")
+
+
+def seed(value: Any) -> int:
+    return integer("seed", value, 0, 2**64 - 1)
 
 
 def known_norm(value: Any, clips: Clipping) -> float | None:

@@ -28,7 +28,7 @@ def _live_entries(state: State) -> dict[str, Array]:
     entries = {name: state.result[name].reshape(()) for name in _TOTALS}
     entries["accumulated"] = state.tally.batches.reshape(())
     for row, name in enumerate(state.binding.structure.entry_names()):
-        entries[f"step/{name}"] = state.rows.counts[row, ...]
+        entries[f"step/{name}"] = state.rows.count(row)
         entries[f"m/{name}"], entries[f"v/{name}"] = state.m.arrays[row], state.v.arrays[row]
         if state.v_max:
             entries[f"v_max/{name}"] = state.v_max.arrays[row]

@@ -20,6 +20,8 @@ class Column(NamedTuple):
     arrays: tuple[Any, ...]
     # How many of them are PyTorch's, whose version counters a write must advance.
     from_torch: int
+    # Tensors that wrap the arrays, row for row, and have version counters of their own.
+    wrappers: tuple[Any, ...] = ()
 
     def label(self, index: int) -> str:
         return self.structure.label(self.name, index)
@@ -28,10 +30,11 @@ class Column(NamedTuple):
         """`rows` is a mask, where not all were written."""
         if not self.from_torch:
             return
-        written = self.arrays if rows is None else tuple(itertools.compress(self.arrays, rows.tolist()))
-        # The batch passes over subclasses. Advancing the others twice does no harm.
-        if batch.advance_versions(written) < min(self.from_torch, len(written)):
-            torch_tensors.advance_versions(torch_tensors.tensors_among(written))
+        for arrays in filter(None, (self.arrays, self.wrappers)):
+            written = arrays if rows is None else tuple(itertools.compress(arrays, rows.tolist()))
+            # The batch passes over subclasses. Advancing the others twice does no harm.
+            if batch.advance_versions(written) < min(self.from_torch, len(written)):
+                torch_tensors.advance_versions(torch_tensors.tensors_among(written))
 
     def surely_unchanged(self, arrays: tuple[Any, ...]) -> bool:
         """A quick test that reading `arrays` would give this column again. False if it cannot tell."""

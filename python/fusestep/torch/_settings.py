@@ -1,0 +1,80 @@
+"""Private: reads the hyper-parameters in `param_groups`, which anyone may change between steps."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _options
+from ..kernels.protocol import Clipping
+from ..kernels.tables import Group
+
+_CLIPS = ("clip_value", "clip_tensor_norm", "clip_global_norm")
+# One step has one norm and one skip, so the groups must agree on these.
+_SHARED = (*_CLIPS, "skip_nonfinite")
+_KEYS = (
+    "eps",
+    "weight_decay",
+    "amsgrad",
+    "maximize",
+    "differentiable",
+    "master_bits",
+    "moment_bits",
+    "seed",
+    *_SHARED,
+)
+
+ParamGroups = Sequence[Mapping[str, Any]]
+
+
+def number(value: Any) -> Any:
+    """PyTorch takes a tensor of one element, in any shape, for a number."""
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+
+class Settings(NamedTuple):
+    """Everything but the rates."""
+
+    groups: list[Group]
+    clipping: Clipping
+    skip_nonfinite: bool
+
+
+def _read_group(group: Mapping[str, Any]) -> Group:
+    if group["differentiable"]:
+        raise ValueError("differentiable=True is not supported: the fused step records no graph")
+    _options.check_bits(group["master_bits"], group["moment_bits"], has_float64=False)
+    _options.seed(group["seed"])
+    base = _options.base_group(
+        list(map(number, group["betas"])), number(group["eps"]), "torch", bool(group["amsgrad"])
+    )
+    weight_decay = _options.non_negative("weight_decay", number(group["weight_decay"]))
+    return base._replace(weight_decay=weight_decay, maximize=bool(group["maximize"]))
+
+
+def read(param_groups: ParamGroups) -> Settings:
+    first = param_groups[0]
+    clipping = _options.clipping(*(number(first[key]) for key in _CLIPS))
+    for index, group in enumerate(param_groups):
+        for key in _SHARED:
+            if group[key] != first[key]:
+                raise ValueError(
+                    f"{key} is {first[key]} in parameter group 0 but {group[key]} in group {index}; it "
+                    "spans all groups, so they must agree"
+                )
+    return Settings(
+        list(map(_read_group, param_groups)),
+        clipping,
+        _options.flag("skip_nonfinite", first["skip_nonfinite"]),
+    )
+
+
+def snapshot(param_groups: ParamGroups) -> list[Any]:
+    """Equal snapshots give equal settings, and are quicker to take."""
+    values = [value for group in param_groups for value in (*group["betas"], *map(group.__getitem__, _KEYS))]
+    # A tensor may be changed in place, so its value is what counts.
+    return [value if value is None or type(value) in (float, bool) else number(value) for value in values]
+
+
+def rates(param_groups: ParamGroups) -> list[float]:
+    return [_options.non_negative("lr", number(group["lr"])) for group in param_groups]

@@ -1,0 +1,115 @@
+"""Private: DTensors. Finds their local parts, and adds up measures so that each element counts once."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..kernels.tables import Array, Measures
+
+
+def dtensor_module() -> Any:
+    """None until someone has imported it, as whoever has a DTensor has."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_dtensor(tensor: object) -> bool:
+    return (module := dtensor_module()) is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    if not is_dtensor(tensor):
+        return tensor
+    # to_local would return a new view each time. What redistribute gives may still be on its way.
+    part = tensor._local_tensor
+    return part.wait() if hasattr(part, "trigger_wait") else part
+
+
+def placed_like(param: Any, tensor: Any, label: str) -> Any:
+    """`tensor`, sharded as `param` is. A gradient may arrive as partial sums, which takes a collective."""
+    if tensor is None:
+        return None
+    if is_dtensor(tensor) != is_dtensor(param):
+        raise TypeError(f"{label} and its parameter must both be DTensors, or neither")
+    if not is_dtensor(param):
+        return tensor
+    if tensor.device_mesh is not param.device_mesh and tensor.device_mesh != param.device_mesh:
+        raise ValueError(f"{label} is on another device mesh than its parameter")
+    return (
+        tensor if tensor.placements == param.placements else tensor.redistribute(placements=param.placements)
+    )
+
+
+def refuse_hidden_shards(tensors: Sequence[Any]) -> None:
+    if any(getattr(tensor, "_fsdp_flattened", False) for tensor in tensors):
+        raise ValueError(
+            "FullyShardedDataParallel hides its shards in plain tensors, so a norm or a skip would be one "
+            "rank's alone; use fully_shard, or that module's own clip_grad_norm_"
+        )
+
+
+class Sharding:
+    """How some tensors, of which at least one is a DTensor, lie over the ranks.
+
+    Plain tensors are taken to be replicated.
+    """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if is_dtensor(tensor)}
+        ranks = {key: set(mesh.mesh.flatten().tolist()) for key, mesh in meshes.items()}
+        widest = max(ranks, key=lambda key: len(ranks[key]))
+        self.mesh = meshes[widest]
+        self._nested = all(some <= ranks[widest] for some in ranks.values())
+        first = min(ranks[widest])
+        self._counts_here = np.array(
+            [
+                # A smaller mesh is one of several copies, side by side.
+                first in ranks[id(tensor.device_mesh)] and _is_first_replica(tensor)
+                if is_dtensor(tensor)
+                else torch.distributed.get_rank() == first
+                for tensor in tensors
+            ]
+        )
+
+    @classmethod
+    def of(cls, tensors: Sequence[Any]) -> "Sharding | None":
+        return cls(tensors) if any(map(is_dtensor, tensors)) else None
+
+    def _all_reduce(self, values: Array) -> Array:
+        if not self._nested:
+            raise ValueError(
+                "no one device mesh of these DTensors covers the others' ranks, so they have no common norm"
+            )
+        # Offloaded shards are on the host, while the mesh's process groups may take only its own device.
+        total = torch.tensor(values, device=self.mesh.device_type)
+        whole_world = self.mesh.size() == torch.distributed.get_world_size()
+        for group in [None] if whole_world and self.mesh.ndim > 1 else self.mesh.get_all_groups():
+            torch.distributed.all_reduce(total, group=group)
+        return total.cpu().numpy()
+
+    def sum_squares(
+        self, measures: Measures, positions: Array, *, per_tensor: bool, veto: bool = False
+    ) -> Array:
+        """Sums over all ranks: one for each tensor, or a scalar. Row i measured the tensor at `positions[i]`.
+
+        A veto from any rank, or a measure that is not finite in any replica, makes them not finite.
+        """
+        local_sums = np.zeros(len(self._counts_here))
+        local_sums[positions] = measures.sum_squares[: len(positions)]
+        local_sums[~self._counts_here & np.isfinite(local_sums)] = 0
+        if veto:
+            local_sums += math.inf
+        return self._all_reduce(local_sums if per_tensor else np.array(local_sums.sum()))
+
+
+def _is_first_replica(tensor: Any) -> bool:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("a DTensor of partial sums cannot be updated in place; redistribute it first")
+    coordinate = tensor.device_mesh.get_coordinate()
+    pairs = zip(tensor.placements, coordinate or (), strict=False)
+    return coordinate is not None and all(
+        index == 0 for placement, index in pairs if placement.is_replicate()
+    )
