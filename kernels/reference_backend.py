@@ -50,13 +50,14 @@ def _stays_finite(x: float, multiplier: float, dtype: reference.DType) -> bool:
 
 
 def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
-    """The global norm, each row's norm, and whether the host or `skip_nonfinite` calls for a skip."""
+    """The global norm, each row's norm, and whether anything but a clip calls for a skip."""
     dtypes = {row: param.dtype for row, param in enumerate(_all(step.params))}
     widest = np.dtype(np.float64 if np.float64 in dtypes.values() else np.float32)
     multiplier = abs(reference.round_scalar(step.grad_multiplier, widest))
     if step.known_norm is not None:
         finite = _stays_finite(step.known_norm, multiplier, widest)
-        return multiplier * step.known_norm, {}, step.skip_nonfinite and not finite
+        norm = multiplier * step.known_norm
+        return norm, {}, not math.isfinite(norm) or (step.skip_nonfinite and not finite)
 
     measures, clamps = Measures(len(step.params)), step.clipping.value is not None
     for row in rows:

@@ -128,3 +128,17 @@ def test_a_bad_thread_count_is_refused(count, error):
     with pytest.raises(error):
         fs.set_num_threads(count)
     assert fs.get_num_threads() == before
+
+
+@pytest.mark.parametrize("name", ["weight_decay", "betas", "clip_global_norm", "learning_rate", "steps"])
+def test_assigning_what_cannot_be_changed_raises(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(fs.AdamW(tensors()), name, 0)
+
+
+@pytest.mark.parametrize("name", ["master_bits", "moment_bits"])
+def test_32_bits_is_full_precision_except_for_float64(name):
+    single = np.ones(3, np.float32)
+    assert fs.AdamW(single, **{name: 32}).state_nbytes == fs.AdamW(single).state_nbytes
+    with pytest.raises(ValueError, match=name):
+        fs.AdamW(np.ones(3), **{name: 32})

@@ -297,3 +297,9 @@ def test_a_full_disk_raises_oserror_and_leaves_the_old_file(path):
     """
     assert output_of(code, path) == f"{errno.EFBIG} {path}"
     assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
+
+
+def test_a_path_that_ends_in_a_separator_is_not_taken_for_a_file(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        fs.AdamW(np.ones(3)).save(f"{tmp_path}/folder/")
+    assert list(tmp_path.iterdir()) == []

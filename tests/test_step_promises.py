@@ -72,7 +72,7 @@ def test_a_known_norm_is_trusted_and_scaled_by_the_multiplier(backend):
     assert (seen.tolist(), result.grad_norm) == ([-0.375, -0.5], 8)
 
 
-@pytest.mark.parametrize("options", [{"clip_global_norm": 1}, {"skip_nonfinite": True}], ids=str)
+@pytest.mark.parametrize("options", [{"clip_global_norm": 1}, {"skip_nonfinite": True}, {}], ids=str)
 @pytest.mark.parametrize("norm", [INF, NAN])
 def test_a_known_norm_decides_the_skip_for_finite_gradients(backend, options, norm):
     seen, result = gradient_seen(np.ones(2, F32), backend, known_norm=norm, **options)

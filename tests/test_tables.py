@@ -1,5 +1,7 @@
 """What Python writes for the C library is what the header declares, whichever reader wrote it."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -98,6 +100,12 @@ def test_the_batch_reader_takes_ordinary_arrays_and_leaves_the_rest():
         x.view(np.int32),
     )
     assert batch.read(arrays)[1] == [4, 5, 6]
+
+
+def test_the_batch_reader_takes_mapped_and_unpickled_arrays_but_not_swapped_ones(tmp_path):
+    mapped = np.memmap(tmp_path / "x", F32, "w+", shape=3)
+    arrays = (mapped, pickle.loads(pickle.dumps(np.ones(3, F32))), np.ones(3, F32.newbyteorder()))
+    assert batch.read(arrays)[1] == [2]
 
 
 def test_more_axes_than_the_batch_reader_has_room_for():

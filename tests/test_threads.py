@@ -121,3 +121,27 @@ def test_a_forked_child_steps_like_its_parent(busy):
     """
     first, second = output_of(code, busy).split()
     assert first == second
+
+
+def test_a_child_forked_during_another_threads_step_gets_an_error_and_not_a_hang():
+    code = """
+        import os, signal, threading
+        inside, leave = threading.Event(), threading.Event()
+        busy = fs.AdamW(np.ones(3), lr=lambda steps: inside.set() or leave.wait() * 1e-3)
+        idle = fs.AdamW(np.ones(3))
+        threading.Thread(target=busy.step, args=[np.ones(3)]).start()
+        inside.wait()
+        if child := os.fork():
+            leave.set()
+            os.waitpid(child, 0)
+            print(busy.steps)
+        else:
+            signal.alarm(60)
+            idle.step(np.ones(3))
+            try:
+                busy.steps
+            except RuntimeError as error:
+                print("forked" in str(error), idle.steps, flush=True)
+            os._exit(0)
+    """
+    assert output_of(code).split() == ["True", "1", "1"]

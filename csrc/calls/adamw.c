@@ -60,15 +60,31 @@ static bool in_order(const fusestep_adamw_args *args, uint32_t done, uint32_t ph
     return !(phases & FUSESTEP_APPLY) || by_the_end & FUSESTEP_DECIDE;
 }
 
+static int64_t chunks_through(const fs_job *job, uint32_t phase, int64_t first, int64_t end) {
+    int64_t count = 0;
+    for (int64_t chunk = first; chunk < end; chunk++) count += (job->chunk_phases[chunk] & phase) != 0;
+    return count;
+}
+
+/* Whether these phases may follow what the host has run chunk by chunk. */
+static bool follows_chunks(const fs_job *job, uint32_t phases) {
+    const int64_t chunks = job->plan->chunks;
+    if (phases & FUSESTEP_PLAN) return phases & FUSESTEP_MEASURE || !(phases & FUSESTEP_COLLECT);
+    if (phases & FUSESTEP_APPLY && chunks_through(job, FUSESTEP_APPLY, 0, chunks) > 0) return false;
+    bool measured_whole = (job->plan->phases | phases) & FUSESTEP_MEASURE;
+    if (measured_whole || !fs_needs_measure(job->args)) return true;
+    int64_t measured = chunks_through(job, FUSESTEP_MEASURE, 0, chunks);
+    return phases & FUSESTEP_COLLECT ? measured == chunks
+                                     : measured == 0 || job->plan->phases & FUSESTEP_COLLECT;
+}
+
 static fusestep_status run_phases(fs_job *job, const void *detail) {
     const fusestep_adamw_args *args = job->args;
     const uint32_t phases = *(const uint32_t *)detail;
     if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
     FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : fs_resume_plan(job));
-    bool collects_nothing =
-        phases & FUSESTEP_PLAN && phases & FUSESTEP_COLLECT && !(phases & FUSESTEP_MEASURE);
-    if (!phases || collects_nothing || !in_order(args, job->plan->phases, phases))
+    if (!phases || !in_order(args, job->plan->phases, phases) || !follows_chunks(job, phases))
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
     if (phases & FUSESTEP_DECIDE) FS_TRY(fs_check_step_scalars(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
@@ -106,9 +122,11 @@ static fusestep_status run_range(fs_job *job, const void *detail) {
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phase", -1);
     FS_TRY(fs_require(job, range->first >= 0 && range->first <= range->end, "first", -1));
     FS_TRY(fs_require(job, range->end <= job->plan->chunks, "end", -1));
-    if (fs_checks_only(job)) return FUSESTEP_OK;
-    if (!measures || fs_needs_measure(job->args))
-        fs_run_chunks(job, range->first, range->end, measures ? measure_chunk : apply_chunk);
+    if (!measures && chunks_through(job, FUSESTEP_APPLY, range->first, range->end) > 0)
+        return fs_fail(job, FUSESTEP_BAD_PHASE, "phase", -1);
+    if (fs_checks_only(job) || (measures && !fs_needs_measure(job->args))) return FUSESTEP_OK;
+    fs_run_chunks(job, range->first, range->end, measures ? measure_chunk : apply_chunk);
+    for (int64_t chunk = range->first; chunk < range->end; chunk++) job->chunk_phases[chunk] |= range->phase;
     return FUSESTEP_OK;
 }
 

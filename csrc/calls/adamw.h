@@ -1,9 +1,8 @@
 /* What the files of the AdamW step share. */
 #pragma once
 
+#include "math/verdict.h"
 #include "runtime/job.h"
-
-#define FS_NORM_CLIPS (FUSESTEP_CLIP_TENSOR_NORM | FUSESTEP_CLIP_GLOBAL_NORM)
 
 static inline const fusestep_row *fs_row(const fusestep_adamw_args *args, int64_t row) {
     return (const fusestep_row *)((const char *)args->rows + (size_t)row * args->row_stride);

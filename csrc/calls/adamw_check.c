@@ -85,7 +85,7 @@ fusestep_status fs_check_step(fs_job *job) {
 
 fusestep_status fs_check_step_scalars(const fs_job *job) {
     const fusestep_adamw_args *args = job->args;
-    if (args->result && args->result->size < sizeof *args->result)
+    if (args->result && args->result->size != 0 && args->result->size < sizeof *args->result)
         return fs_fail(job, FUSESTEP_BAD_STRUCT, "result", -1);
     if (args->known_norm) {
         bool is_global = !(args->flags & (FUSESTEP_CLIP_VALUE | FUSESTEP_CLIP_TENSOR_NORM));

@@ -1,58 +1,31 @@
 /* The decide phase: from the measures to each row's scalars, the skip and the counts. */
 #include "calls/adamw.h"
 
-typedef struct {
-    double norm;
-    bool skips;
-} verdict;
-
-/* A clip by value has to be measured with the multiplier already in. */
-static double scaled_norm(const fusestep_adamw_args *args, bool single, double norm) {
-    return args->flags & FUSESTEP_CLIP_VALUE ? norm : fabs(fs_round_to(single, fs_multiplier(args))) * norm;
+static fs_policy policy_of(const fusestep_adamw_args *args) {
+    return (fs_policy){
+        .flags = args->flags,
+        .multiplier = fs_multiplier(args),
+        .limit = fs_limit(args),
+        .max_norm = args->max_norm,
+        .host_skips = args->skip && *args->skip,
+        .knows_norm = args->known_norm,
+        .known_norm = args->known_norm ? *args->known_norm : 0,
+    };
 }
 
-/* A row with no gradient counts too: it measures zero, unless the host added another rank's share. */
-static verdict judge(const fs_job *job, const fusestep_adamw_args *args) {
-    bool measured = fs_needs_measure(args), all_single = true, finite = true;
-    double sum_squares = 0;
-    for (int64_t row = 0; row < args->count; row++) {
-        bool single = fs_row_is_single(args, row);
-        all_single &= single;
-        if (!measured) continue;
-        finite &= fs_stays_finite(single, job->largest[row], fs_multiplier(args));
-        sum_squares += job->sum_squares[row];
-        /* A float64 gradient may be infinite in its row's float32, where no factor can bring it back. */
-        if (!(args->flags & FUSESTEP_CLIP_VALUE) && !fs_stays_finite(single, job->largest[row], 1))
-            sum_squares += INFINITY;
-    }
-    double norm = scaled_norm(args, all_single, args->known_norm ? *args->known_norm : sqrt(sum_squares));
-    /* No element is larger than the norm, which is all that there is to go by. */
-    if (args->known_norm) finite = fs_stays_finite(all_single, *args->known_norm, fs_multiplier(args));
-    bool skips = (args->flags & FS_NORM_CLIPS && !isfinite(norm)) ||
-                 (args->flags & FUSESTEP_SKIP_NONFINITE && !finite) || (args->skip && *args->skip);
-    return (verdict){norm, skips};
-}
-
-static fs_scaling scaling_of(const fs_job *job, const fusestep_adamw_args *args, int64_t row, double norm) {
-    bool single = fs_row_is_single(args, row);
-    if (args->flags & FUSESTEP_CLIP_TENSOR_NORM)
-        norm = scaled_norm(args, single, sqrt(job->sum_squares[row]));
-    double factor = args->flags & FS_NORM_CLIPS ? fs_clip_factor(norm, args->max_norm) : 1;
-    double sign = fs_group(args, fs_row(args, row)->group)->flags & FUSESTEP_MAXIMIZE ? -1 : 1;
-    return fs_make_scaling(single, sign * fs_multiplier(args), fs_limit(args), norm, factor);
-}
-
-static void decide_rows(const fs_job *job, const fusestep_adamw_args *args, verdict v) {
+static void decide_rows(const fs_job *job, const fs_policy *policy, fs_verdict verdict) {
+    const fusestep_adamw_args *args = job->args;
     const fs_decision *last = NULL;
     int64_t last_row = 0;
     for (int64_t i = 0; i < args->count; i++) {
         fs_decision *decision = &job->decisions[i];
         const fusestep_row *row = fs_row(args, i);
-        decision->updates = !v.skips && fs_active_grad(args, i);
+        decision->updates = !verdict.skips && fs_active_grad(args, i);
         if (!decision->updates) continue;
         bool single = fs_row_is_single(args, i);
         decision->step = fs_steps_taken(args, i) + 1;
-        decision->update.scaling = scaling_of(job, args, i, v.norm);
+        decision->update.scaling = fs_row_scaling(policy, verdict, fs_group(args, row->group), single,
+                                                  fs_needs_measure(args) ? job->sum_squares[i] : 0);
         decision->update.zeroes_grad = args->flags & FUSESTEP_ZERO_GRADS;
         bool repeats = last && last->step == decision->step && fs_row(args, last_row)->group == row->group &&
                        fs_row_is_single(args, last_row) == single;
@@ -64,19 +37,17 @@ static void decide_rows(const fs_job *job, const fusestep_adamw_args *args, verd
     }
 }
 
-static void record(fusestep_result *result, const fusestep_adamw_args *args, verdict v) {
-    result->skipped = v.skips;
-    result->has_norm = (args->flags & FS_NORM_CLIPS) != 0;
-    result->grad_norm = result->has_norm ? v.norm : 0;
-    result->steps += !v.skips;
-    result->skipped_steps += v.skips;
-    result->skips_in_a_row = v.skips ? result->skips_in_a_row + 1 : 0;
-}
-
 void fs_decide(const fs_job *job) {
     const fusestep_adamw_args *args = job->args;
-    verdict v = judge(job, args);
-    decide_rows(job, args, v);
+    const fs_policy policy = policy_of(args);
+    const bool measured = fs_needs_measure(args);
+    fs_evidence evidence = {0};
+    for (int64_t row = 0; row < args->count; row++)
+        fs_weigh_row(&evidence, &policy, fs_row_is_single(args, row), measured ? job->sum_squares[row] : 0,
+                     measured ? job->largest[row] : 0);
+    fs_verdict verdict = fs_judge(&policy, &evidence);
+    decide_rows(job, &policy, verdict);
+
     /* Counts are written only once all are read, so that a shared one advances once. */
     for (int64_t row = 0; row < args->count; row++) {
         if (job->decisions[row].updates) fs_set_steps_taken(args, row, job->decisions[row].step);
@@ -85,5 +56,5 @@ void fs_decide(const fs_job *job) {
         job->sum_squares[row] = job->largest[row] = 0;
     }
     if (args->batches) *args->batches = 0;
-    if (args->result) record(args->result, args, v);
+    if (args->result) fs_record(args->result, &policy, verdict);
 }

@@ -2,7 +2,7 @@
  * tails are the business of runtime/walk.c. */
 #pragma once
 
-#include "math/decide.h"
+#include "math/scalars.h"
 
 enum {
     FS_GROUP = 32, /* elements; also the number of lanes in a norm, on every instruction set */

@@ -245,7 +245,8 @@ typedef struct fusestep_row {
     void *steps; /* taken so far, as an int64_t or with FUSESTEP_FLOAT_STEPS a float; rows may share one */
 } fusestep_row;
 
-/* Written by the decide phase. Keep it from step to step for the totals. */
+/* Written by the decide phase. Keep it from step to step for the totals. Being state, it may start as all
+ * zeros: a size of 0 stands for these fields. */
 typedef struct fusestep_result {
     uint32_t size;
     uint16_t skipped;
@@ -284,9 +285,9 @@ typedef struct fusestep_adamw_args {
     double max_norm;  /* for either clip by norm */
     /* The rest is optional. */
     const double *grad_multiplier;
-    const double *known_norm; /* global, of the gradients as stored; replaces measuring */
+    const double *known_norm; /* global, as stored; replaces measuring, and skips if not finite */
     const int32_t *skip;      /* the host's own verdict: skips the step if not zero */
-    double *sum_squares;      /* `count` long: written by measure, 0 without a gradient; read by decide */
+    double *sum_squares;      /* `count` long: filled by measure, if that has work; 0 without a gradient */
     double *largest;          /* likewise; give both or neither */
     int64_t *terms;           /* when `grads` are sums: an empty one is absent, and decide empties all */
     int64_t *batches;         /* set to zero with `terms` */
@@ -314,7 +315,8 @@ FUSESTEP_API fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uin
 FUSESTEP_API int64_t fusestep_chunk_count(const fusestep_context *context);
 
 /* Runs FUSESTEP_MEASURE or FUSESTEP_APPLY on chunks [first, end), on the calling thread. Calls for one
- * phase may run at once, and take the place of that phase. Nothing checks that they cover each chunk once.
+ * phase may run at once, and take the place of that phase. Collecting needs every chunk measured, and none
+ * is applied twice.
  * They write `fault` only on failure. */
 FUSESTEP_API fusestep_status fusestep_adamw_chunks(const fusestep_adamw_args *args, uint32_t phase,
                                                    int64_t first, int64_t end,

@@ -34,8 +34,8 @@ typedef struct {
 typedef struct {
     size_t object_header; /* bytes, ending in the pointer to the object's type */
     const void *none;
-    const void *ndarray_type;
-    const void *numpy_dtypes[DTYPE_COUNT];
+    const void *ndarray_types[2];
+    const void *numpy_scalar_types[DTYPE_COUNT];
     torch_api torch;
 } known_objects;
 
@@ -47,6 +47,12 @@ typedef struct {
     const void *base, *dtype;
     unsigned flags;
 } numpy_array;
+
+/* Likewise of its dtype, of which equal ones need not be one object. */
+typedef struct {
+    const void *scalar_type;
+    char kind, letter, byte_order;
+} numpy_dtype;
 
 #define NUMPY_WRITEABLE 0x400u
 #define NUMPY_WARNS_ON_WRITE 0x80000000u
@@ -65,12 +71,18 @@ static bool is_tensor(const known_objects *known, const char *object) {
     return type_of(known, object) == known->torch.types[0] || type_of(known, object) == known->torch.types[1];
 }
 
+static bool is_ndarray(const known_objects *known, const char *object) {
+    return type_of(known, object) == known->ndarray_types[0] ||
+           type_of(known, object) == known->ndarray_types[1];
+}
+
 /* The two readers return the bytes in a unit of the row's strides, or 0 to leave it unread. */
 static int64_t read_numpy(const known_objects *known, const char *object, fusestep_tensor *row) {
-    if (type_of(known, object) != known->ndarray_type) return 0;
+    if (!is_ndarray(known, object)) return 0;
     const numpy_array *array = (const numpy_array *)(object + known->object_header);
-    int32_t dtype = DTYPE_COUNT - 1;
-    while (dtype > FUSESTEP_ABSENT && known->numpy_dtypes[dtype] != array->dtype) dtype--;
+    const numpy_dtype *type = (const numpy_dtype *)((const char *)array->dtype + known->object_header);
+    int32_t dtype = type->byte_order == '>' ? FUSESTEP_ABSENT : DTYPE_COUNT - 1;
+    while (dtype > FUSESTEP_ABSENT && known->numpy_scalar_types[dtype] != type->scalar_type) dtype--;
     uint32_t flags = array->flags & NUMPY_WRITEABLE ? 0 : FUSESTEP_TENSOR_READ_ONLY;
     *row =
         (fusestep_tensor){sizeof *row, dtype, array->data, array->shape, array->strides, array->ndim, flags};
@@ -109,7 +121,7 @@ static void prefetch_ahead(const known_objects *known, const char *const *object
     if (is_tensor(known, objects[20])) {
         const char *body = pointer_at(objects[20] + known->torch.handle_offset);
         for (int line = 0; line < 4; line++) __builtin_prefetch(body + 64 * line);
-    } else if (type_of(known, objects[20]) == known->ndarray_type) {
+    } else if (is_ndarray(known, objects[20])) {
         __builtin_prefetch(((const numpy_array *)(objects[20] + known->object_header))->shape);
     }
     /* Where the storage and the version counter are known to be. If they move, this is only slower. */
@@ -153,24 +165,35 @@ FUSESTEP_API void fusestep_read_arrays(const known_objects *known, const char *c
     counts[1] = tensors;
 }
 
-/* Whether `objects` are the very `originals`, and are surely still as `rows` describes them. */
-FUSESTEP_API bool fusestep_arrays_unchanged(const known_objects *known, const char *const *objects,
-                                            int64_t count, const char *const *originals,
-                                            const fusestep_tensor *rows) {
+static bool same_descriptor(const fusestep_tensor *now, int64_t stride_unit, const fusestep_tensor *before) {
+    if (now->data != before->data || now->dtype != before->dtype || now->ndim != before->ndim ||
+        now->flags != before->flags)
+        return false;
+    for (int axis = 0; axis < now->ndim; axis++)
+        if (now->shape[axis] != before->shape[axis] ||
+            now->strides[axis] * stride_unit != before->strides[axis])
+            return false;
+    return true;
+}
+
+/* Returns -1 unless `objects` are the very `originals` and still as `rows` describes them, or else the
+ * number of those that it could not read, whose indices go to `unread`. */
+FUSESTEP_API int64_t fusestep_recheck_arrays(const known_objects *known, const char *const *objects,
+                                             int64_t count, const char *const *originals,
+                                             const fusestep_tensor *rows, int64_t *unread) {
+    int64_t unread_count = 0;
     for (int64_t i = 0; i < count; i++) {
         prefetch_ahead(known, objects + i, count - i);
-        const fusestep_tensor *before = &rows[i];
+        if (objects[i] != originals[i]) return -1;
+        if (objects[i] == known->none) continue;
         fusestep_tensor now;
-        int64_t stride_unit = objects[i] == originals[i] ? read_array(known, objects[i], &now) : 0;
-        if (!stride_unit || now.data != before->data || now.dtype != before->dtype ||
-            now.ndim != before->ndim || now.flags != before->flags)
-            return false;
-        for (int axis = 0; axis < now.ndim; axis++)
-            if (now.shape[axis] != before->shape[axis] ||
-                now.strides[axis] * stride_unit != before->strides[axis])
-                return false;
+        int64_t stride_unit = read_array(known, objects[i], &now);
+        if (!stride_unit)
+            unread[unread_count++] = i;
+        else if (!same_descriptor(&now, stride_unit, &rows[i]))
+            return -1;
     }
-    return true;
+    return unread_count;
 }
 
 /* Returns how many of the objects were ordinary PyTorch tensors, and so have been dealt with. */

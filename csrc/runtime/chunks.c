@@ -15,7 +15,9 @@ enum {
 
 fusestep_status fs_reserve_threads(fs_job *job) {
     const fusestep_context *context = job->context;
-    int threads = context->num_threads == 0 && context->parallel_for ? FS_MAX_THREADS : context->num_threads;
+    int threads = context->num_threads;
+    /* For a host's pool the count only sizes the tasks. */
+    if (context->parallel_for && threads < 2) threads = FS_MAX_THREADS;
     if (threads == 0) FS_TRY(fs_thread_count(&threads, context->fault));
     int64_t worthwhile = job->plan->elements / ELEMENTS_PER_THREAD;
     job->threads = worthwhile < threads ? (int)worthwhile : threads;

@@ -54,6 +54,7 @@ static size_t lay_out(fs_job *job, char *workspace, size_t rows, size_t chunks) 
     CARVE(largest, rows);
     CARVE(partials, chunks);
     CARVE(extents, 2 * FS_MAX_OPERANDS * rows);
+    CARVE(chunk_phases, (chunks + 7) / 8 * 8);
 #undef CARVE
     return used;
 }
@@ -90,6 +91,7 @@ fusestep_status fs_make_plan(fs_job *job, const char *first_column_name) {
     fs_plan plan;
     FS_TRY(count_chunks(job, first_column_name, &plan, job->first_chunk));
     FS_TRY(occupy(job, (size_t)plan.chunks));
+    memset(job->chunk_phases, 0, (size_t)plan.chunks);
     *job->plan = plan;
     return FUSESTEP_OK;
 }

@@ -65,8 +65,9 @@ typedef struct {
     int64_t *first_chunk; /* of each row, then the end */
     fs_decision *decisions;
     double *sum_squares, *largest;
-    fs_extent *extents;   /* twice the room that the tensors need, for sorting */
-    fs_measure *partials; /* one for each chunk */
+    fs_extent *extents;    /* twice the room that the tensors need, for sorting */
+    fs_measure *partials;  /* one for each chunk */
+    uint8_t *chunk_phases; /* those that a host has run on each chunk */
 } fs_job;
 
 static inline const fusestep_tensor *fs_tensor_at(const fusestep_tensor *column, size_t stride, int64_t row) {

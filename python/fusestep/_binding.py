@@ -48,7 +48,7 @@ class Binding:
         advice = "since the optimizer was made; change parameters in place, or make a new optimizer"
         try:
             arrays = self._expected.match("params", self._container)
-            if self._bound.surely_unchanged(arrays):
+            if self._bound.still_describes(arrays):
                 return self._bound
             column = _arrays.read_entries("params", self.structure, arrays)
         except (TypeError, ValueError) as error:

@@ -76,6 +76,8 @@ def write(path: str, entries: Mapping[str, Array]) -> None:
     arrays = {key: np.asarray(array, order="C") for key, array in entries.items()}
     checksum = _checksum(_crc(key, array) for key, array in arrays.items())
     try:
+        if path.endswith(os.sep):
+            raise OSError(errno.EISDIR, "Not a regular file")
         _write(
             os.path.realpath(path),
             arrays,

@@ -1,7 +1,6 @@
 """Private module: the AdamW class."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -10,6 +9,7 @@ import numpy as np
 from . import _arrays, _options, _state_dict
 from ._binding import Binding
 from ._engine import Engine, StepColumns, StepResult, warn_of_endless_skips
+from ._locks import new_lock
 from ._state import Slot, State, full_precision
 from .kernels.tables import FLOAT64, Array
 
@@ -34,6 +34,19 @@ class AdamW:
     The other arguments are as in `adamw_update`.
     """
 
+    # So that `opt.weight_decay = 0` raises, where it would otherwise do nothing.
+    __slots__ = (
+        "__weakref__",
+        "_binding",
+        "_clipping",
+        "_engine",
+        "_lock",
+        "_lr",
+        "_lr_scales",
+        "_skip_nonfinite",
+        "_state",
+    )
+
     def __init__(
         self,
         params: Any,
@@ -54,8 +67,7 @@ class AdamW:
         seed: int = 0,
         backend: str | None = None,
     ) -> None:
-        # Reentrant, because a schedule may read the optimizer.
-        self._lock = threading.RLock()
+        self._lock = new_lock(self)
         self._engine = Engine(backend)
         self.lr = lr
         self._clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)

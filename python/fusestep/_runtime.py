@@ -11,7 +11,14 @@ from .kernels import BACKENDS
 from .kernels.library import ffi, load, package_path
 from .kernels.native import new_struct, refusal
 
-_VARIABLES = ("FUSESTEP_ISA", "FUSESTEP_NUM_THREADS", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")
+_VARIABLES = (
+    "FUSESTEP_ISA",
+    "FUSESTEP_NUM_THREADS",
+    "LOCAL_WORLD_SIZE",
+    "OMP_NUM_THREADS",
+    "OMP_PROC_BIND",
+    "GOMP_CPU_AFFINITY",
+)
 
 
 def _native_info() -> tuple[Any, Exception | None]:

@@ -32,6 +32,7 @@ abi_tests = executable(
     'test_overlap.c',
     'test_phases.c',
     'test_pool.c',
+    'test_scale.c',
     'test_sizes.c',
     'test_step.c',
     'test_threads.c',

@@ -166,7 +166,7 @@ TEST(a_step_checks_its_rows_and_groups) {
     CHECK_MISTAKE(r, t->groups[3].size = 0, FUSESTEP_BAD_STRUCT, "groups", 3);
     CHECK_MISTAKE(r, t->groups[3].flags = 1u << 31, FUSESTEP_UNKNOWN_FIELD, "groups", 3);
     CHECK_MISTAKE(r, t->groups[3].lr = NULL, FUSESTEP_BAD_VALUE, "lr", 3);
-    CHECK_MISTAKE(r, t->result.size = 0, FUSESTEP_BAD_STRUCT, "result", -1);
+    CHECK_MISTAKE(r, t->result.size = 8, FUSESTEP_BAD_STRUCT, "result", -1);
     table *t = TABLE(r, ORDINARY, 3);
     CHECK_REFUSED(t, run_phases(t, FUSESTEP_STEP | 1u << 31), FUSESTEP_UNKNOWN_FIELD, "phases", -1);
     table_free(t);

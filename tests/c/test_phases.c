@@ -195,3 +195,32 @@ TEST(ranges_out_of_order_or_bounds_are_refused) {
     CHECK_REFUSED(t, run_chunks(t, APPLY, 0, chunks), FUSESTEP_BAD_PHASE, "phase", -1);
     check_against_one_call(t, small_step());
 }
+
+TEST(a_measure_by_chunks_must_be_complete_and_collected) {
+    table *t = small_step();
+    t->args.adamw.sum_squares = t->sum_squares;
+    t->args.adamw.largest = t->largest;
+    CHECK_OK(run_phases(t, PLAN));
+    const int64_t chunks = fusestep_chunk_count(&t->context);
+    CHECK_REFUSED(t, run_phases(t, COLLECT | DECIDE), FUSESTEP_BAD_PHASE, "phases", -1);
+    CHECK_OK(run_chunks(t, MEASURE, 1, chunks));
+    CHECK_OK(run_chunks(t, MEASURE, 1, chunks));
+    CHECK_REFUSED(t, run_phases(t, COLLECT), FUSESTEP_BAD_PHASE, "phases", -1);
+    CHECK_OK(run_chunks(t, MEASURE, 0, 1));
+    CHECK_REFUSED(t, run_phases(t, DECIDE), FUSESTEP_BAD_PHASE, "phases", -1);
+    CHECK_OK(run_phases(t, COLLECT));
+    CHECK_OK(run_phases(t, DECIDE | APPLY));
+    for (int64_t row = 0; row < t->count; row++) t->sum_squares[row] = t->largest[row] = 0;
+    check_against_one_call(t, small_step());
+}
+
+TEST(no_chunk_is_applied_twice) {
+    table *t = small_step();
+    CHECK_OK(run_phases(t, PLAN | MEASURE | DECIDE));
+    const int64_t chunks = fusestep_chunk_count(&t->context);
+    CHECK_OK(run_chunks(t, APPLY, 0, 1));
+    CHECK_REFUSED(t, run_chunks(t, APPLY, 0, chunks), FUSESTEP_BAD_PHASE, "phase", -1);
+    CHECK_REFUSED(t, run_phases(t, APPLY), FUSESTEP_BAD_PHASE, "phases", -1);
+    CHECK_OK(run_chunks(t, APPLY, 1, chunks));
+    check_against_one_call(t, small_step());
+}

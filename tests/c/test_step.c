@@ -200,3 +200,30 @@ TEST(a_gradient_may_be_read_only_broadcast_and_shared) {
     CHECK_OK(run(dense));
     check_and_free(broadcast, dense);
 }
+
+TEST(counts_may_be_floats) {
+    table *floats = three_rows(full_recipe(ADAMW)), *integers = three_rows(full_recipe(ADAMW));
+    float steps[] = {0, 7, 0x1p24f};
+    floats->args.adamw.flags |= FUSESTEP_FLOAT_STEPS;
+    for (int64_t row = 0; row < 3; row++) {
+        floats->rows[row].steps = &steps[row];
+        integers->steps[row] = (int64_t)steps[row];
+    }
+    const float not_counts[] = {-1, 0.5f, NAN, INFINITY, 0};
+    for (int i = 0; i < LENGTH_OF(not_counts); i++) {
+        steps[0] = not_counts[i];
+        CHECK_EQUAL(run(floats), not_counts[i] == 0 ? FUSESTEP_OK : FUSESTEP_BAD_VALUE);
+    }
+    CHECK_OK(run(integers));
+    CHECK(steps[0] == 1 && steps[1] == 8 && steps[2] == 0x1p24f);
+    for (int64_t row = 0; row < 3; row++) floats->steps[row] = integers->steps[row];
+    check_and_free(floats, integers);
+}
+
+TEST(a_result_may_start_as_all_zeros) {
+    table *t = three_rows(full_recipe(ADAMW));
+    t->result = (fusestep_result){0};
+    CHECK_OK(run(t));
+    CHECK(t->result.steps == 1 && t->result.has_norm);
+    table_free(t);
+}

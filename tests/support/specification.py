@@ -130,7 +130,8 @@ def check_step(before, after, result):
     active = [row for row in before.rows if row.grad is not None]
     max_norm = before.clip_global_norm or before.clip_tensor_norm
     norm = _norm(before, before.rows)
-    skips = (max_norm is not None and not math.isfinite(norm.value)) or (
+    norm_decides = max_norm is not None or before.known_norm is not None
+    skips = (norm_decides and not math.isfinite(norm.value)) or (
         before.skip_nonfinite and not _gradients_are_finite(before, active)
     )
     if result.skipped is not skips or (result.grad_norm is None) != (max_norm is None):

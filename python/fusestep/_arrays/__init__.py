@@ -36,9 +36,12 @@ class Column(NamedTuple):
             if batch.advance_versions(written) < min(self.from_torch, len(written)):
                 torch_tensors.advance_versions(torch_tensors.tensors_among(written))
 
-    def surely_unchanged(self, arrays: tuple[Any, ...]) -> bool:
-        """A quick test that reading `arrays` would give this column again. False if it cannot tell."""
-        return batch.surely_unchanged(arrays, self.arrays, self.tensors)
+    def still_describes(self, arrays: tuple[Any, ...]) -> bool:
+        """Whether `arrays` are the objects that were read, and have not moved. Quicker than reading them."""
+        unread = batch.recheck(arrays, self.arrays, self.tensors)
+        return unread is not None and all(
+            _describe(arrays[row], self.label(row), []) == self.tensors[row] for row in unread
+        )
 
 
 def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
@@ -48,7 +51,11 @@ def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
         return torch_tensors.describe(array, label)
     if hasattr(array, "__dlpack__"):
         return dlpack.describe(array, label, owners)
-    raise TypeError(f"{label} must be a NumPy, PyTorch or DLPack array, not {type(array).__name__}")
+    hint = "; pass one array, or a flat list or dict of them, such as dict(model.named_parameters())"
+    nested = isinstance(array, tuple | list | dict | str)
+    raise TypeError(
+        f"{label} must be a NumPy, PyTorch or DLPack array, not {type(array).__name__}{hint * nested}"
+    )
 
 
 def read_entries(name: str, structure: Structure, arrays: tuple[Any, ...]) -> Column:

@@ -5,6 +5,7 @@ See csrc/reader/reader.c. This goes through ctypes because cffi would release th
 
 import ctypes
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -23,8 +24,8 @@ class _KnownObjects(ctypes.Structure):
     _fields_ = (
         ("object_header", ctypes.c_size_t),
         ("none", ctypes.c_void_p),
-        ("ndarray_type", ctypes.c_void_p),
-        ("numpy_dtypes", ctypes.c_void_p * (1 + len(DTYPE_NAMES))),
+        ("ndarray_types", ctypes.c_void_p * 2),
+        ("numpy_scalar_types", ctypes.c_void_p * (1 + len(DTYPE_NAMES))),
         ("torch", torch_api.TorchApi),
     )
 
@@ -41,7 +42,7 @@ def _reader() -> Any:
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     for function, result, more_arguments in (
         (library.fusestep_read_arrays, None, (pointer, pointer, count, pointer)),
-        (library.fusestep_arrays_unchanged, ctypes.c_bool, (pointer, pointer)),
+        (library.fusestep_recheck_arrays, count, (pointer, pointer, pointer)),
         (library.fusestep_advance_versions, count, ()),
     ):
         function.restype, function.argtypes = result, (pointer, pointer, count, *more_arguments)
@@ -58,10 +59,10 @@ def why_unavailable() -> str | None:
 
 @functools.cache
 def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
-    known = _KnownObjects(object.__basicsize__, id(None), id(np.ndarray))
+    known = _KnownObjects(object.__basicsize__, id(None), (id(np.ndarray), id(np.memmap)))
     for code in DTYPE_NAMES:
         if code != BFLOAT16 or has_bfloat16:
-            known.numpy_dtypes[code] = id(numpy_dtype(code))
+            known.numpy_scalar_types[code] = id(numpy_dtype(code).type)
     if torch is not None and not isinstance(api := torch_api.find(torch), str):
         known.torch = api
     return known
@@ -76,13 +77,17 @@ def _call(function: Any, arrays: tuple[Any, ...], *arguments: object) -> Any:
     return function(ctypes.addressof(known), _items(arrays), len(arrays), *arguments)
 
 
+def _present(arrays: tuple[Any, ...]) -> list[int]:
+    return [row for row, array in enumerate(arrays) if array is not None]
+
+
 def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
     """Returns the table, the rows still to be filled in, and the number of PyTorch tensors read."""
     count, reader = len(arrays), _reader()
     if isinstance(reader, str):
         return (
             Tensors(np.zeros(count, TENSOR), [arrays]),
-            [row for row, array in enumerate(arrays) if array is not None],
+            _present(arrays),
             0,
         )
     # Room for five axes on average. Rows that do not fit are left unread.
@@ -93,11 +98,15 @@ def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
     return tensors, np.flatnonzero(tensors.rows["dtype"] == _UNREAD).tolist() if unread else [], from_torch
 
 
-def surely_unchanged(arrays: tuple[Any, ...], originals: tuple[Any, ...], tensors: Tensors) -> bool:
-    """Whether `arrays` are the very `originals`, and still as they were read. False if it cannot tell."""
-    if isinstance(reader := _reader(), str) or len(arrays) != len(originals):
-        return False
-    return bool(_call(reader.fusestep_arrays_unchanged, arrays, _items(originals), tensors.address))
+def recheck(arrays: tuple[Any, ...], originals: tuple[Any, ...], tensors: Tensors) -> list[int] | None:
+    """None unless `arrays` are the very `originals` and as they were read; else the rows left to check."""
+    if len(arrays) != len(originals):
+        return None
+    if isinstance(reader := _reader(), str):
+        return _present(arrays) if all(map(operator.is_, arrays, originals)) else None
+    unread = (ctypes.c_int64 * len(arrays))()
+    count = _call(reader.fusestep_recheck_arrays, arrays, _items(originals), tensors.address, unread)
+    return None if count < 0 else unread[:count]
 
 
 def advance_versions(arrays: tuple[Any, ...]) -> int:

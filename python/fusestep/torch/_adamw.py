@@ -1,6 +1,5 @@
 """Private module: the PyTorch optimizer."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _options
 from .._engine import Engine, StepResult, warn_of_endless_skips
+from .._locks import new_lock
 from ..kernels.tables import RESULT, Groups, new_records
 from . import _settings, _state, _threads
 from ._consensus import make_reduce
@@ -81,7 +81,7 @@ class AdamW(torch.optim.AdamW):
     def _start(self) -> None:
         """Sets up what is not pickled."""
         self.last_step: StepResult | None = None
-        self._lock = threading.RLock()
+        self._lock = new_lock(self)
         self._engine = Engine(None)
         self._result = new_records(RESULT, 1)
         self._table: Table | None = None
@@ -160,6 +160,16 @@ class AdamW(torch.optim.AdamW):
                 loss = closure()
         self._step()
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As PyTorch's. Under `torch.distributed`, each bfloat16 residual is an int32 copy."""
+
+        def widen(_: object, saved: dict[str, Any]) -> None:
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                saved["state"] = {key: _state.exported(entry) for key, entry in saved["state"].items()}
+
+        with self._lock, self.register_state_dict_post_hook(widen, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes up a state of this class or of `torch.optim.AdamW`, without lowering its precision.

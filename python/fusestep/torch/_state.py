@@ -13,6 +13,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 # For each 16-bit dtype, the key and dtype of its master.
 MASTERS = {torch.bfloat16: ("residual", torch.int16), torch.float16: ("master", torch.float32)}
 _MASTER_DTYPES = dict(MASTERS.values())
+_RESIDUAL_DTYPES = (torch.int16, torch.int32)
 _HUGE_PAGE = 2 << 20
 
 
@@ -50,6 +51,12 @@ def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, label: str) -> tor
     if value is None:
         return _empty_like(param, dtype).zero_()
     _check_shape(param, value, label)
+    if (
+        is_dtensor(value)
+        and value.dtype == torch.int16
+        and value.placements != getattr(param, "placements", None)
+    ):
+        value = value.int()  # see `exported`
     value = placed_like(param, value, label)
     if value.dtype == dtype and value.device == param.device and _same_order(local(value), local(param)):
         return value  # type: ignore[no-any-return]
@@ -75,7 +82,7 @@ def _check_keys(entry: Mapping[str, Any], name: str) -> None:
 def _usable_master(entry: Mapping[str, Any], key: str) -> Any:
     """PyTorch's own loader casts every entry to the parameter's dtype, which ruins a residual."""
     master = entry.get(key)
-    return None if key == "residual" and getattr(master, "dtype", None) != torch.int16 else master
+    return None if key == "residual" and getattr(master, "dtype", None) not in _RESIDUAL_DTYPES else master
 
 
 @torch.no_grad()
@@ -120,3 +127,10 @@ def adopted(
             device = value.device if param.is_meta or is_dtensor(value) else param.device
             entry[key] = _empty_like(value.to(device), dtype).copy_(value)
     return entry
+
+
+def exported(entry: Any) -> Any:
+    """An entry that a checkpoint can gather or broadcast: no collective takes int16."""
+    if not (isinstance(entry, dict) and "residual" in entry):
+        return entry
+    return {**entry, "residual": entry["residual"].int()}

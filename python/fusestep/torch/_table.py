@@ -74,13 +74,11 @@ class Table:
         names = [all_names[place] for place in places]
         group_of_listed = [index for index, group in enumerate(param_groups) for _ in group["params"]]
         group_of_row = [group_of_listed[place] for place in places]
-        if not places:
-            # Other ranks may have gradients, and the result of the step needs a row to travel in.
-            self._params, names, group_of_row = (
-                (torch.empty(0, dtype=torch.float32, device="cpu"),),
-                [""],
-                [0],
-            )
+        if not places or (self.sharding and self._idle):
+            # Other ranks may have gradients that this one lacks, and their norm needs a row to travel in.
+            self._params += (torch.empty(0, dtype=torch.float32, device="cpu"),)
+            names.append("")
+            group_of_row.append(0)
 
         self._structure = Structure("params", len(names), tuple(names))
         self._param_column = self._read("params", self._params)
@@ -130,17 +128,17 @@ class Table:
         self._state_keys, self._state_entries = tuple(state), tuple(state.values())
 
     def describes(self, param_groups: ParamGroups, state: Mapping[Any, Any], settings: Settings) -> bool:
-        """Whether everything is where it was. False if that is hard to tell."""
+        """Whether everything is where it was."""
         return (
             _outline(param_groups, settings) == self._outline
             and _same_objects(params_in(param_groups), self._listed)
-            and self._param_column.surely_unchanged(self._unwrap(self._params))
+            and self._param_column.still_describes(self._unwrap(self._params))
             and all(param.grad is None for param in self._idle)
             and len(state) == len(self._state_keys)
             and _same_objects(state, self._state_keys)
             and _same_objects(state.values(), self._state_entries)
             and all(
-                column.surely_unchanged(self._unwrap(self._slot(name)))
+                column.still_describes(self._unwrap(self._slot(name)))
                 for name, column in self._columns.items()
             )
         )

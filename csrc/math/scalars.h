@@ -1,4 +1,4 @@
-/* The scalar side of a step, in float64: clip factors, the skip and each row's coefficients.
+/* The scalar side of a step, in float64: clip factors and each row's coefficients.
  * `single` says that the row's arithmetic is float32. */
 #pragma once
 
