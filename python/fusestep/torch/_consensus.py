@@ -29,6 +29,8 @@ def make_reduce(
     multiplier: float,
     found_inf: bool,
 ) -> Callable[[Measures], bool]:
+    # An error from inside the step would advance version counters.
+    sharding.check_reducible()
     clipping = settings.clipping
 
     def reduce(measures: Measures) -> bool:
@@ -46,6 +48,8 @@ def make_reduce(
         measures.largest[:] = measures.sum_squares[:] = 0
         if per_tensor:
             measures.sum_squares[: len(positions)] = sums[positions]
+            # A spare row carries the tensors that only other ranks measured, for the norm that is reported.
+            measures.sum_squares[len(positions) :] = np.delete(sums, positions).sum()
         else:
             measures.sum_squares[0] = sums
         return not np.isfinite(sums.sum())

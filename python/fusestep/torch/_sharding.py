@@ -58,18 +58,22 @@ class Sharding:
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
-        meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if is_dtensor(tensor)}
+        dtensors = list(filter(is_dtensor, tensors))
+        if any(placement.is_partial() for tensor in dtensors for placement in tensor.placements):
+            raise ValueError("a DTensor of partial sums cannot be updated in place; redistribute it first")
+        meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in dtensors}
         ranks = {key: set(mesh.mesh.flatten().tolist()) for key, mesh in meshes.items()}
         widest = max(ranks, key=lambda key: len(ranks[key]))
         self.mesh = meshes[widest]
         self._nested = all(some <= ranks[widest] for some in ranks.values())
-        first = min(ranks[widest])
+        rank, first = torch.distributed.get_rank(), min(ranks[widest])
+        self._inside = all(rank in some for some in ranks.values())
         self._counts_here = np.array(
             [
                 # A smaller mesh is one of several copies, side by side.
                 first in ranks[id(tensor.device_mesh)] and _is_first_replica(tensor)
                 if is_dtensor(tensor)
-                else torch.distributed.get_rank() == first
+                else rank == first
                 for tensor in tensors
             ]
         )
@@ -78,11 +82,17 @@ class Sharding:
     def of(cls, tensors: Sequence[Any]) -> "Sharding | None":
         return cls(tensors) if any(map(is_dtensor, tensors)) else None
 
-    def _all_reduce(self, values: Array) -> Array:
+    def check_reducible(self) -> None:
         if not self._nested:
             raise ValueError(
                 "no one device mesh of these DTensors covers the others' ranks, so they have no common norm"
             )
+        # The ranks inside such a mesh take it for a copy of one that is counted elsewhere.
+        if not self._inside:
+            raise ValueError("this rank is outside the device mesh of a DTensor, so there is no common norm")
+
+    def _all_reduce(self, values: Array) -> Array:
+        self.check_reducible()
         # Offloaded shards are on the host, while the mesh's process groups may take only its own device.
         total = torch.tensor(values, device=self.mesh.device_type)
         whole_world = self.mesh.size() == torch.distributed.get_world_size()
@@ -106,8 +116,6 @@ class Sharding:
 
 
 def _is_first_replica(tensor: Any) -> bool:
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise ValueError("a DTensor of partial sums cannot be updated in place; redistribute it first")
     coordinate = tensor.device_mesh.get_coordinate()
     pairs = zip(tensor.placements, coordinate or (), strict=False)
     return coordinate is not None and all(
