@@ -1,0 +1,107 @@
+"""The AdamW configurations and error cases that PyTorch ships for its own tests."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fusestep.torch import AdamW
+from pytorch.oracle import FLOATS, assert_refused, checked_step, contents, ones, parameters, train, trained
+
+# Where we part from PyTorch: our error, a word of its message, and the reason.
+EXCEPTIONS = {
+    "differentiable": (ValueError, "differentiable", "the kernel writes in place and records no graph"),
+    "complex": (TypeError, "complex64", "the kernels are real; optimize a torch.view_as_real parameter"),
+}
+# What each device's list holds is only keywords, so all of them run here on the CPU.
+DEVICES = ("cpu", "cuda", "mps")
+
+
+def _catalogue():
+    # The import loads a Hypothesis profile of PyTorch's, which would rule every other test too.
+    profile = settings.get_current_profile_name()
+    from torch.testing._internal import common_optimizers
+
+    settings.load_profile(profile)
+    return common_optimizers
+
+
+CATALOGUE = _catalogue()
+(INFO,) = (info for info in CATALOGUE.optim_db if info.optim_cls is torch.optim.AdamW)
+
+
+def _configurations():
+    for device in DEVICES:
+        yield from INFO.optim_inputs_func(device, torch.float16)
+        yield from CATALOGUE._get_optim_inputs_including_global_cliquey_kwargs(device, torch.float32, INFO)
+
+
+def _errors():
+    # The accelerator's cases make a tensor on their device, which this machine may lack.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CATALOGUE, "CUDA_CONFIG_GPUS", ["cpu"])
+        return INFO.optim_error_inputs_func("cpu", torch.float32)
+
+
+CONFIGURATIONS = {str(case.kwargs): case.kwargs for case in _configurations()}
+SUPPORTED = [name for name, kwargs in CONFIGURATIONS.items() if not kwargs.get("differentiable")]
+ERRORS = _errors()
+
+
+def test_the_catalogue_holds_the_cases_that_only_accelerators_run():
+    tensor_betas = [k for k in CONFIGURATIONS.values() if torch.is_tensor(k.get("betas", [0])[0])]
+    assert {flag for k in tensor_betas for flag in k if k[flag] is True} >= {"capturable", "fused", "foreach"}
+    assert any("`fused` and `foreach`" in case.error_regex for case in ERRORS)
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_a_configuration_steps_as_in_pytorch(name):
+    params = [param for dtype in FLOATS for param in parameters(dtype, [(5, 7)])]
+    kwargs = copy.deepcopy(CONFIGURATIONS[name])
+    opt, peer = AdamW(params, **kwargs), torch.optim.AdamW(params, **kwargs)
+    assert contents(opt.param_groups[0]).items() >= contents(peer.param_groups[0]).items()
+    train(opt, range(3), checked_step)
+    assert contents(kwargs) == contents(CONFIGURATIONS[name])
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_a_configuration_is_restored_from_a_state_dict(name):
+    opt, _ = trained(**copy.deepcopy(CONFIGURATIONS[name]))
+    resumed = AdamW(copy.deepcopy(opt.param_groups[0]["params"]))
+    resumed.load_state_dict(opt.state_dict())
+    assert contents(train(resumed, [5])) == contents(train(opt, [5]))
+
+
+@pytest.mark.parametrize("name", sorted(CONFIGURATIONS.keys() - SUPPORTED))
+def test_a_differentiable_configuration_is_refused(name):
+    error, word, _ = EXCEPTIONS["differentiable"]
+    with pytest.raises(error, match=word):
+        AdamW([ones()], **CONFIGURATIONS[name])
+
+
+def test_complex_parameters_which_pytorch_supports_are_refused():
+    assert INFO.supports_complex
+    error, word, _ = EXCEPTIONS["complex"]
+    opt = AdamW([ones(), ones(dtype=torch.complex64)])
+    assert_refused(opt, opt.step, error, word, "parameter 1")
+
+
+@pytest.mark.parametrize("case", ERRORS, ids=lambda case: case.optimizer_error_input.desc)
+def test_an_error_case_raises_what_pytorch_does(case):
+    assert case.error_on is CATALOGUE.OptimizerErrorEnum.CONSTRUCTION_ERROR
+    given = case.optimizer_error_input
+    with warnings.catch_warnings(action="error"), pytest.raises(case.error_type, match=case.error_regex):
+        AdamW([ones()] if given.params is None else given.params, **given.kwargs)
+
+
+@pytest.mark.parametrize("makers", INFO.scheduler_inputs)
+def test_the_catalogues_schedulers_are_followed(makers):
+    opt = AdamW(parameters())
+    schedulers = [make(opt) for make in makers]
+    for seed in range(13):
+        train(opt, [seed], checked_step)
+        for scheduler in schedulers:
+            scheduler.step(*[1.0] * isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau))
+    assert opt.param_groups[0]["lr"] < opt.defaults["lr"]
