@@ -39,9 +39,12 @@ class Column(NamedTuple):
     def still_describes(self, arrays: tuple[Any, ...]) -> bool:
         """Whether `arrays` are the objects that were read, and have not moved. Quicker than reading them."""
         unread = batch.recheck(arrays, self.arrays, self.tensors)
-        return unread is not None and all(
-            _describe(arrays[row], self.label(row), []) == self.tensors[row] for row in unread
-        )
+        try:
+            return unread is not None and all(
+                _describe(arrays[row], "", []) == self.tensors[row] for row in unread
+            )
+        except (TypeError, ValueError):
+            return False
 
 
 def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import _options
-from .._engine import Engine, StepResult, warn_of_endless_skips
+from .._engine import Engine, StepColumns, StepResult, warn_of_endless_skips
 from .._locks import new_lock
 from ..kernels.tables import RESULT, Groups, new_records
 from . import _settings, _state, _threads
@@ -75,8 +75,11 @@ class AdamW(torch.optim.AdamW):
         }
         # A NumPy scalar in a group would keep a checkpoint from loading with weights_only=True.
         self.defaults.update({key: _options.unwrap(value) for key, value in ours.items()})
+        for group in self.param_groups:
+            group.update({**self.defaults, **group})
         self._start()
         self._current_settings()
+        _settings.rates(self.param_groups)
 
     def _start(self) -> None:
         """Sets up what is not pickled."""
@@ -88,16 +91,33 @@ class AdamW(torch.optim.AdamW):
         self._settings: tuple[list[Any], _settings.Settings] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_engine" not in self.__dict__:
             self._start()
         self._table = None
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _in_force(self) -> dict[str, Any]:
+        """The clips and the skip, which a load or an edit may have changed from the defaults."""
+        return {
+            key: group[key]
+            for group in reversed(self.param_groups)
+            for key in _settings.SHARED
+            if key in group
+        }
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As PyTorch's. The group takes the clips and the skip from those already there."""
+        # During construction, one group's clip is no reason to clip the others.
+        if isinstance(param_group, dict) and "_engine" in self.__dict__:
+            param_group.update({**self._in_force(), **param_group})
+        super().add_param_group(param_group)
 
     def _current_settings(self) -> _settings.Settings:
-        for group in self.param_groups:
-            # Hosts put in groups of their own making, or from another optimizer.
-            if not group.keys() >= self.defaults.keys():
-                group.update({**self.defaults, **group})
+        # Hosts put in groups of their own making, or from another optimizer.
+        if incomplete := [group for group in self.param_groups if not group.keys() >= self.defaults.keys()]:
+            values = self.defaults | self._in_force()
+            for group in incomplete:
+                group.update({**values, **group})
         snapshot = _settings.snapshot(self.param_groups)
         if self._settings is None or snapshot != self._settings[0]:
             self._settings = snapshot, _settings.read(self.param_groups)
@@ -114,41 +134,56 @@ class AdamW(torch.optim.AdamW):
             raise ValueError(f"the gradient scale must be positive, not {float(scale)}")
         return 1 / float(scale), found
 
+    def _bind(self, settings: _settings.Settings, keep_idle: bool) -> tuple[Table, StepColumns]:
+        table = Table(self.param_groups, self.state, settings, keep_idle)
+        columns = table.columns()
+        self._engine.check_step(columns, rows=table.rows, result=self._result, clipping=settings.clipping)
+        return table, columns
+
+    def _current_table(self, settings: _settings.Settings) -> tuple[Table, StepColumns]:
+        if self._table is not None and self._table.describes(self.param_groups, self.state, settings):
+            return self._table, self._table.columns()
+        self._table = None
+        try:
+            # Parameters that only now and then have a gradient keep their rows, which saves rebuilding.
+            table, columns = self._bind(settings, keep_idle=True)
+        except (TypeError, ValueError):
+            # But one that was offloaded or quantized meanwhile must not stop the others.
+            table, columns = self._bind(settings, keep_idle=False)
+        table.commit(self.state)
+        self._table = table
+        return table, columns
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
         with self._lock:
             settings, rates = self._current_settings(), _settings.rates(self.param_groups)
             multiplier, found_inf = self._scaler_verdict()
-            table = self._table
-            if table is None or not table.describes(self.param_groups, self.state, settings):
-                self._table = None
-                table = Table(self.param_groups, self.state, settings)
-            rows, columns = table.rows, table.columns()
+            table, columns = self._current_table(settings)
+            rows = table.rows
             if rows.groups.groups is not settings.groups:
                 rows.groups = Groups(settings.groups, rows.groups.group_of_row)
             rows.groups.rates[:] = rates
 
-            options: dict[str, Any] = {
-                "rows": rows,
-                "result": self._result,
-                "clipping": settings.clipping,
-                "skip_nonfinite": settings.skip_nonfinite,
-                "grad_multiplier": multiplier,
-                "skip": bool(found_inf),
-            }
-            if self._table is None:
-                self._engine.check_step(columns, **options)
-                table.commit(self.state)
-                self._table = table
+            reduce = None
             may_skip = (
                 settings.clipping.max_norm is not None or settings.skip_nonfinite or found_inf is not None
             )
             if table.sharding and may_skip:
-                options["reduce"] = make_reduce(
+                reduce = make_reduce(
                     table.sharding, table.positions, columns, settings, multiplier, bool(found_inf)
                 )
             self._engine.use_threads(_threads.current())
-            self.last_step = self._engine.step(columns, **options)
+            self.last_step = self._engine.step(
+                columns,
+                rows=rows,
+                result=self._result,
+                clipping=settings.clipping,
+                skip_nonfinite=settings.skip_nonfinite,
+                grad_multiplier=multiplier,
+                skip=bool(found_inf),
+                reduce=reduce,
+            )
             if self.last_step.skipped:
                 warn_of_endless_skips(self._result, stacklevel=1)
 
@@ -176,10 +211,9 @@ class AdamW(torch.optim.AdamW):
 
         Keywords that the state lacks keep their present values.
         """
-        entries: dict[torch.Tensor, dict[str, Any]] = {}
 
-        # PyTorch's loader casts entries to their parameter's dtype, so they go round it. As hooks, these two
-        # see what the user's own pre-hooks made, and are done before the user's post-hooks look.
+        # PyTorch's loader casts an entry to its parameter's dtype, unless it is already under the parameter
+        # itself. This is a hook so that it sees what the user's own hooks made.
         def take_entries(_: object, loaded: dict[str, Any]) -> dict[str, Any] | None:
             saved_groups, saved_state = loaded["param_groups"], dict(loaded["state"])
             if [len(group["params"]) for group in saved_groups] != [
@@ -191,6 +225,7 @@ class AdamW(torch.optim.AdamW):
                 for group, saved in zip(self.param_groups, saved_groups, strict=True)
             ]
             _settings.read(groups)
+            _settings.rates(groups)
             for key, param, name in zip(
                 params_in(saved_groups),
                 params_in(self.param_groups),
@@ -198,14 +233,10 @@ class AdamW(torch.optim.AdamW):
                 strict=True,
             ):
                 if key in saved_state:
-                    entries[param] = _state.adopted(
+                    saved_state[param] = _state.adopted(
                         param, saved_state.pop(key), self.state.get(param, {}), name
                     )
             return {**loaded, "state": saved_state, "param_groups": groups}
 
-        with (
-            self._lock,
-            self.register_load_state_dict_pre_hook(take_entries),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(entries), prepend=True),
-        ):
+        with self._lock, self.register_load_state_dict_pre_hook(take_entries):
             super().load_state_dict(state_dict)

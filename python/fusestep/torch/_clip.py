@@ -41,7 +41,8 @@ def clip_grad_norm_(
     """
     if float(norm_type) != 2:
         raise ValueError(f"norm_type must be 2, not {norm_type}")
-    limit = _options.threshold("max_norm", number(max_norm)) or math.inf
+    if not (limit := _options.real("max_norm", number(max_norm))) > 0:
+        raise ValueError(f"max_norm must be positive, not {limit}; use inf to measure without clipping")
     listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if not listed and isinstance(parameters, Iterator):
         warnings.warn("parameters is an iterator that has been used up, so nothing is clipped", stacklevel=2)

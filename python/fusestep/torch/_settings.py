@@ -11,7 +11,7 @@ from ..kernels.tables import Group
 
 _CLIPS = ("clip_value", "clip_tensor_norm", "clip_global_norm")
 # One step has one norm and one skip, so the groups must agree on these.
-_SHARED = (*_CLIPS, "skip_nonfinite")
+SHARED = (*_CLIPS, "skip_nonfinite")
 _KEYS = (
     "eps",
     "weight_decay",
@@ -21,7 +21,7 @@ _KEYS = (
     "master_bits",
     "moment_bits",
     "seed",
-    *_SHARED,
+    *SHARED,
 )
 
 ParamGroups = Sequence[Mapping[str, Any]]
@@ -56,7 +56,7 @@ def read(param_groups: ParamGroups) -> Settings:
     first = param_groups[0]
     clipping = _options.clipping(*(number(first[key]) for key in _CLIPS))
     for index, group in enumerate(param_groups):
-        for key in _SHARED:
+        for key in SHARED:
             if group[key] != first[key]:
                 raise ValueError(
                     f"{key} is {first[key]} in parameter group 0 but {group[key]} in group {index}; it "

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from . import _threads
 from ._sharding import is_dtensor, local, placed_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -30,6 +31,14 @@ def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
+def _zeros_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    tensor = _empty_like(param, dtype)
+    if not _threads.in_forked_child():
+        return tensor.zero_()
+    ctypes.memset(local(tensor).data_ptr(), 0, local(tensor).nbytes)
+    return tensor
+
+
 def _same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
     def order(tensor: torch.Tensor) -> list[int]:
         return sorted((axis for axis, length in enumerate(tensor.shape) if length > 1), key=tensor.stride)
@@ -49,7 +58,7 @@ def _check_shape(param: torch.Tensor, value: Any, label: str) -> None:
 def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, label: str) -> torch.Tensor:
     """`value` itself if it can serve as it is, or else a copy that can."""
     if value is None:
-        return _empty_like(param, dtype).zero_()
+        return _zeros_like(param, dtype)
     _check_shape(param, value, label)
     if (
         is_dtensor(value)
@@ -75,7 +84,7 @@ def _count(value: Any, label: str) -> torch.Tensor:
 
 
 def _check_keys(entry: Mapping[str, Any], name: str) -> None:
-    if missing := [key for key in ("step", *MOMENTS[:2]) if key not in entry]:
+    if missing := [key for key in ("step", *MOMENTS[:2]) if entry.get(key) is None]:
         raise ValueError(f"state[{name!r}] lacks {', '.join(missing)}, so it is not AdamW's")
 
 

@@ -51,9 +51,12 @@ def _outline(param_groups: ParamGroups, settings: Settings) -> tuple[object, ...
 
 
 class Table:
-    """A row for each parameter that has a gradient or state. Making one changes nothing until `commit`."""
+    """A row for each parameter that has a gradient, or with `keep_idle` has had one.
 
-    def __init__(self, param_groups: ParamGroups, state: State, settings: Settings) -> None:
+    Making a table changes nothing until `commit`.
+    """
+
+    def __init__(self, param_groups: ParamGroups, state: State, settings: Settings, keep_idle: bool) -> None:
         self._outline = _outline(param_groups, settings)
         self._listed = listed = params_in(param_groups)
         if settings.clipping.max_norm is not None or settings.skip_nonfinite:
@@ -65,7 +68,10 @@ class Table:
             {id(param): place for place, param in reversed(list(enumerate(listed)))}.values()
         )
         places = [
-            place for place in first_places if listed[place].grad is not None or state.get(listed[place])
+            place
+            for place in first_places
+            if listed[place].grad is not None
+            or (keep_idle and listed[place].requires_grad and state.get(listed[place]))
         ]
         self.positions = np.array(places, np.intp)
         self._idle = tuple(listed[place] for place in set(first_places).difference(places))

@@ -25,10 +25,14 @@ def _hook() -> tuple[int, ctypes.c_void_p]:
     return ctypes.cast(ours, ctypes.c_void_p).value or 0, ctypes.cast(theirs, ctypes.c_void_p)
 
 
+def in_forked_child() -> bool:
+    """PyTorch's OpenMP hangs there, and has no spinning threads to avoid."""
+    return os.getpid() != _IMPORTED_IN
+
+
 def current() -> Threads:
     count = torch.get_num_threads()
-    # OpenMP hangs in a forked child, and has no spinning threads there to avoid.
-    if os.getpid() != _IMPORTED_IN:
+    if in_forked_child():
         return Threads(count)
     function, pool = _hook()
     return Threads(count, function, ctypes.addressof(pool))
