@@ -14,13 +14,15 @@ from fusestep._bench.report import Setup
 _LABELS = {
     "fusestep-numpy": "fusestep, NumPy",
     "fusestep-torch": "fusestep, PyTorch",
+    "fusestep-optim": "fusestep.torch.AdamW",
     "torch": "PyTorch, tuned",
     "torch-stock": "PyTorch, stock",
     "deepspeed": "DeepSpeed, tuned",
     "optax": "optax",
     "stream": "streaming loop",
 }
-_OUR_COLORS = {"fusestep-numpy": "#1b5fa8", "fusestep-torch": "#5fa3e0"}
+_CAST_COLORS = {"fusestep-numpy": "#1b5fa8", "fusestep-torch": "#5fa3e0"}
+_OUR_COLORS = {**_CAST_COLORS, "fusestep-optim": "#2a9d8f"}
 _OTHER_COLORS = {"peer": "#9a9a9a", "ceiling": "#e3c78f"}
 
 
@@ -42,7 +44,7 @@ def _draw_step(axes: Axes, rows: Sequence[Row]) -> None:
 
 def _draw_casts(axes: Axes, rows: Sequence[Row]) -> None:
     casts = list(dict.fromkeys(row.workload for row in rows))
-    for offset, (runner, color) in zip((-0.2, 0.2), _OUR_COLORS.items(), strict=True):
+    for offset, (runner, color) in zip((-0.2, 0.2), _CAST_COLORS.items(), strict=True):
         speedups = {row.workload: row.speedup for row in rows if row.runner == runner and row.speedup}
         positions = [casts.index(cast) + offset for cast in speedups]
         bars = axes.bar(positions, list(speedups.values()), 0.4, color=color, label=_LABELS[runner])
@@ -61,7 +63,7 @@ def draw_chart(rows: Sequence[Row], setup: Setup, path: Path) -> None:
     layout: list[Any] = [list(pair) for pair in zip_longest(steps[::2], steps[1::2], fillvalue=".")]
     if casts:
         layout.append(["casts", "casts"])
-    figure = Figure(figsize=(12, 0.8 + 2.6 * len(layout)), layout="constrained")
+    figure = Figure(figsize=(12, 0.8 + 2.9 * len(layout)), layout="constrained")
     for name, axes in figure.subplot_mosaic(layout).items():
         axes.spines[["top", "right"]].set_visible(False)
         if name == "casts":

@@ -1,19 +1,18 @@
-"""Measures fusestep against itself: scaling, allocation and import time."""
+"""Measures fusestep against itself (scaling, allocation and import time), and the size of its state."""
 
-import ctypes
 import gc
-import re
 import statistics
 import subprocess
 import sys
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
+from bench.memory import peak_resident_bytes, reset_peak, state_bytes_per_parameter
 from fusestep._bench.inputs import StepInputs
 from fusestep._bench.runner import Contender, Runner
 from fusestep._bench.timing import time_interleaved
+from fusestep._bench.torch_optimizer import OptimizerStep
 from fusestep._bench.workloads import Shape, StepWorkload, gpt2_shapes, small_shapes, step_workloads
 
 _WORKLOADS = {workload.name: workload for workload in step_workloads((), ())}
@@ -33,16 +32,13 @@ def _time_ratio(contender: Contender, small: StepWorkload, large: StepWorkload, 
 def _element_scaling(contender: Contender, rounds: int) -> dict[str, float]:
     small = _sized("clipped", gpt2_shapes(width=432))  # 49 M parameters
     large = _sized("clipped", gpt2_shapes(width=1696))  # 501 M
-    return {"element_time": _time_ratio(contender, small, large, rounds) * small.elements / large.elements}
+    ratio = _time_ratio(contender, small, large, (rounds + 1) // 2)  # each round copies 2 GB of gradients
+    return {"element_time": ratio * small.elements / large.elements}
 
 
 def _tensor_scaling(contender: Contender, rounds: int) -> dict[str, float]:
     few, many = _sized("small", small_shapes()), _sized("small", small_shapes() * 10)
     return {"tensor_time": _time_ratio(contender, few, many, rounds) * len(few.shapes) / len(many.shapes)}
-
-
-def _peak_resident_bytes() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
 def step_allocations(runner: Runner) -> tuple[int, int]:
@@ -54,14 +50,12 @@ def step_allocations(runner: Runner) -> tuple[int, int]:
         runner.prepare()
         runner.run()
     runner.prepare()
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or an allocation could hide in freed, still resident memory
-    Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to the present size
-    resident = _peak_resident_bytes()
+    reset_peak()
+    resident = peak_resident_bytes()
     tracemalloc.start()
     try:
         runner.run()
-        return tracemalloc.get_traced_memory()[1], _peak_resident_bytes() - resident
+        return tracemalloc.get_traced_memory()[1], peak_resident_bytes() - resident
     finally:
         tracemalloc.stop()
         runner.release()
@@ -80,6 +74,14 @@ def _allocation(contender: Contender, rounds: int) -> dict[str, float]:
     return {"traced_growth": max(traced) / 2**10, "resident_growth": max(resident) / 2**20}
 
 
+def _state_size(contender: Contender, rounds: int) -> dict[str, float]:
+    runner = contender.step_runner(StepInputs(_sized("mixed", gpt2_shapes(width=96))))
+    assert isinstance(runner, OptimizerStep)
+    runner.prepare()
+    runner.run()
+    return {"state_bytes": state_bytes_per_parameter(runner.optimizer, runner.params)}
+
+
 def import_milliseconds(rounds: int) -> float:
     """Return what `import fusestep` takes in a new interpreter that has imported NumPy."""
     program = "import numpy, time; t = time.perf_counter(); import fusestep; print(time.perf_counter() - t)"
@@ -87,15 +89,18 @@ def import_milliseconds(rounds: int) -> float:
     return 1e3 * statistics.median(seconds[1:])  # the first may have to write bytecode
 
 
-_PER_INPUT: dict[str, Callable[[Contender, int], dict[str, float]]] = {
-    "element-scaling": _element_scaling,
-    "tensor-scaling": _tensor_scaling,
-    "allocation": _allocation,
+_EACH_INPUT = ("fusestep-numpy", "fusestep-torch")
+# Each check, and the runners that it measures.
+_CHECKS: dict[str, tuple[Callable[[Contender, int], dict[str, float]], tuple[str, ...]]] = {
+    "element-scaling": (_element_scaling, _EACH_INPUT),
+    "tensor-scaling": (_tensor_scaling, _EACH_INPUT),
+    "allocation": (_allocation, _EACH_INPUT),
+    "state-size": (_state_size, ("fusestep-optim", "torch")),
 }
-NAMES = [*_PER_INPUT, "import"]
+NAMES = [*_CHECKS, "import"]
 
 
-def run_checks(names: list[str], ours: dict[str, Contender], rounds: int) -> dict[tuple[str, str], float]:
+def run_checks(names: list[str], loaded: dict[str, Contender], rounds: int) -> dict[tuple[str, str], float]:
     """Return measurements by the name of their target and by runner."""
     measurements = {}
     for name in names:
@@ -103,8 +108,9 @@ def run_checks(names: list[str], ours: dict[str, Contender], rounds: int) -> dic
         if name == "import":
             measurements["import_time", "fusestep-numpy"] = import_milliseconds(rounds)
             continue
-        for runner, contender in ours.items():
-            for target, value in _PER_INPUT[name](contender, rounds).items():
+        check, runners = _CHECKS[name]
+        for runner in filter(loaded.__contains__, runners):
+            for target, value in check(loaded[runner], rounds).items():
                 measurements[target, runner] = value
             gc.collect()
     return measurements

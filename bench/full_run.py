@@ -1,13 +1,13 @@
 """The full benchmark: fusestep against its peers and a bare streaming loop, and every target.
 
-It takes about seven minutes and 18 GiB. Only a complete run writes to bench/results/.
+It takes about nine minutes and 18 GiB. Only a complete run writes to bench/results/.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from bench import checks
+from bench import checks, training
 from bench.results import format_markdown, write_results
 from bench.targets import judge
 from fusestep._bench import contenders
@@ -25,7 +25,7 @@ WORKLOADS = make_workloads(gpt2_shapes(), small_shapes(), cast_elements=1 << 26)
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_race_arguments(parser, [*WORKLOADS, *checks.NAMES], MODULES, ROUNDS)
+    add_race_arguments(parser, [*WORKLOADS, training.NAME, *checks.NAMES], MODULES, ROUNDS)
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="write the results here, even if partial")
     return parser.parse_args(argv)
 
@@ -44,14 +44,15 @@ def measure_and_report(args: argparse.Namespace) -> int:
         return 1
 
     rows = race(chosen_workloads(WORKLOADS, args.only), loaded, args.rounds)
-    ours = {name: contender for name, contender in loaded.items() if contender.role == "ours"}
+    trains = args.only is None or training.NAME in args.only
+    training_rows = training.measure_training(loaded, (args.rounds + 1) // 2) if trains else []
     check_names = [name for name in checks.NAMES if args.only is None or name in args.only]
-    verdicts = judge(rows, checks.run_checks(check_names, ours, args.rounds))
+    verdicts = judge(rows, checks.run_checks(check_names, loaded, args.rounds))
 
     setup = describe_setup(loaded, args.threads, args.rounds)
-    print(f"\n{format_markdown(setup, rows, verdicts)}")
+    print(f"\n{format_markdown(setup, rows, verdicts, training_rows)}")
     if folder := output_folder(args):
-        write_results(folder, setup, rows, verdicts)
+        write_results(folder, setup, rows, verdicts, training_rows)
         print(f"Wrote the results to {folder}")
     else:
         print("A partial run writes no files unless given --out.")

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from fusestep._bench.inputs import Array, StepInputs
-from fusestep._bench.runner import Contender, Runner
+from fusestep._bench.runner import Contender, Runner, is_large_without_autograd
 
 _FLAGS = ["-O3", "-march=native", "-fopenmp"]
 _LINE_BYTES = 64
@@ -110,4 +110,4 @@ class StreamStep(Runner):
 
 def load(threads: int) -> Contender:
     runner = partial(StreamStep, _compile(), threads)
-    return Contender("ceiling", f"({' '.join(_FLAGS)})", runner, runs_many_small=False)
+    return Contender("ceiling", f"({' '.join(_FLAGS)})", runner, runs=is_large_without_autograd)

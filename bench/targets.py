@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fusestep._bench.race import Row
 from fusestep._bench.report import format_table
+from fusestep._bench.workloads import AFTER_BACKWARD
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,14 @@ class Target:
         return high_enough and (self.at_most is None or value <= self.at_most)
 
 
+_OPTIM = "fusestep-optim"
+_CHECKED_PEER = "torch"
+_OUTCOMES = {True: " met", False: " MISSED", None: ""}
+
 # As multiples of the fastest peer's speed, for NumPy and PyTorch input alike.
 STEP_SPEEDUPS = {"plain": 1.0, "clipped": 1.4, "mixed": 2.1, "accumulated": 2.5, "small": 6.0}
+# For `fusestep.torch.AdamW`, alone and after a backward pass alike.
+OPTIM_SPEEDUPS = {"plain": 1.0, "clipped": 1.4, "mixed": 2.1, "small": 5.0}
 CAST_SPEEDUP = 1.0
 SHARES_OF_CEILING = {"plain": 0.95}
 
@@ -31,6 +38,7 @@ CHECK_TARGETS = {
     # The allowances are the noise of each measure: a few Python objects, and two huge pages.
     "traced_growth": Target("a step's traced allocations, growth with model size", " KiB", at_most=4),
     "resident_growth": Target("a step's resident memory, growth with model size", " MiB", at_most=4),
+    "state_bytes": Target("bfloat16 training, state a parameter", " bytes", at_most=10),
     "import_time": Target("import fusestep, after NumPy", " ms", at_most=100),
 }
 
@@ -40,10 +48,12 @@ class Verdict:
     target: Target
     runner: str
     measured: float
-    met: bool
+    met: bool | None  # None for a peer, whose figure is there to compare with
 
 
-def speedup_target(workload: str) -> float:
+def speedup_target(workload: str, runner: str) -> float:
+    if runner == _OPTIM:
+        return OPTIM_SPEEDUPS[workload.removesuffix(f"-{AFTER_BACKWARD}")]
     return STEP_SPEEDUPS.get(workload, CAST_SPEEDUP)
 
 
@@ -55,13 +65,17 @@ def judge(rows: Sequence[Row], measurements: Mapping[tuple[str, str], float]) ->
         if row.role != "ours":
             continue
         if row.speedup is not None:
-            target = Target(f"{row.workload}, speed vs fastest peer", "x", speedup_target(row.workload))
+            goal = speedup_target(row.workload, row.runner)
+            target = Target(f"{row.workload}, speed vs fastest peer", "x", goal)
             found.append((target, row.runner, row.speedup))
-        if row.workload in SHARES_OF_CEILING and row.workload in ceilings:
+        if row.workload in SHARES_OF_CEILING and row.workload in ceilings and row.runner != _OPTIM:
             target = Target(f"{row.workload}, speed vs streaming loop", "x", SHARES_OF_CEILING[row.workload])
             found.append((target, row.runner, ceilings[row.workload] / row.median_ms))
     found += [(CHECK_TARGETS[name], runner, value) for (name, runner), value in measurements.items()]
-    return [Verdict(target, runner, value, target.is_met_by(value)) for target, runner, value in found]
+    return [
+        Verdict(target, runner, value, None if runner == _CHECKED_PEER else target.is_met_by(value))
+        for target, runner, value in found
+    ]
 
 
 def _format_bounds(target: Target) -> str:
@@ -72,11 +86,11 @@ def _format_bounds(target: Target) -> str:
 
 
 def format_verdicts(verdicts: Sequence[Verdict]) -> str:
-    """Return a table with a line for each target and a column for each kind of input."""
+    """Return a table with a line for each target and a column for each runner."""
     runners = list(dict.fromkeys(verdict.runner for verdict in verdicts))
     cells: dict[Target, dict[str, str]] = {}
     for verdict in verdicts:
-        cell = f"{verdict.measured:.2f}{verdict.target.unit} {'met' if verdict.met else 'MISSED'}"
+        cell = f"{verdict.measured:.2f}{verdict.target.unit}{_OUTCOMES[verdict.met]}"
         cells.setdefault(verdict.target, {})[verdict.runner] = cell
     body = [
         [target.description, _format_bounds(target), *(by_runner.get(runner, "") for runner in runners)]

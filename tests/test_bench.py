@@ -15,12 +15,13 @@ import pytest
 import torch
 
 import fusestep as fs
-from bench import checks, full_run, results, stream, targets
+from bench import checks, full_run, memory, results, stream, targets, trainers, training
 from fusestep import _bench
-from fusestep._bench import fusestep_numpy
+from fusestep._bench import fusestep_numpy, fusestep_optim
 from fusestep._bench.agreement import DisagreementError, check_agreement
+from fusestep._bench.backward import Backward
 from fusestep._bench.contenders import MODULES, load_contenders
-from fusestep._bench.options import with_threads
+from fusestep._bench.options import chosen_workloads, with_threads
 from fusestep._bench.race import Row, race
 from fusestep._bench.report import describe_setup, format_rows, format_table
 from fusestep._bench.runner import Contender, Runner
@@ -31,7 +32,17 @@ from fusestep._bench.workloads import MAX_NORM, StepWorkload, gpt2_shapes, make_
 BENCH = Path(__file__).parent.parent / "bench"
 TINY = make_workloads(gpt2_shapes(width=8, layers=1, vocabulary=50, context=4), small_shapes(5), 1000)
 STEPS = [name for name, workload in TINY.items() if isinstance(workload, StepWorkload)]
-ALWAYS_INSTALLED = ["fusestep-numpy", "fusestep-torch", "torch"]
+AFTER_BACKWARD = [f"{name}-after-backward" for name in ("plain", "clipped", "mixed", "small")]
+WITHOUT_AUTOGRAD = [name for name in TINY if name not in AFTER_BACKWARD]
+# The runners that are always installed, and the workloads of each.
+ALWAYS_INSTALLED = {
+    "fusestep-numpy": WITHOUT_AUTOGRAD,
+    "fusestep-torch": WITHOUT_AUTOGRAD,
+    "fusestep-optim": [name for name in STEPS if name != "accumulated"],
+    "torch": list(TINY),
+    "torch-stock": STEPS,
+}
+ENTRIES = [(name, workload) for name, workloads in ALWAYS_INSTALLED.items() for workload in workloads]
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +72,9 @@ def test_importing_the_short_form_loads_no_peer():
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
 
 
-@pytest.mark.parametrize("name", ALWAYS_INSTALLED)
-@pytest.mark.parametrize("workload", TINY)
+@pytest.mark.parametrize(("name", "workload"), ENTRIES)
 def test_every_runner_computes_its_workload(contenders, name, workload):
+    assert contenders[name].runner(TINY[workload])
     check_agreement(name, contenders[name], TINY[workload])
 
 
@@ -92,8 +103,7 @@ def test_a_cast_that_writes_nothing_is_caught(contenders, monkeypatch):
         check_agreement("idle", contenders["fusestep-numpy"], TINY["float32-to-bfloat16"])
 
 
-@pytest.mark.parametrize("name", ALWAYS_INSTALLED)
-@pytest.mark.parametrize("workload", STEPS)
+@pytest.mark.parametrize(("name", "workload"), [entry for entry in ENTRIES if entry[1] in STEPS])
 def test_each_step_gets_new_gradients_that_need_clipping(contenders, name, workload):
     runner = contenders[name].runner(TINY[workload])
     seen = []
@@ -105,6 +115,48 @@ def test_each_step_gets_new_gradients_that_need_clipping(contenders, name, workl
         runner.run()
         runner.release()
     assert len(set(map(id, seen))) == len(seen)
+
+
+def test_the_class_is_caught_if_it_does_not_clip(contenders, monkeypatch):
+    monkeypatch.setattr(fusestep_optim, "MAX_NORM", None)
+    with pytest.raises(DisagreementError, match="step 1: m"):
+        check_agreement("cheat", contenders["fusestep-optim"], TINY["mixed-after-backward"])
+
+
+def test_only_the_steps_after_a_backward_pass_have_one_and_no_pause(contenders, monkeypatch):
+    events = []
+    backward = torch.autograd.backward
+    monkeypatch.setattr("time.sleep", lambda seconds: events.append("pause"))
+    monkeypatch.setattr(
+        torch.autograd,
+        "backward",
+        lambda *args, **kwargs: events.append("backward") or backward(*args, **kwargs),
+    )
+    race([TINY["small"]], contenders, rounds=1)
+    assert set(events) == {"pause"}
+    events.clear()
+    rows = race(chosen_workloads(TINY, ["after-backward"]), contenders, rounds=1)
+    assert set(events) == {"backward"}
+    assert [(row.workload, row.runner) for row in rows] == [
+        (workload, runner)
+        for workload in AFTER_BACKWARD
+        for runner in ("fusestep-optim", "torch", "torch-stock")
+    ]
+
+
+def test_the_backward_pass_ends_in_its_wide_layer_and_shares_no_memory():
+    params = [torch.zeros(3), torch.zeros(2, 2)]
+    backward = Backward(params)
+    order = []
+    for leaf in (*params, backward.first_layer):
+        leaf.register_post_accumulate_grad_hook(order.append)
+    sources = [np.full(param.shape, 2, np.float32) for param in params]
+    backward.run(sources)
+    assert len(order) == 3
+    assert order[-1] is backward.first_layer
+    for param, source in zip(params, sources, strict=True):
+        np.testing.assert_array_equal(param.grad, source)
+        assert not np.shares_memory(param.grad.numpy(), source)
 
 
 def test_every_round_runs_each_runner_once_in_a_changing_order():
@@ -249,6 +301,90 @@ def test_targets_are_judged_on_both_sides():
     assert targets.format_verdicts(verdicts).count("MISSED") == 4
 
 
+@pytest.mark.parametrize("workload", ["small", "small-after-backward"])
+def test_the_class_has_its_own_targets(workload):
+    goal = targets.OPTIM_SPEEDUPS["small"]
+    rows = [Row(workload, 1, "fusestep-optim", "ours", "", 1, 1, 1, 1, x) for x in (goal, goal - 0.1)]
+    assert [verdict.met for verdict in targets.judge(rows, {})] == [True, False]
+
+
+def test_the_state_is_measured_beside_pytorchs(contenders):
+    verdicts = targets.judge([], checks.run_checks(["state-size"], contenders, rounds=1))
+    assert [(each.runner, each.measured, each.met) for each in verdicts] == [
+        ("fusestep-optim", 10, True),
+        ("torch", 12, None),
+    ]
+    assert "1 of 1 met" in results.format_markdown(describe_setup({}, 2, 1), [], verdicts, [])
+
+
+def test_the_state_check_sees_a_further_tensor():
+    params = [torch.zeros(5, requires_grad=True)]
+    params[0].grad = torch.ones(5)
+    optimizer = torch.optim.AdamW(params, amsgrad=True)
+    optimizer.step()
+    assert memory.state_bytes_per_parameter(optimizer, params) == 12
+
+
+@pytest.fixture
+def tiny_model(monkeypatch, tmp_path):
+    # As `load_model` sets them, so that they are undone afterwards.
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    monkeypatch.setitem(sys.modules, "kernels", None)
+    import transformers
+
+    config = transformers.GPT2Config(
+        vocab_size=50,
+        n_positions=trainers.TOKENS,
+        n_embd=8,
+        n_layer=1,
+        n_head=1,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_both_trainers_clip_and_step_alike(tiny_model, monkeypatch, dtype):
+    monkeypatch.setattr(trainers, "MAX_NORM", 1e-2)
+    moments, moved = [], []
+    for make in trainers.TRAINERS.values():
+        trainer = make(trainers.load_model(tiny_model, dtype).eval())
+        before = torch.nn.utils.parameters_to_vector(trainer.params)
+        trainer.prepare()
+        trainer.run()
+        moments.append(torch.cat([entry["exp_avg"].ravel() for entry in trainer.optimizer.state.values()]))
+        moved.append((torch.nn.utils.parameters_to_vector(trainer.params) - before).float().norm().item())
+    assert moments[0].norm().item() == pytest.approx((1 - trainers.BETAS[0]) * 1e-2, rel=1e-3)
+    torch.testing.assert_close(*moments, rtol=1e-3, atol=0)
+    assert moved[0] == pytest.approx(moved[1], rel=0.05)
+    assert moved[0] > 0
+
+
+def test_training_is_reported_for_each_dtype_and_trainer(tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setattr(training, "peak_mebibytes", lambda model, dtype, runner: len(runner))
+    rows = training.measure_training(MODULES, rounds=1, model=tiny_model)
+    results.write_results(tmp_path, describe_setup({}, 2, 1), [], [], rows)
+    saved = json.loads((tmp_path / "cpu.json").read_text())["training"]
+    assert [(row["dtype"], row["runner"], row["state_bytes"]) for row in saved] == [
+        ("float32", "fusestep-optim", 8),
+        ("float32", "torch-stock", 8),
+        ("bfloat16", "fusestep-optim", 10),
+        ("bfloat16", "torch-stock", 12),
+    ]
+    assert all(row.peak_mib == len(row.runner) and row.optimizer_ms <= row.median_ms for row in rows)
+    assert "| bfloat16 | torch-stock " in (tmp_path / "cpu.md").read_text()
+
+
+def test_a_peak_is_kept_until_it_is_reset():
+    memory.reset_peak()
+    np.ones(1 << 26, np.uint8)
+    peak = memory.peak_resident_bytes()
+    memory.reset_peak()
+    assert memory.peak_resident_bytes() < peak - (1 << 25)
+
+
 def test_a_table_is_aligned_markdown():
     assert format_table(["Name", "ms"], [["a", "10.25"]], "<>").splitlines() == [
         "| Name |    ms |",
@@ -266,13 +402,13 @@ def test_widely_varying_times_are_pointed_out():
 def test_results_are_written_as_markdown_json_and_a_chart(contenders, tmp_path):
     rows = race(TINY.values(), contenders, rounds=3, pause=0)
     verdicts = targets.judge(rows, {})
-    results.write_results(tmp_path, describe_setup(contenders, 2, 3), rows, verdicts)
+    results.write_results(tmp_path, describe_setup(contenders, 2, 3), rows, verdicts, [])
 
     text = (tmp_path / "cpu.json").read_text()
     record = json.loads(text)
     assert {"date", "cpu", "isa", "threads", "versions"} <= set(record)
-    assert len(record["rows"]) == 17 * 3
-    assert len(record["targets"]) == 17 * 2
+    assert len(record["rows"]) == len(ENTRIES)
+    assert len(record["targets"]) == 17 * 2 + 4 * 2
     assert all(row["p20_ms"] <= row["median_ms"] <= row["p80_ms"] for row in record["rows"])
     assert "/" not in text
     assert f'"{socket.gethostname()}"' not in text

@@ -9,6 +9,7 @@ from fusestep._bench.runner import Contender
 MODULES = {
     "fusestep-numpy": "fusestep._bench.fusestep_numpy",
     "fusestep-torch": "fusestep._bench.fusestep_torch",
+    "fusestep-optim": "fusestep._bench.fusestep_optim",
     "torch": "fusestep._bench.torch_peer",
     "torch-stock": "fusestep._bench.torch_stock_peer",
     "deepspeed": "fusestep._bench.deepspeed_peer",

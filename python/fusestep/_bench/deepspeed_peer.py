@@ -56,4 +56,4 @@ def load(threads: int) -> Contender:
         raise RuntimeError(f"its kernel was built for the {isa} instruction set, below this CPU's best")
     if not re.search(b"GOMP_parallel|__kmpc_fork_call", Path(extension.__file__).read_bytes()):
         raise RuntimeError("its kernel was built without OpenMP")
-    return Contender("peer", f"{deepspeed.__version__} ({isa}, OpenMP)", DeepSpeedStep)
+    return Contender("peer", f"{deepspeed.__version__} ({isa}, OpenMP)", DeepSpeedStep, runs=lambda _: True)

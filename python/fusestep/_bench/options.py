@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Collection, Mapping, Sequence
 
 import fusestep as fs
-from fusestep._bench.workloads import CastWorkload, Workload
+from fusestep._bench.workloads import AFTER_BACKWARD, CastWorkload, Workload
 
 _ALL_CASTS = "casts"
 
@@ -18,13 +18,14 @@ def _positive_integer(text: str) -> int:
 def add_race_arguments(
     parser: argparse.ArgumentParser, parts: Collection[str], runners: Collection[str], rounds: int
 ) -> None:
-    plain_parts = ", ".join(part for part in parts if "-to-" not in part)
+    plain_parts = ", ".join(part for part in parts if "-to-" not in part and AFTER_BACKWARD not in part)
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=[*parts, _ALL_CASTS],
+        choices=[*parts, AFTER_BACKWARD, _ALL_CASTS],
         metavar="PART",
-        help=f"run only these: {plain_parts}, {_ALL_CASTS}, or one cast such as float32-to-bfloat16",
+        help=f"run only these: {plain_parts}, {AFTER_BACKWARD}, {_ALL_CASTS}, or one of the last two kinds,"
+        f" such as small-{AFTER_BACKWARD} or float32-to-bfloat16",
     )
     parser.add_argument(
         "--runners",
@@ -55,9 +56,15 @@ def chosen_runners(args: argparse.Namespace) -> list[str]:
     return [name for name in args.runners if name not in args.without]
 
 
+def _family(workload: Workload) -> str | None:
+    if isinstance(workload, CastWorkload):
+        return _ALL_CASTS
+    return AFTER_BACKWARD if workload.after_backward else None
+
+
 def chosen_workloads(workloads: Mapping[str, Workload], only: Sequence[str] | None) -> list[Workload]:
     return [
         workload
         for name, workload in workloads.items()
-        if only is None or name in only or (_ALL_CASTS in only and isinstance(workload, CastWorkload))
+        if only is None or name in only or _family(workload) in only
     ]

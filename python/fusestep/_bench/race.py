@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusestep._bench.agreement import check_agreement
 from fusestep._bench.runner import Contender, Role
 from fusestep._bench.timing import PAUSE_SECONDS, time_interleaved
-from fusestep._bench.workloads import Workload
+from fusestep._bench.workloads import StepWorkload, Workload
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ def _race_one(
     for name, contender in contenders.items():
         check_agreement(name, contender, workload)
     runners = {name: runner for name, each in contenders.items() if (runner := each.runner(workload))}
-    timings = time_interleaved(runners, rounds, pause)
+    after_backward = isinstance(workload, StepWorkload) and workload.after_backward
+    timings = time_interleaved(runners, rounds, 0.0 if after_backward else pause)
     peer_medians = [timing.median for name, timing in timings.items() if contenders[name].role == "peer"]
     return [
         Row(

@@ -49,8 +49,11 @@ class StepRunner(Runner, Generic[Tensor]):
 
     def prepare(self) -> None:
         sources = self._inputs.micro_batches(self._steps)
-        self.micro_batches = [[self.copy_in(grad) for grad in grads] for grads in sources]
+        self.micro_batches = [self.fresh_gradients(grads) for grads in sources]
         self._steps += 1
+
+    def fresh_gradients(self, sources: list[Array]) -> list[Tensor]:
+        return [self.copy_in(source) for source in sources]
 
     def release(self) -> None:
         self.micro_batches = []
@@ -68,6 +71,14 @@ class CastRunner(Runner):
     def output(self) -> Array: ...
 
 
+def needs_no_autograd(workload: StepWorkload) -> bool:
+    return not workload.after_backward
+
+
+def is_large_without_autograd(workload: StepWorkload) -> bool:
+    return needs_no_autograd(workload) and not workload.many_small
+
+
 @dataclass(frozen=True)
 class Contender:
     """A library that is loaded and ready to race."""
@@ -76,11 +87,10 @@ class Contender:
     version: str
     step_runner: Callable[[StepInputs], Runner]
     cast_runner: Callable[[CastWorkload], Runner] | None = None
-    runs_many_small: bool = True
+    runs: Callable[[StepWorkload], bool] = needs_no_autograd
 
     def runner(self, workload: Workload) -> Runner | None:
         """Return a new runner, or None if the library has no counterpart of this workload."""
         if isinstance(workload, StepWorkload):
-            supported = self.runs_many_small or not workload.many_small
-            return self.step_runner(StepInputs(workload)) if supported else None
+            return self.step_runner(StepInputs(workload)) if self.runs(workload) else None
         return self.cast_runner(workload) if self.cast_runner else None

@@ -9,12 +9,17 @@ from fusestep._bench.options import add_race_arguments, chosen_runners, chosen_w
 from fusestep._bench.process import run_in_fair_process
 from fusestep._bench.race import race
 from fusestep._bench.report import describe_setup, format_missing, format_rows, format_setup
-from fusestep._bench.workloads import gpt2_shapes, make_workloads, small_shapes
+from fusestep._bench.runner import is_large_without_autograd
+from fusestep._bench.workloads import AFTER_BACKWARD, gpt2_shapes, make_workloads, small_shapes
 
 # 27 M parameters: a step works on more than 400 MB.
 WORKLOADS = make_workloads(gpt2_shapes(layers=2, vocabulary=16000), small_shapes(), cast_elements=1 << 25)
 # A cast each way between the formats of mixed-precision training; `--only casts` runs all twelve.
-_DEFAULT_PARTS = [name for name in WORKLOADS if "float64" not in name and "float16" not in name.split("-")]
+_DEFAULT_PARTS = [
+    name
+    for name in WORKLOADS
+    if AFTER_BACKWARD not in name and "float64" not in name and "float16" not in name.split("-")
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 def _race_and_print(args: argparse.Namespace) -> int:
     contenders, missing = load_contenders(chosen_runners(args), args.threads)
     if "optax" in contenders and args.only is None:
-        contenders["optax"] = replace(contenders["optax"], runs_many_small=False)
+        contenders["optax"] = replace(contenders["optax"], runs=is_large_without_autograd)
         missing["optax from small"] = "it is slow to compile; `--only small` includes it"
     rows = race(chosen_workloads(WORKLOADS, args.only or _DEFAULT_PARTS), contenders, args.rounds)
     if not rows:

@@ -26,7 +26,8 @@ def _time_once(runner: Runner, pause: float) -> float:
     runner.prepare()
     gc.disable()
     try:
-        time.sleep(pause)
+        if pause:
+            time.sleep(pause)
         start = time.perf_counter()
         runner.run()
         return time.perf_counter() - start

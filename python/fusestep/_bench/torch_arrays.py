@@ -1,5 +1,7 @@
 """Copies between NumPy and PyTorch, neither of which knows the other's bfloat16."""
 
+import warnings
+
 import numpy as np
 import torch
 
@@ -8,8 +10,8 @@ from fusestep._bench.workloads import DTYPES
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
-    dtype = DTYPES[str(tensor.dtype).removeprefix("torch.")]
-    return tensor.detach().view(torch.uint8).numpy().view(dtype)
+    name = str(tensor.dtype).removeprefix("torch.")
+    return tensor.detach().view(torch.uint8).numpy().view(DTYPES.get(name, name))
 
 
 def empty_tensor(shape: tuple[int, ...], dtype_name: str) -> torch.Tensor:
@@ -20,6 +22,13 @@ def to_tensor(array: Array) -> torch.Tensor:
     tensor = empty_tensor(array.shape, array.dtype.name)
     np.copyto(_as_array(tensor), array)
     return tensor
+
+
+def as_read_only_tensor(array: Array) -> torch.Tensor:
+    """Share the array's memory. PyTorch cannot keep the caller from writing to it, and warns of that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
 
 
 def to_array(tensor: torch.Tensor | Array) -> Array:

@@ -3,8 +3,9 @@
 import torch
 
 from fusestep._bench.inputs import Array, StepInputs, cast_source
-from fusestep._bench.runner import CastRunner, Contender, State, StepRunner
+from fusestep._bench.runner import CastRunner, Contender, State
 from fusestep._bench.torch_arrays import empty_tensor, to_array, to_tensor
+from fusestep._bench.torch_optimizer import OptimizerStep
 from fusestep._bench.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY, CastWorkload
 
 _STOCK_NORM = "get_total_norm"  # the one inside clip_grad_norm_
@@ -13,30 +14,26 @@ _STAGED_SUM = "norm by dot, staged sum"
 _STAGE_ELEMENTS = 1 << 18
 
 
-class TorchStep(StepRunner[torch.Tensor]):
+class TorchStep(OptimizerStep):
     """The foreach operations are used throughout: the same kernels as a loop, with less Python."""
 
     def __init__(self, inputs: StepInputs) -> None:
         super().__init__(inputs)
-        self._params = [to_tensor(weight) for weight in inputs.weights()]
-        self._masters = [param.float() for param in self._params]  # the same tensors, if float32
-        self._sums = [torch.zeros_like(master) for master in self._masters] if self.workload.mixed else []
+        self._masters = self.params
+        self._sums: list[torch.Tensor] = []
+        if self.workload.mixed:
+            self._masters = [param.detach().float() for param in self.params]
+            self._sums = [torch.zeros_like(master) for master in self._masters]
+            for master, total in zip(self._masters, self._sums, strict=True):
+                master.grad = total
         self._stage = torch.zeros(_STAGE_ELEMENTS)
-        self._optimizer = self.make_optimizer(self._masters)
+        self.optimizer = self.make_optimizer(self._masters)
         if self.workload.clipped:
             staged = (_STAGED_SUM,) if self.workload.micro_batches > 1 else ()
             self.variants = (_STOCK_NORM, _DOT_NORM, *staged)
 
     def make_optimizer(self, masters: list[torch.Tensor]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(masters, LR, BETAS, EPS, WEIGHT_DECAY, fused=True)
-
-    def copy_in(self, array: Array) -> torch.Tensor:
-        return to_tensor(array)
-
-    def prepare(self) -> None:
-        super().prepare()
-        for master, grad in zip(self._masters, self._grads(), strict=True):
-            master.grad = grad
 
     def run(self) -> None:
         if self.workload.mixed:
@@ -45,18 +42,14 @@ class TorchStep(StepRunner[torch.Tensor]):
                 self._add(grads)
         if self.workload.clipped:
             self._average_and_clip(self._grads())
-        self._optimizer.step()
+        self.optimizer.step()
         if self.workload.mixed:
-            torch._foreach_copy_(self._params, self._masters)
-
-    def release(self) -> None:
-        super().release()
-        self._optimizer.zero_grad(set_to_none=True)
+            with torch.no_grad():
+                torch._foreach_copy_(self.params, self._masters)
 
     def state(self) -> State:
-        states = [self._optimizer.state[master] for master in self._masters]
-        moments = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
-        return State(*([to_array(t) for t in group] for group in (self._params, self._masters, *moments)))
+        params, masters = ([to_array(tensor) for tensor in group] for group in (self.params, self._masters))
+        return State(params, masters, self.state_arrays("exp_avg"), self.state_arrays("exp_avg_sq"))
 
     def _grads(self) -> list[torch.Tensor]:
         return self._sums if self.workload.mixed else self.micro_batches[0]
@@ -97,4 +90,4 @@ class TorchCast(CastRunner):
 def load(threads: int) -> Contender:
     torch.set_num_threads(threads)
     version = f"{torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
-    return Contender("peer", version, TorchStep, TorchCast)
+    return Contender("peer", version, TorchStep, TorchCast, runs=lambda _: True)

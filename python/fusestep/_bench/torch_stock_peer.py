@@ -1,5 +1,7 @@
 """PyTorch as training scripts use it: `clip_grad_norm_` and the fused AdamW, with no tuning by hand."""
 
+from dataclasses import replace
+
 import torch
 
 from fusestep._bench import torch_peer
@@ -20,4 +22,4 @@ class StockTorchStep(torch_peer.TorchStep):
 
 
 def load(threads: int) -> Contender:
-    return Contender("peer", torch_peer.load(threads).version, StockTorchStep)
+    return replace(torch_peer.load(threads), step_runner=StockTorchStep, cast_runner=None)

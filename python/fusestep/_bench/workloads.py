@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +15,8 @@ BETAS = (0.9, 0.999)
 EPS = 1e-8
 WEIGHT_DECAY = 0.1
 MAX_NORM = 1.0
+
+AFTER_BACKWARD = "after-backward"
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float64),
@@ -56,6 +58,7 @@ class StepWorkload:
     mixed: bool = False  # bfloat16 gradients and parameters over a float32 master
     micro_batches: int = 1
     many_small: bool = False  # bound by the cost of each tensor, not by memory
+    after_backward: bool = False  # straight after PyTorch's autograd, whose threads are still spinning
 
     @property
     def elements(self) -> int:
@@ -99,5 +102,11 @@ def make_workloads(
     casts = [
         CastWorkload(source, target, cast_elements) for source, target in itertools.permutations(DTYPES, 2)
     ]
-    workloads: list[Workload] = [*step_workloads(model, small), *casts]
+    steps = step_workloads(model, small)
+    after_backward = [
+        replace(step, name=f"{step.name}-{AFTER_BACKWARD}", after_backward=True)
+        for step in steps
+        if step.micro_batches == 1
+    ]
+    workloads: list[Workload] = [*steps, *after_backward, *casts]
     return {workload.name: workload for workload in workloads}
