@@ -140,7 +140,11 @@ def resume_from_full_state(dtype, path, broadcast):
 @pytest.mark.parametrize("broadcast", [False, True])
 @over_dtypes(torch.float32, torch.bfloat16, torch.float16)
 def test_a_full_state_dict_from_one_process_is_sharded(dtype, broadcast, tmp_path):
-    torch.save(state_without_ranks(dtype), tmp_path / "state.pt")
+    state = state_without_ranks(dtype)
+    # The step that the manual asks for, since PyTorch sends these through a collective.
+    for entry in state["optim_state_dict"]["state"].values():
+        entry.update({key: value.int() for key, value in entry.items() if key == "residual"})
+    torch.save(state, tmp_path / "state.pt")
     run_on_ranks(2, resume_from_full_state, dtype=dtype, path=tmp_path / "state.pt", broadcast=broadcast)
 
 
