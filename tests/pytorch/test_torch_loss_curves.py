@@ -1,0 +1,116 @@
+"""Thirty steps of the real distilgpt2 follow the loss curve of PyTorch's clip_grad_norm_ and AdamW.
+
+Each run uses its own gradients, and no forward error bound survives thirty passes through a transformer. So
+each tolerance comes from PyTorch's curves alone, and a control with a known fault has to break it.
+"""
+
+import copy
+import ctypes
+import sys
+
+import pytest
+import torch
+
+from fusestep.torch import AdamW
+from support.bounds import gamma
+from support.floats import BF16
+
+NAME = "distilbert/distilgpt2"
+STEPS, LR, DECAY, MAX_NORM = 30, 5e-6, 0.1, 1.0
+TEXT = "An optimizer step does almost no arithmetic, so its cost is the bytes that it moves."
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frugal():
+    """Faulting in fresh pages for each gradient, or spinning on a busy machine, costs many times the work."""
+    libc, threads = ctypes.CDLL(None), torch.get_num_threads()
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    libc.mallopt(mmap_max, 0), libc.mallopt(trim_threshold, -1)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+    # The values that glibc reaches by itself once large blocks have been freed.
+    for option, value in [(mmap_max, 2**16), (mmap_threshold, 2**25), (trim_threshold, 2**26)]:
+        libc.mallopt(option, value)
+    libc.malloc_trim(0)
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    with pytest.MonkeyPatch.context() as patch:
+        # Hub kernels are further downloads, and our kernels/ folder shadows their package.
+        patch.setenv("USE_HUB_KERNELS", "NO")
+        patch.setitem(sys.modules, "kernels", None)
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16).eval()
+        yield model, transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+
+
+def ours(params):
+    return AdamW(params, LR, weight_decay=DECAY, clip_global_norm=MAX_NORM).step
+
+
+def pytorch(params, lr=LR):
+    opt = torch.optim.AdamW(params, lr, weight_decay=DECAY, fused=True)
+
+    def step():
+        assert torch.nn.utils.clip_grad_norm_(params, MAX_NORM) > MAX_NORM
+        opt.step()
+
+    return step
+
+
+def pytorch_with_masters(params):
+    masters = [param.detach().float() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    update = pytorch(masters)
+
+    @torch.no_grad()
+    def step():
+        torch._foreach_copy_([master.grad for master in masters], [param.grad for param in params])
+        update()
+        torch._foreach_copy_(params, masters)
+
+    return step
+
+
+def losses(pretrained, dtype, make_step):
+    """Lazily, so that a control can stop as soon as it has strayed."""
+    model, tokens = copy.deepcopy(pretrained[0]).to(dtype), pretrained[1]
+    step = make_step(list(model.parameters()))
+    for _ in range(STEPS):
+        model.zero_grad()
+        # These logits are near -100, where bfloat16's spacing of 0.5 would drown the curve in noise.
+        hidden = model.transformer(tokens[:, :-1]).last_hidden_state[0]
+        logits = torch.nn.functional.linear(hidden.float(), model.lm_head.weight.float())
+        loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:])
+        loss.backward()
+        step()
+        yield loss.item()
+
+
+def gaps(curve, expected):
+    return (abs(a - b) for a, b in zip(curve, expected, strict=True))
+
+
+def test_float32_follows_pytorchs_curve(pretrained):
+    expected = list(losses(pretrained, torch.float32, pytorch))
+    # A hundredth of what an average step gains.
+    tolerance = (expected[0] - expected[-1]) / (STEPS - 1) / 100
+    assert max(gaps(losses(pretrained, torch.float32, ours), expected)) <= tolerance
+
+    slightly_fast = losses(pretrained, torch.float32, lambda params: pytorch(params, 1.01 * LR))
+    assert any(gap > tolerance for gap in gaps(slightly_fast, expected))
+
+
+def test_bfloat16_follows_the_curve_of_a_float32_master(pretrained):
+    expected = list(losses(pretrained, torch.bfloat16, pytorch_with_masters))
+    # Masters that differ in their last bit can round to different weights, after which each run's forward
+    # pass has rounding errors of its own. Allow each the least that bfloat16 could: one rounding of the loss.
+    tolerance = gamma(2, BF16) * min(expected)
+    assert max(gaps(losses(pretrained, torch.bfloat16, ours), expected)) <= tolerance
+
+    without_master = losses(pretrained, torch.bfloat16, pytorch)
+    assert any(gap > tolerance for gap in gaps(without_master, expected))
