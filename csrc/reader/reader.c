@@ -124,12 +124,14 @@ static void prefetch_ahead(const known_objects *known, const char *const *object
     } else if (is_ndarray(known, objects[20])) {
         __builtin_prefetch(((const numpy_array *)(objects[20] + known->object_header))->shape);
     }
-    /* Where the storage and the version counter are known to be. If they move, this is only slower. */
+    /* Where the storage, the version counter and the link to `.grad` are known to be. If they move, this is
+     * only slower. */
     if (!is_tensor(known, objects[8])) return;
     const char *body = pointer_at(objects[8] + known->torch.handle_offset);
     __builtin_prefetch(pointer_at(body + 16));
     __builtin_prefetch((const char *)pointer_at(body + 16) + 64);
     __builtin_prefetch(pointer_at(body + 40));
+    if (pointer_at(body + 24)) __builtin_prefetch((const char *)pointer_at(body + 24) + 40);
 }
 
 static int64_t read_array(const known_objects *known, const char *object, fusestep_tensor *row) {

@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ MASTERS = {torch.bfloat16: ("residual", torch.int16), torch.float16: ("master", 
 _MASTER_DTYPES = dict(MASTERS.values())
 _RESIDUAL_DTYPES = (torch.int16, torch.int32)
 _HUGE_PAGE = 2 << 20
+# In elements. PyTorch fills no more than this without its threads, so it is safe in a forked child too.
+_SMALL = 1 << 14
 
 
 def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -37,6 +39,31 @@ def _zeros_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return tensor.zero_()
     ctypes.memset(local(tensor).data_ptr(), 0, local(tensor).nbytes)
     return tensor
+
+
+@torch.inference_mode(False)
+def first_entries(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str, Any]]:
+    """Entries for the small, ordinary ones among `params`; `fitted` makes the others.
+
+    Every step looks at each state tensor's header, which for small tensors takes as long as the update.
+    Making all the headers before any data puts them side by side, and more than halves that.
+    """
+    small = [
+        p
+        for p in params
+        if not is_dtensor(p) and p.numel() <= _SMALL and p.is_contiguous() and p.dtype != torch.float64
+    ]
+    columns = {
+        key: [torch.empty(0, dtype=torch.float32, device="cpu") for _ in small]
+        for key in ("step", *MOMENTS[:2])
+    }
+    return {
+        param: {
+            key: column[row].resize_(() if key == "step" else param.shape).zero_()
+            for key, column in columns.items()
+        }
+        for row, param in enumerate(small)
+    }
 
 
 def _same_order(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -91,8 +91,9 @@ class Table:
         if self.sharding:
             self._param_column = self._param_column._replace(wrappers=self._params)
         amsgrad = [settings.groups[index].amsgrad for index in group_of_row]
+        first_entries = _state.first_entries([param for param in self._params if not state.get(param)])
         self._entries = [
-            _state.fitted(param, state.get(param, {}), flag, name)
+            _state.fitted(param, state.get(param) or first_entries.get(param, {}), flag, name)
             for param, flag, name in zip(self._params, amsgrad, names, strict=True)
         ]
         keys_by_column: dict[str, Sequence[str | None]] = {
