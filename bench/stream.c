@@ -40,6 +40,7 @@ typedef struct {
     size_t threads;
     size_t ways;           /* parts of a chunk that advance together; a power of two */
     size_t prefetch_bytes; /* 0 leaves it to the hardware */
+    size_t prefetch_once;  /* with the non-temporal hint */
     size_t bypass_cache;   /* non-temporal stores for write-only arrays */
 } walk;
 
@@ -54,7 +55,11 @@ const size_t stream_units_per_chunk = UNITS_PER_CHUNK;
         for (size_t unit = first; unit < (chunk) + UNITS_PER_CHUNK; unit += part)
 
 static inline const line *fetched(const line *source, walk how) {
-    if (how.prefetch_bytes) __builtin_prefetch((const void *)((uintptr_t)source + how.prefetch_bytes));
+    const void *ahead = (const void *)((uintptr_t)source + how.prefetch_bytes);
+    if (how.prefetch_once)
+        __builtin_prefetch(ahead, 0, 0);
+    else if (how.prefetch_bytes)
+        __builtin_prefetch(ahead);
     return source;
 }
 

@@ -25,7 +25,8 @@ _TUNING_TRIALS = 3
 
 class Walk(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_size_t) for name in ("units", "threads", "ways", "prefetch_bytes", "bypass_cache")
+        (name, ctypes.c_size_t)
+        for name in ("units", "threads", "ways", "prefetch_bytes", "prefetch_once", "bypass_cache")
     )
 
 
@@ -102,8 +103,11 @@ class StreamStep(Runner):
             run(walk)
             return time.perf_counter() - start
 
-        choices = itertools.product((1, 2, 4), (0, 512, 2048), (0, 1) if name == "overwrite" else (0,))
-        walks = [Walk(self._units, self._threads, *choice) for choice in choices]
+        prefetches = (0, 0), (512, 0), (2048, 0), (2048, 1)
+        choices = itertools.product((1, 2, 4), prefetches, (0, 1) if name == "overwrite" else (0,))
+        walks = [
+            Walk(self._units, self._threads, ways, *prefetch, bypass) for ways, prefetch, bypass in choices
+        ]
         trials = [[seconds(walk) for walk in walks] for _ in range(_TUNING_TRIALS)]
         return walks[np.median(trials, axis=0).argmin()]
 

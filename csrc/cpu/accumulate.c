@@ -7,9 +7,10 @@ FS_INLINE void accumulate(const fs_span *span, fs_accumulate_args *args, int32_t
         overwrites ? as(FS_REAL_DTYPE, span->arrays[FS_SUM]) : in_place(FS_REAL_DTYPE, span->arrays[FS_SUM]);
     const real scale = (real)args->scale;
     squares s = resume_squares(&args->lanes);
+    const bool past_cache = span->reads_past_cache;
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(term, group, FAR);
-        if (!overwrites) prefetch(sum, group, FAR);
+        prefetch(term, group, FAR, past_cache);
+        if (!overwrites) prefetch(sum, group, FAR, past_cache);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             int64_t i = group + n * FS_LANES;

@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     int64_t length;
+    bool reads_past_cache; /* prefetches should not displace what the outer caches hold */
     fs_array arrays[FS_MAX_OPERANDS];
 } fs_span;
 

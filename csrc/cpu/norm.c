@@ -7,8 +7,9 @@ FS_INLINE void measure(const fs_span *span, fs_measure_args *args, int32_t dtype
     const fs_array array = as(dtype, span->arrays[0]);
     const fs_scaling scaling = clamps ? *args->scaling : (fs_scaling){0};
     squares s = resume_squares(&args->lanes);
+    const bool past_cache = span->reads_past_cache;
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(array, group, FAR);
+        prefetch(array, group, FAR, past_cache);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             pack x = load(array, group + n * FS_LANES);

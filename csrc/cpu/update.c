@@ -17,13 +17,14 @@ FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t p
     const fs_coefficients c = args->coefficients;
     const bool amsgrad = extras && maximum.data, zeroes_grad = extras && args->zeroes_grad;
 
+    const bool past_cache = span->reads_past_cache;
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(param, group, NEAR);
-        prefetch(grad, group, NEAR);
-        prefetch(first, group, NEAR);
-        prefetch(second, group, NEAR);
-        if (master_dtype) prefetch(master, group, NEAR);
-        if (amsgrad) prefetch(maximum, group, NEAR);
+        prefetch(param, group, NEAR, past_cache);
+        prefetch(grad, group, NEAR, past_cache);
+        prefetch(first, group, NEAR, past_cache);
+        prefetch(second, group, NEAR, past_cache);
+        if (master_dtype) prefetch(master, group, NEAR, past_cache);
+        if (amsgrad) prefetch(maximum, group, NEAR, past_cache);
         for (int n = 0; n < FS_GROUP; n += FS_LANES) {
             int64_t i = group + n;
             pack p = load_weight(param, master, i), g = load(grad, i), m = load(first, i),

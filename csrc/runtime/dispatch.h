@@ -11,3 +11,6 @@ fusestep_status fs_default_isa(int32_t *isa, fusestep_fault *fault);
 
 fusestep_status fs_choose_kernels(int32_t isa, const fs_kernels **f32, const fs_kernels **f64,
                                   fusestep_fault *fault);
+
+/* Whether non-temporal prefetches speed up a job that is too large for the cache. */
+bool fs_gains_by_reading_past_cache(void);

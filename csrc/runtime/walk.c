@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "runtime/dispatch.h"
 #include "runtime/layout.h"
 
 /* Elements staged at once: all operands together stay in the L1 cache. */
@@ -101,7 +102,8 @@ static void move(const walk *w, int operand, int64_t first, int64_t length, char
 /* Strided operands go through a buffer, and so do all of them when the length needs padding. */
 static void run_block(const walk *w, int64_t first, int64_t length) {
     _Alignas(64) char buffers[FS_MAX_OPERANDS][BLOCK * sizeof(double)];
-    fs_span span = {.length = (length + FS_GROUP - 1) / FS_GROUP * FS_GROUP};
+    fs_span span = {.length = (length + FS_GROUP - 1) / FS_GROUP * FS_GROUP,
+                    .reads_past_cache = w->large && fs_gains_by_reading_past_cache()};
     unsigned staged = span.length == length ? w->strided : ~0u;
     for (int i = 0; i < w->count; i++) {
         const fusestep_tensor *tensor = w->operands[i].tensor;
