@@ -70,7 +70,7 @@ class Descriptor(NamedTuple):
 
 
 class Tensors:
-    """One column of a table. Its `rows` point into memory that `owners` keep alive."""
+    """One column of a table. `owners` keep its shapes and strides alive; the caller, its data."""
 
     __slots__ = ("address", "owners", "rows")
 

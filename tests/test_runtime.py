@@ -58,8 +58,12 @@ def test_bfloat16_may_be_met_after_the_first_step(make):
     assert output_of(code).splitlines() == ["0.999", "bfloat16 0.999"]
 
 
+def test_the_pytorch_adapter_loads_on_first_use():
+    assert output_of("print(fs.torch.__all__)") == "['AdamW', 'clip_grad_norm_']"
+
+
 def test_only_the_listed_names_are_public():
-    assert {name for name in vars(fs) if not name.startswith("_")} == {*fs.__all__, "kernels"}
+    assert {name for name in vars(fs) if not name.startswith("_")} - {"torch"} == {*fs.__all__, "kernels"}
 
 
 @pytest.mark.parametrize("isa", ISAS)

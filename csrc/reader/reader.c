@@ -124,8 +124,8 @@ static void prefetch_ahead(const known_objects *known, const char *const *object
     } else if (is_ndarray(known, objects[20])) {
         __builtin_prefetch(((const numpy_array *)(objects[20] + known->object_header))->shape);
     }
-    /* Where the storage, the version counter and the link to `.grad` are known to be. If they move, this is
-     * only slower. */
+    /* Where the storage, the version counter and the link to `.grad` are known to be. The body is several
+     * times longer than these offsets, so if they move this is only slower. */
     if (!is_tensor(known, objects[8])) return;
     const char *body = pointer_at(objects[8] + known->torch.handle_offset);
     __builtin_prefetch(pointer_at(body + 16));
@@ -178,15 +178,14 @@ static bool same_descriptor(const fusestep_tensor *now, int64_t stride_unit, con
     return true;
 }
 
-/* Returns -1 unless `objects` are the very `originals` and still as `rows` describes them, or else the
- * number of those that it could not read, whose indices go to `unread`. */
+/* Returns -1 if any object is not as `rows` describes it, or else the number of those that it could not
+ * read, whose indices go to `unread`. */
 FUSESTEP_API int64_t fusestep_recheck_arrays(const known_objects *known, const char *const *objects,
-                                             int64_t count, const char *const *originals,
-                                             const fusestep_tensor *rows, int64_t *unread) {
+                                             int64_t count, const fusestep_tensor *rows, int64_t *unread) {
     int64_t unread_count = 0;
     for (int64_t i = 0; i < count; i++) {
         prefetch_ahead(known, objects + i, count - i);
-        if (objects[i] != originals[i]) return -1;
+        if ((objects[i] == known->none) != (rows[i].dtype == FUSESTEP_ABSENT)) return -1;
         if (objects[i] == known->none) continue;
         fusestep_tensor now;
         int64_t stride_unit = read_array(known, objects[i], &now);

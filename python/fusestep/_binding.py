@@ -1,5 +1,6 @@
 """Private: an optimizer's hold on its parameters."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,7 +49,8 @@ class Binding:
         advice = "since the optimizer was made; change parameters in place, or make a new optimizer"
         try:
             arrays = self._expected.match("params", self._container)
-            if self._bound.still_describes(arrays):
+            # Another object over the same memory is harmless, but may have a version counter of its own.
+            if self._bound.describes(arrays) and all(map(operator.is_, arrays, self._bound.arrays)):
                 return self._bound
             column = _arrays.read_entries("params", self.structure, arrays)
         except (TypeError, ValueError) as error:

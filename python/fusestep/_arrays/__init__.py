@@ -36,12 +36,13 @@ class Column(NamedTuple):
             if batch.advance_versions(written) < min(self.from_torch, len(written)):
                 torch_tensors.advance_versions(torch_tensors.tensors_among(written))
 
-    def still_describes(self, arrays: tuple[Any, ...]) -> bool:
-        """Whether `arrays` are the objects that were read, and have not moved. Quicker than reading them."""
-        unread = batch.recheck(arrays, self.arrays, self.tensors)
+    def describes(self, arrays: tuple[Any, ...]) -> bool:
+        """Whether reading `arrays` would give the same descriptors. Quicker than doing so."""
+        unread = batch.recheck(arrays, self.tensors)
         try:
             return unread is not None and all(
-                _describe(arrays[row], "", []) == self.tensors[row] for row in unread
+                (None if arrays[row] is None else _describe(arrays[row], "", [])) == self.tensors[row]
+                for row in unread
             )
         except (TypeError, ValueError):
             return False

@@ -5,7 +5,6 @@ See csrc/reader/reader.c. This goes through ctypes because cffi would release th
 
 import ctypes
 import functools
-import operator
 import sys
 from typing import Any
 
@@ -42,7 +41,7 @@ def _reader() -> Any:
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     for function, result, more_arguments in (
         (library.fusestep_read_arrays, None, (pointer, pointer, count, pointer)),
-        (library.fusestep_recheck_arrays, count, (pointer, pointer, pointer)),
+        (library.fusestep_recheck_arrays, count, (pointer, pointer)),
         (library.fusestep_advance_versions, count, ()),
     ):
         function.restype, function.argtypes = result, (pointer, pointer, count, *more_arguments)
@@ -68,17 +67,9 @@ def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
     return known
 
 
-def _items(objects: tuple[Any, ...]) -> int:
-    return id(objects) + tuple.__basicsize__
-
-
 def _call(function: Any, arrays: tuple[Any, ...], *arguments: object) -> Any:
     known = _known_objects(loaded_torch(), "ml_dtypes" in sys.modules)
-    return function(ctypes.addressof(known), _items(arrays), len(arrays), *arguments)
-
-
-def _present(arrays: tuple[Any, ...]) -> list[int]:
-    return [row for row, array in enumerate(arrays) if array is not None]
+    return function(ctypes.addressof(known), id(arrays) + tuple.__basicsize__, len(arrays), *arguments)
 
 
 def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
@@ -86,26 +77,26 @@ def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
     count, reader = len(arrays), _reader()
     if isinstance(reader, str):
         return (
-            Tensors(np.zeros(count, TENSOR), [arrays]),
-            _present(arrays),
+            Tensors(np.zeros(count, TENSOR), []),
+            [row for row, array in enumerate(arrays) if array is not None],
             0,
         )
     # Room for five axes on average. Rows that do not fit are left unread.
     dims, counts = np.empty(10 * count + 128, np.int64), _Counts()
-    tensors = Tensors(np.empty(count, TENSOR), [arrays, dims])
+    tensors = Tensors(np.empty(count, TENSOR), [dims])
     _call(reader.fusestep_read_arrays, arrays, tensors.address, address_of(dims), len(dims), counts)
     unread, from_torch = counts
     return tensors, np.flatnonzero(tensors.rows["dtype"] == _UNREAD).tolist() if unread else [], from_torch
 
 
-def recheck(arrays: tuple[Any, ...], originals: tuple[Any, ...], tensors: Tensors) -> list[int] | None:
-    """None unless `arrays` are the very `originals` and as they were read; else the rows left to check."""
-    if len(arrays) != len(originals):
+def recheck(arrays: tuple[Any, ...], tensors: Tensors) -> list[int] | None:
+    """None if any of `arrays` is not as `tensors` describes it, or else the rows left to check."""
+    if len(arrays) != len(tensors):
         return None
     if isinstance(reader := _reader(), str):
-        return _present(arrays) if all(map(operator.is_, arrays, originals)) else None
+        return list(range(len(arrays)))
     unread = (ctypes.c_int64 * len(arrays))()
-    count = _call(reader.fusestep_recheck_arrays, arrays, _items(originals), tensors.address, unread)
+    count = _call(reader.fusestep_recheck_arrays, arrays, tensors.address, unread)
     return None if count < 0 else unread[:count]
 
 

@@ -1,18 +1,19 @@
 """Private module: the PyTorch optimizer."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_pre_hooks
 
 from .. import _options
-from .._engine import Engine, StepColumns, StepResult, warn_of_endless_skips
+from .._engine import Engine, StepResult, warn_of_endless_skips
 from .._locks import new_lock
 from ..kernels.tables import RESULT, Groups, new_records
 from . import _settings, _state, _threads
 from ._consensus import make_reduce
-from ._table import Table, names_in, params_in
+from ._table import Operands, Table, names_in, params_in
 
 
 class AdamW(torch.optim.AdamW):
@@ -26,8 +27,9 @@ class AdamW(torch.optim.AdamW):
         last_step: The `fusestep.StepResult` of the latest step, or None before the first.
     """
 
-    # Makes GradScaler set `grad_scale` and `found_inf` around a step, in place of unscaling and skipping.
-    _step_supports_amp_scaling = True
+    # Pickles name the class, and must not depend on a private module.
+    __module__ = "fusestep.torch"
+    _may_fuse_scaling = True
 
     def __init__(
         self,
@@ -77,22 +79,22 @@ class AdamW(torch.optim.AdamW):
         self.defaults.update({key: _options.unwrap(value) for key, value in ours.items()})
         for group in self.param_groups:
             group.update({**self.defaults, **group})
-        self._start()
+        self._start_engine()
         self._current_settings()
         _settings.rates(self.param_groups)
 
-    def _start(self) -> None:
+    def _start_engine(self) -> None:
         """Sets up what is not pickled."""
         self.last_step: StepResult | None = None
         self._lock = new_lock(self)
         self._engine = Engine(None)
-        self._result = new_records(RESULT, 1)
+        self._step_record = new_records(RESULT, 1)
         self._table: Table | None = None
-        self._settings: tuple[list[Any], _settings.Settings] | None = None
+        self._cached_settings: tuple[list[Any], _settings.Settings] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_engine" not in self.__dict__:
-            self._start()
+            self._start_engine()
         self._table = None
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
@@ -110,6 +112,12 @@ class AdamW(torch.optim.AdamW):
         # During construction, one group's clip is no reason to clip the others.
         if isinstance(param_group, dict) and "_engine" in self.__dict__:
             param_group.update({**self._in_force(), **param_group})
+            _settings.read(
+                [
+                    {**self.defaults, **self._in_force(), **group}
+                    for group in (*self.param_groups, param_group)
+                ]
+            )
         super().add_param_group(param_group)
 
     def _current_settings(self) -> _settings.Settings:
@@ -119,9 +127,24 @@ class AdamW(torch.optim.AdamW):
             for group in incomplete:
                 group.update({**values, **group})
         snapshot = _settings.snapshot(self.param_groups)
-        if self._settings is None or snapshot != self._settings[0]:
-            self._settings = snapshot, _settings.read(self.param_groups)
-        return self._settings[1]
+        if self._cached_settings is None or snapshot != self._cached_settings[0]:
+            self._cached_settings = snapshot, _settings.read(self.param_groups)
+        return self._cached_settings[1]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Makes GradScaler set `grad_scale` and `found_inf` around a step, and not unscale or skip itself.
+
+        Code that runs before our step expects unscaled gradients, so with any the scaler does the work.
+        """
+        overridden = inspect.unwrap(type(self).step) is not inspect.unwrap(AdamW.step)
+        return self._may_fuse_scaling and not (
+            overridden or self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+        )
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, allowed: bool) -> None:
+        self._may_fuse_scaling = allowed
 
     def _scaler_verdict(self) -> tuple[float, bool | None]:
         """The multiplier that undoes GradScaler's scale, and what it found, or None without one."""
@@ -134,33 +157,37 @@ class AdamW(torch.optim.AdamW):
             raise ValueError(f"the gradient scale must be positive, not {float(scale)}")
         return 1 / float(scale), found
 
-    def _bind(self, settings: _settings.Settings, keep_idle: bool) -> tuple[Table, StepColumns]:
+    def _new_table(self, settings: _settings.Settings, keep_idle: bool) -> tuple[Table, Operands]:
         table = Table(self.param_groups, self.state, settings, keep_idle)
-        columns = table.columns()
-        self._engine.check_step(columns, rows=table.rows, result=self._result, clipping=settings.clipping)
-        return table, columns
+        operands = table.first_operands()
+        self._engine.check_step(
+            operands.columns, rows=table.rows, result=self._step_record, clipping=settings.clipping
+        )
+        return table, operands
 
-    def _current_table(self, settings: _settings.Settings) -> tuple[Table, StepColumns]:
-        if self._table is not None and self._table.describes(self.param_groups, self.state, settings):
-            return self._table, self._table.columns()
+    def _current_table(self, settings: _settings.Settings) -> tuple[Table, Operands]:
+        if self._table and (operands := self._table.operands(self.param_groups, self.state, settings)):
+            return self._table, operands
         self._table = None
         try:
             # Parameters that only now and then have a gradient keep their rows, which saves rebuilding.
-            table, columns = self._bind(settings, keep_idle=True)
+            table, operands = self._new_table(settings, keep_idle=True)
         except (TypeError, ValueError):
             # But one that was offloaded or quantized meanwhile must not stop the others.
-            table, columns = self._bind(settings, keep_idle=False)
+            table, operands = self._new_table(settings, keep_idle=False)
         table.commit(self.state)
         self._table = table
-        return table, columns
+        return table, operands
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self) -> None:
+    def _fused_step(self) -> None:
         with self._lock:
+            if not self.param_groups:
+                return
             settings, rates = self._current_settings(), _settings.rates(self.param_groups)
             multiplier, found_inf = self._scaler_verdict()
-            table, columns = self._current_table(settings)
-            rows = table.rows
+            table, operands = self._current_table(settings)
+            rows, columns = table.rows, operands.columns
             if rows.groups.groups is not settings.groups:
                 rows.groups = Groups(settings.groups, rows.groups.group_of_row)
             rows.groups.rates[:] = rates
@@ -177,7 +204,7 @@ class AdamW(torch.optim.AdamW):
             self.last_step = self._engine.step(
                 columns,
                 rows=rows,
-                result=self._result,
+                result=self._step_record,
                 clipping=settings.clipping,
                 skip_nonfinite=settings.skip_nonfinite,
                 grad_multiplier=multiplier,
@@ -185,7 +212,7 @@ class AdamW(torch.optim.AdamW):
                 reduce=reduce,
             )
             if self.last_step.skipped:
-                warn_of_endless_skips(self._result, stacklevel=1)
+                warn_of_endless_skips(self._step_record, stacklevel=1)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step, after calling `closure` if there is one, and returns what that returned."""
@@ -193,7 +220,7 @@ class AdamW(torch.optim.AdamW):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._fused_step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:

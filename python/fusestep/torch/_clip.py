@@ -10,7 +10,6 @@ import torch
 
 from .. import _arrays, _options
 from .._engine import Engine
-from .._structure import Structure
 from ..kernels.tables import FLOAT64, Measures
 from . import _threads
 from ._settings import number
@@ -50,15 +49,11 @@ def clip_grad_norm_(
     refuse_hidden_shards(params)
     sharding = Sharding.of(params)
 
-    structure, nothing = Structure("grad", len(params)), np.empty(0, np.float32)
     if sharding:
-        grads = tuple(_summed_grad(param, structure.label("grad", row)) for row, param in enumerate(params))
+        grads = tuple(_summed_grad(param, f"grad[{row}]") for row, param in enumerate(params))
     else:
         grads = tuple(param.grad for param in params)
-    parts = map(local, grads) if sharding else grads
-    column = _arrays.read_entries(
-        "grad", structure, tuple(nothing if part is None else part for part in parts)
-    )
+    column = _arrays.read_present("grad", map(local, grads) if sharding else grads)
 
     engine, measures = Engine(None), Measures(len(params))
     engine.use_threads(_threads.current())

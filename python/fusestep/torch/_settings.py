@@ -24,6 +24,8 @@ _KEYS = (
     *SHARED,
 )
 
+_ROUNDING = 2**-20  # a few operations on a float32 rate
+
 ParamGroups = Sequence[Mapping[str, Any]]
 
 
@@ -76,5 +78,13 @@ def snapshot(param_groups: ParamGroups) -> list[Any]:
     return [value if value is None or type(value) in (float, bool) else number(value) for value in values]
 
 
+def _rate(group: Mapping[str, Any]) -> float:
+    lr = _options.real("lr", number(group["lr"]))
+    # A schedule that multiplies its way down to zero, as LinearLR does, may end a rounding error below it.
+    if lr < 0 and -lr <= _ROUNDING * number(group.get("initial_lr", 0)):
+        return 0.0
+    return _options.non_negative("lr", lr)
+
+
 def rates(param_groups: ParamGroups) -> list[float]:
-    return [_options.non_negative("lr", number(group["lr"])) for group in param_groups]
+    return list(map(_rate, param_groups))

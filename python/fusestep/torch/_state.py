@@ -121,8 +121,8 @@ def _usable_master(entry: Mapping[str, Any], key: str) -> Any:
     return None if key == "residual" and getattr(master, "dtype", None) not in _RESIDUAL_DTYPES else master
 
 
-@torch.no_grad()
 @torch.inference_mode(False)
+@torch.no_grad()
 def fitted(param: torch.Tensor, entry: Mapping[str, Any], amsgrad: bool, name: str) -> dict[str, Any]:
     """What `entry` must hold for a step on `param` as it is now. It may be empty, and is not changed."""
     if any(key in entry for key in ("step", *MOMENTS)):
@@ -138,6 +138,7 @@ def fitted(param: torch.Tensor, entry: Mapping[str, Any], amsgrad: bool, name: s
     return new
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def adopted(
     param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], name: str

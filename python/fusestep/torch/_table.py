@@ -2,8 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,11 @@ import torch
 from .. import _arrays
 from .._engine import StepColumns
 from .._structure import Structure
-from ..kernels.tables import Groups, Rows
+from ..kernels.tables import Descriptor, Groups, Rows
 from . import _state
 from ._settings import ParamGroups, Settings
 from ._sharding import Sharding, local, placed_like, refuse_hidden_shards
+from ._state_columns import Entries, StateColumns
 
 State = MutableMapping[Any, dict[str, Any]]
 _GRAD = operator.attrgetter("grad")
@@ -50,6 +51,17 @@ def _outline(param_groups: ParamGroups, settings: Settings) -> tuple[object, ...
     )
 
 
+def _layout(descriptor: Descriptor | None) -> object:
+    return descriptor and (descriptor.shape, descriptor.strides)
+
+
+class Operands(NamedTuple):
+    """Holds every tensor of a step, for as long as the step lasts."""
+
+    columns: StepColumns
+    steps: _arrays.Column
+
+
 class Table:
     """A row for each parameter that has a gradient, or with `keep_idle` has had one.
 
@@ -70,8 +82,7 @@ class Table:
         places = [
             place
             for place in first_places
-            if listed[place].grad is not None
-            or (keep_idle and listed[place].requires_grad and state.get(listed[place]))
+            if listed[place].grad is not None or (keep_idle and state.get(listed[place]))
         ]
         self.positions = np.array(places, np.intp)
         self._idle = tuple(listed[place] for place in set(first_places).difference(places))
@@ -87,32 +98,19 @@ class Table:
             group_of_row.append(0)
 
         self._structure = Structure("params", len(names), tuple(names))
-        self._param_column = self._read("params", self._params)
-        if self.sharding:
-            self._param_column = self._param_column._replace(wrappers=self._params)
+        self._param_column = self._read_params()
         amsgrad = [settings.groups[index].amsgrad for index in group_of_row]
         first_entries = _state.first_entries([param for param in self._params if not state.get(param)])
         self._entries = [
             _state.fitted(param, state.get(param) or first_entries.get(param, {}), flag, name)
             for param, flag, name in zip(self._params, amsgrad, names, strict=True)
         ]
-        keys_by_column: dict[str, Sequence[str | None]] = {
-            "step": ["step"] * len(names),
-            "exp_avg": ["exp_avg"] * len(names),
-            "exp_avg_sq": ["exp_avg_sq"] * len(names),
-            "max_exp_avg_sq": ["max_exp_avg_sq" if flag else None for flag in amsgrad],
-            "master": [_state.MASTERS.get(param.dtype, [None])[0] for param in self._params],
-        }
-        self._keys: dict[str, Sequence[Any]] = {
-            name: keys for name, keys in keys_by_column.items() if any(keys)
-        }
-        # No graph depends on the state, so its version counters are left alone.
-        self._columns = {
-            name: self._read(name, self._slot(name))._replace(from_torch=0) for name in self._keys
-        }
-        self.rows = Rows(Groups(settings.groups, group_of_row), self._columns["step"].tensors)
+        self._state_columns = StateColumns(
+            self._params, amsgrad, self._entries, self._structure, bool(self.sharding)
+        )
+        self.rows = Rows(Groups(settings.groups, group_of_row), self._state_columns.steps)
         self._state_keys: tuple[object, ...] = ()
-        self._state_entries: tuple[object, ...] = ()
+        self._state_places: list[int] = []
 
     def _unwrap(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(local, tensors)) if self.sharding else tensors
@@ -120,48 +118,78 @@ class Table:
     def _read(self, name: str, tensors: tuple[Any, ...]) -> _arrays.Column:
         return _arrays.read_entries(name, self._structure, self._unwrap(tensors))
 
-    def _slot(self, name: str) -> tuple[Any, ...]:
-        get: Callable[[Any, Any], Any] = dict.get
-        return tuple(map(get, self._entries, self._keys[name]))
+    def _read_params(self) -> _arrays.Column:
+        return self._read("params", self._params)._replace(wrappers=self._params if self.sharding else ())
 
-    def commit(self, state: State) -> None:
-        """Puts new and refitted entries into `state`, in place, since hosts hold on to its dicts."""
-        for row, param in enumerate(self._params[: len(self.positions)]):
-            live, entry = state.setdefault(param, {}), self._entries[row]
-            live.update(entry)
-            for key in live.keys() - entry.keys():
-                del live[key]
-            self._entries[row] = live
-        self._state_keys, self._state_entries = tuple(state), tuple(state.values())
-
-    def describes(self, param_groups: ParamGroups, state: Mapping[Any, Any], settings: Settings) -> bool:
-        """Whether everything is where it was."""
-        return (
-            _outline(param_groups, settings) == self._outline
-            and _same_objects(params_in(param_groups), self._listed)
-            and self._param_column.still_describes(self._unwrap(self._params))
-            and all(param.grad is None for param in self._idle)
-            and len(state) == len(self._state_keys)
-            and _same_objects(state, self._state_keys)
-            and _same_objects(state.values(), self._state_entries)
-            and all(
-                column.still_describes(self._unwrap(self._slot(name)))
-                for name, column in self._columns.items()
-            )
-        )
-
-    def columns(self) -> StepColumns:
-        """With the gradients as they are now."""
+    def _operands(self, entries: Entries) -> Operands | None:
+        if (state := self._state_columns.over(entries)) is None:
+            return None
         grads = tuple(map(_GRAD, self._params))
         if self.sharding:
             labels = (self._structure.label("grad", row) for row in range(len(grads)))
             grads = tuple(map(placed_like, self._params, grads, labels))
-        slot = self._columns
-        return StepColumns(
+        columns = StepColumns(
             self._param_column,
             self._read("grad", grads),
-            slot["exp_avg"],
-            slot["exp_avg_sq"],
-            slot.get("max_exp_avg_sq"),
-            slot.get("master"),
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            state.get("max_exp_avg_sq"),
+            state.get("master"),
         )
+        return Operands(columns, state["step"])
+
+    def first_operands(self) -> Operands:
+        """Before `commit`."""
+        operands = self._operands(self._entries)
+        assert operands is not None, "nothing has had time to move"
+        return operands
+
+    def commit(self, state: State) -> None:
+        """Hands new and refitted entries over to `state`, in place, since hosts hold on to its dicts."""
+        params = self._params[: len(self.positions)]
+        for param, entry in zip(params, self._entries, strict=False):
+            live = state.setdefault(param, {})
+            live.update(entry)
+            for key in live.keys() - entry.keys():
+                del live[key]
+        del self._entries[: len(params)]
+        self._state_keys = tuple(state)
+        place_of = {id(key): place for place, key in enumerate(self._state_keys)}
+        self._state_places = [place_of[id(param)] for param in params]
+
+    def _follow_params(self) -> bool:
+        """Whether the state still fits them. `p.data = p.data.clamp(...)` only moves one."""
+        old = self._param_column
+        parts = self._unwrap(self._params)
+        if old.describes(parts) and (not self.sharding or _same_objects(parts, old.arrays)):
+            return True
+        try:
+            new = self._read_params()
+        except (TypeError, ValueError):
+            return False
+        moved = np.flatnonzero(new.tensors.rows["data"] != old.tensors.rows["data"]).tolist()
+        same_dtypes = np.array_equal(new.tensors.rows["dtype"], old.tensors.rows["dtype"])
+        if not (
+            moved
+            and same_dtypes
+            and all(_layout(new.tensors[row]) == _layout(old.tensors[row]) for row in moved)
+        ):
+            return False
+        self._param_column = new
+        return True
+
+    def operands(
+        self, param_groups: ParamGroups, state: Mapping[Any, Any], settings: Settings
+    ) -> Operands | None:
+        """For the next step, or None if it needs a new table."""
+        if not (
+            _outline(param_groups, settings) == self._outline
+            and _same_objects(params_in(param_groups), self._listed)
+            and self._follow_params()
+            and all(param.grad is None for param in self._idle)
+            and len(state) == len(self._state_keys)
+            and _same_objects(state, self._state_keys)
+        ):
+            return None
+        # By position, because hashing a tensor is slow.
+        return self._operands([*map(list(state.values()).__getitem__, self._state_places), *self._entries])
