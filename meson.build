@@ -9,6 +9,13 @@ project(
 if get_option('python')
   py = import('python').find_installation(pure: false)
   package_dir = py.get_install_dir() / 'fusestep'
+  # Lists the modules under a folder of the source; install_subdir would take caches too.
+  find_modules = [py, '-c', '''
+import os, sys
+os.chdir(os.path.join(os.environ["MESON_SOURCE_ROOT"], sys.argv[1]))
+for folder, _, names in os.walk("."):
+    print(*(os.path.normpath(f"{folder}/{name}") for name in sorted(names) if name.endswith((".py", ".typed"))))
+''']
 endif
 
 subdir('csrc')

@@ -1,13 +1,8 @@
-py.install_sources(
-  '__init__.py',
-  'library.py',
-  'native.py',
-  'protocol.py',
-  'reference.py',
-  'reference_backend.py',
-  'tables.py',
-  subdir: 'fusestep/kernels',
-)
+foreach module : run_command(find_modules, 'kernels', check: true).stdout().split()
+  if module != 'generate_ffi.py'
+    py.install_sources(module, subdir: 'fusestep/kernels', preserve_path: true)
+  endif
+endforeach
 
 custom_target(
   input: [files('generate_ffi.py'), header],

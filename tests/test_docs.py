@@ -38,7 +38,7 @@ def test_c_example_builds_against_the_installed_package(tmp_path):
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = (ROOT / "docs" / "usage.md").read_text()
+    manual = "".join(page.read_text() for page in PAGES)
     names = [*fs.__all__, *(name for name in vars(fs.AdamW) if not name.startswith("_"))]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 

@@ -63,7 +63,8 @@ def test_the_pytorch_adapter_loads_on_first_use():
 
 
 def test_only_the_listed_names_are_public():
-    assert {name for name in vars(fs) if not name.startswith("_")} - {"torch"} == {*fs.__all__, "kernels"}
+    lazy = {"distribute", "jax", "numba", "torch"}
+    assert {name for name in vars(fs) if not name.startswith("_")} - lazy == {*fs.__all__, "kernels"}
 
 
 @pytest.mark.parametrize("isa", ISAS)

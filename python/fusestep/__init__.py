@@ -32,7 +32,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # So that `fusestep.torch` works after a bare `import fusestep`, which must not load PyTorch.
-    if name == "torch":
-        return __import__("fusestep.torch").torch
+    # So that these work after a bare `import fusestep`, which must not load their frameworks.
+    if name in ("distribute", "jax", "numba", "torch"):
+        return getattr(__import__(f"fusestep.{name}"), name)
     raise AttributeError(f"module 'fusestep' has no attribute {name!r}")
