@@ -8,14 +8,13 @@ import numpy as np
 
 from ._arrays import Column
 from ._errors import explain
-from .kernels import BACKENDS
-from .kernels.protocol import Backend, Clipping, Context, Refusal, Step, Threads
+from .kernels import select_backend
+from .kernels.protocol import Clipping, Context, Refusal, Step, Threads
 from .kernels.tables import Array, Measures, Tally, Tensors
 
 T = TypeVar("T")
 
 _SKIPS_BEFORE_WARNING = 32
-UNAVAILABLE = {"numba": "not part of this version"}
 
 
 class StepResult:
@@ -63,16 +62,6 @@ class StepColumns(NamedTuple):
     cast_out: Column | None = None
 
 
-def _backend(name: str | None) -> Backend:
-    if name is None:
-        return BACKENDS["c"]
-    if isinstance(name, str) and name in BACKENDS:
-        return BACKENDS[name]
-    if isinstance(name, str) and name in UNAVAILABLE:
-        raise RuntimeError(f"backend {name!r} is unavailable: {UNAVAILABLE[name]}")
-    raise ValueError(f"backend must be None or one of {sorted([*BACKENDS, *UNAVAILABLE])}, not {name!r}")
-
-
 def _tensors(column: Column | None) -> Tensors | None:
     return None if column is None else column.tensors
 
@@ -111,7 +100,7 @@ class Engine:
     """Runs calls on one back end. Calls share a workspace, so one engine serves one thread at a time."""
 
     def __init__(self, backend: str | None) -> None:
-        self._backend = _backend(backend)
+        self._backend = select_backend(backend)
         self._context = Context()
 
     def use_threads(self, threads: Threads) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 
 from . import _options
 from ._arrays import batch
-from ._engine import UNAVAILABLE
 from ._errors import explain_setting
-from .kernels import BACKENDS
+from .kernels import BACKENDS, UNAVAILABLE
 from .kernels.library import ffi, load, package_path
 from .kernels.native import new_struct, refusal
 
