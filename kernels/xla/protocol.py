@@ -1,0 +1,134 @@
+"""Private: what the XLA primitives ask of a path (the C library, jnp or Pallas).
+
+Each request is a pytree. Its JAX arrays are the operands; every other leaf (a Python number, a flag) is
+static, and a static float keeps all 64 bits. Requests arrive checked, with every scalar in range.
+A path sees one device's arrays, or leaves partitioning to the compiler: it never calls a collective.
+"""
+
+from typing import NamedTuple, Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+# Static, or a 0-d float32 or float64 array.
+Scalar: TypeAlias = float | jax.Array
+# Static, or a 0-d boolean array.
+Flag: TypeAlias = bool | jax.Array
+
+# Measures have a row for each tensor and these four columns, and shards' measures simply add up. Since
+# float64 may be unavailable, a sum of squares is held in three bins, split among them in any way:
+#     SMALL / BIN_SCALE**2 + MEDIUM + LARGE * BIN_SCALE**2
+# Binning elements by magnitude, at 1 / BIN_EDGE and BIN_EDGE, keeps every float32 in range. An infinity or a
+# NaN shows in some bin. NONFINITE is positive if any element was not finite once multiplied, else zero.
+SMALL, MEDIUM, LARGE, NONFINITE = range(4)
+MEASURE_COLUMNS = 4
+BIN_SCALE = 2.0**84
+BIN_EDGE = 2.0**40
+
+
+def widest(tensors: tuple[jax.Array, ...]) -> np.dtype[np.floating]:
+    """The dtype of the measures and the norm of these tensors."""
+    return np.dtype(np.float64 if any(tensor.dtype == np.float64 for tensor in tensors) else np.float32)
+
+
+class Leaf(NamedTuple):
+    """A parameter and its state, in the dtypes of fusestep_adamw_args. A step writes all of them in place."""
+
+    param: jax.Array
+    m: jax.Array
+    v: jax.Array
+    v_max: jax.Array | None = None  # turns AMSGrad on
+    master: jax.Array | None = None  # int16 low halves for bfloat16, float32 for float16
+
+
+class Group(NamedTuple):
+    """The hyper-parameters that some leaves share."""
+
+    lr: Scalar
+    beta1: Scalar
+    beta2: Scalar
+    eps: Scalar
+    weight_decay: Scalar
+    keras_eps: bool = False
+
+
+class Clipping(NamedTuple):
+    """Thresholds, of which at most one is of a norm. None is off; 0 and infinity are allowed."""
+
+    value: Scalar | None = None
+    tensor_norm: Scalar | None = None
+    global_norm: Scalar | None = None
+
+    @property
+    def max_norm(self) -> Scalar | None:
+        return self.tensor_norm if self.global_norm is None else self.global_norm
+
+
+class Step(NamedTuple):
+    """One AdamW step, as docs/numerics.md defines it."""
+
+    leaves: tuple[Leaf, ...]  # at least one
+    grads: tuple[jax.Array, ...]  # any float dtype, but float64 only for a float64 parameter
+    groups: tuple[Group, ...]
+    group_of: tuple[int, ...]  # each leaf's index in `groups`
+    steps: jax.Array  # taken so far by all leaves: 0-d int32 or int64, which stops at its largest value
+    clipping: Clipping = Clipping()
+    skip_nonfinite: bool = False
+    grad_multiplier: Scalar = 1.0
+    skip: Flag = False  # the caller's own verdict
+    # At most one of these two, which save measuring.
+    known_norm: Scalar | None = None  # as in fusestep_adamw_args
+    measures: jax.Array | None = None  # of `measuring`, summed over shards; a global norm may use any rows
+
+    @property
+    def needs_measures(self) -> bool:
+        return (self.skip_nonfinite or self.clipping.max_norm is not None) and self.known_norm is None
+
+    @property
+    def measuring(self) -> "Measuring":
+        return Measuring(self.grads, self.grad_multiplier, self.clipping.value)
+
+
+class Outcome(NamedTuple):
+    """What a step gives."""
+
+    leaves: tuple[Leaf, ...]
+    steps: jax.Array
+    grad_norm: jax.Array  # 0-d, in the parameters' `widest` dtype; NaN without a clip by norm
+    skipped: jax.Array  # 0-d boolean
+
+
+class Measuring(NamedTuple):
+    """Squares are of the tensors as stored, or, with `clip_value`, of them multiplied and clamped."""
+
+    tensors: tuple[jax.Array, ...]  # at least one
+    multiplier: Scalar = 1.0
+    clip_value: Scalar | None = None
+
+
+class Accumulation(NamedTuple):
+    """sums += scale * grads, in place. Under `overwrite` the sums count as zero, whatever they hold."""
+
+    sums: tuple[jax.Array, ...]  # float32 or float64; at least one
+    grads: tuple[jax.Array, ...]
+    scale: Scalar = 1.0
+    overwrite: Flag = False
+
+
+class Accumulated(NamedTuple):
+    """What an accumulation gives."""
+
+    sums: tuple[jax.Array, ...]
+    measures: jax.Array  # of Measuring(sums)
+
+
+class Path(Protocol):
+    """One way to run the three kernels. Its methods are traced."""
+
+    def update(self, step: Step) -> Outcome:
+        """Measures the gradients itself if `step.needs_measures` and `step.measures` is None."""
+
+    def norm(self, measuring: Measuring) -> jax.Array:
+        """The measures, in the tensors' `widest` dtype."""
+
+    def accumulate(self, accumulation: Accumulation) -> Accumulated: ...
