@@ -7,8 +7,8 @@ import re
 import stat
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -17,8 +17,20 @@ import safetensors.numpy
 from ._state_dict import FORMAT_VERSION, check_version
 from .kernels.tables import Array
 
-_FORMAT = "fusestep.AdamW"
-_STORED_DTYPES = {"F32", "F64", "I16", "I64", "U64"}
+
+class Format(NamedTuple):
+    """Whose checkpoint a file is, the version to write, and what refuses a version that cannot be read."""
+
+    name: str
+    version: int
+    check_version: Callable[[int], None]
+    # As safetensors names them.
+    dtypes: frozenset[str]
+
+
+_ADAMW = Format(
+    "fusestep.AdamW", FORMAT_VERSION, check_version, frozenset({"F32", "F64", "I16", "I64", "U64"})
+)
 
 
 def _crc(key: str, array: Array) -> int:
@@ -71,7 +83,7 @@ def _write(target: str, arrays: dict[str, Array], metadata: dict[str, str]) -> N
         _sync(folder)
 
 
-def write(path: str, entries: Mapping[str, Array]) -> None:
+def write(path: str, entries: Mapping[str, Array], kind: Format = _ADAMW) -> None:
     # safetensors takes any array's memory for C order.
     arrays = {key: np.asarray(array, order="C") for key, array in entries.items()}
     checksum = _checksum(_crc(key, array) for key, array in arrays.items())
@@ -81,7 +93,7 @@ def write(path: str, entries: Mapping[str, Array]) -> None:
         _write(
             os.path.realpath(path),
             arrays,
-            {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "checksum": checksum},
+            {"format": kind.name, "format_version": str(kind.version), "checksum": checksum},
         )
     except OSError as error:
         raise OSError(error.errno, f"cannot save the checkpoint: {error.strerror}", path) from error
@@ -90,13 +102,14 @@ def write(path: str, entries: Mapping[str, Array]) -> None:
 class _Entries(Mapping[str, Array]):
     """Reads one array at a time."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, dtypes: frozenset[str]) -> None:
         self._file = file
+        self._dtypes = dtypes
         self._keys = dict.fromkeys(file.keys())
         self.crcs: dict[str, int] = {}
 
     def __getitem__(self, key: str) -> Array:
-        if (dtype := self._file.get_slice(key).get_dtype()) not in _STORED_DTYPES:
+        if (dtype := self._file.get_slice(key).get_dtype()) not in self._dtypes:
             raise ValueError(f"its {key!r} has the dtype {dtype}, which no entry may")
         array: Array = self._file.get_tensor(key)
         self.crcs[key] = _crc(key, array)
@@ -113,7 +126,7 @@ class _Entries(Mapping[str, Array]):
 
 
 @contextlib.contextmanager
-def read(path: str) -> Iterator[Mapping[str, Array]]:
+def read(path: str, kind: Format = _ADAMW) -> Iterator[Mapping[str, Array]]:
     """The block must read every entry; leaving it verifies them. A ValueError says what is wrong."""
     # Python's own errors for a missing or unreadable file are the ones that callers expect.
     with open(path, "rb"):
@@ -121,10 +134,10 @@ def read(path: str) -> Iterator[Mapping[str, Array]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != _FORMAT or not metadata.get("format_version", "").isdecimal():
-                raise ValueError("it is a safetensors file, but not the checkpoint of a fusestep.AdamW")
-            check_version(int(metadata["format_version"]))
-            entries = _Entries(file)
+            if metadata.get("format") != kind.name or not metadata.get("format_version", "").isdecimal():
+                raise ValueError(f"it is a safetensors file, but not the checkpoint of a {kind.name}")
+            kind.check_version(int(metadata["format_version"]))
+            entries = _Entries(file, kind.dtypes)
             yield entries
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is truncated, or not a safetensors file ({error})") from error
