@@ -5,6 +5,8 @@ system_deps = [dependency('threads'), cc.find_library('m', required: false)]
 
 # Contracting a*b+c into an FMA would give each instruction set different bits.
 common_args = ['-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', '-D_GNU_SOURCE']
+# Leaving a struct's optional fields at zero is the convention here.
+common_args += '-Wno-missing-field-initializers'
 
 isa_args = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -16,7 +18,15 @@ elif host_machine.cpu_family() == 'aarch64'
   isa_args += {'neon': []}
 endif
 
-kernel_sources = files('cpu/accumulate.c', 'cpu/cast.c', 'cpu/clip.c', 'cpu/kernels.c', 'cpu/norm.c', 'cpu/update.c')
+kernel_sources = files(
+  'cpu/accumulate.c',
+  'cpu/cast.c',
+  'cpu/clip.c',
+  'cpu/combine.c',
+  'cpu/kernels.c',
+  'cpu/norm.c',
+  'cpu/update.c',
+)
 kernel_objects = []
 runtime_args = ['-DFS_VERSION="@0@"'.format(meson.project_version())]
 if get_option('emulate_avx512')
@@ -44,10 +54,13 @@ libfusestep = shared_library(
     'calls/adamw.c',
     'calls/adamw_check.c',
     'calls/adamw_decide.c',
+    'calls/adamw_sparse.c',
     'calls/cast.c',
     'calls/clip.c',
+    'calls/gather.c',
     'calls/info.c',
     'calls/norm.c',
+    'calls/scatter.c',
     'runtime/cgroup.c',
     'runtime/chunks.c',
     'runtime/dispatch.c',
@@ -56,6 +69,7 @@ libfusestep = shared_library(
     'runtime/measure.c',
     'runtime/overlap.c',
     'runtime/pool.c',
+    'runtime/route.c',
     'runtime/thread_count.c',
     'runtime/validate.c',
     'runtime/walk.c',

@@ -1,13 +1,13 @@
 """Private: the C back end, through cffi, which releases the GIL for each call."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .library import ffi, load
-from .protocol import Clipping, Context, Refusal, Status, Step
+from .protocol import SCATTER_OPS, Clipping, Context, Refusal, Status, Step
 from .tables import GROUP, ROW, TENSOR, Array, Measures, Tally, Tensors
 
 
@@ -46,6 +46,13 @@ def _attach_tally(args: Any, tally: Tally | None) -> None:
     if tally is not None:
         args.terms = _typed("int64_t", tally.terms)
         args.batches = _typed("int64_t", tally.batches)
+
+
+def _index_pointers(indices: Mapping[int, Array], count: int) -> Any:
+    pointers = ffi.new("int64_t *[]", count)
+    for row, array in indices.items():
+        pointers[row] = _typed("int64_t", array)
+    return pointers
 
 
 def _clip_flags(clipping: Clipping) -> int:
@@ -120,6 +127,8 @@ class NativeBackend:
         args.grad_multiplier, args.skip = scalars, skip
         args.known_norm = ffi.NULL if step.known_norm is None else scalars + 1
         args.result = _typed("fusestep_result", step.result)
+        if step.grad_indices:
+            args.grad_indices = _kept_alive = _index_pointers(step.grad_indices, len(step.params))
         _attach_tally(args, step.tally)
         _attach(args, measures)
         self._call(context, lib.fusestep_adamw, step.params, args, phases)
@@ -196,3 +205,14 @@ class NativeBackend:
             target_masters=target_masters,
         )
         self._call(context, load().fusestep_cast, sources, args)
+
+    def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:
+        args = _table("fusestep_gather_args", targets=target, sources=source)
+        args.indices = _kept_alive = _index_pointers({0: indices}, 1)
+        self._call(context, load().fusestep_gather, target, args)
+
+    def scatter(self, context: Context, target: Tensors, indices: Array, updates: Tensors, op: str) -> None:
+        args = _table("fusestep_scatter_args", updates=updates, targets=target)
+        args.indices = _kept_alive = _index_pointers({0: indices}, 1)
+        args.op = SCATTER_OPS.index(op)
+        self._call(context, load().fusestep_scatter, updates, args)

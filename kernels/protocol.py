@@ -1,7 +1,7 @@
 """Private: what the engine asks of a back end."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -28,6 +28,11 @@ class Status(enum.IntEnum):
     UNSUPPORTED_ISA = 13
     BAD_ENVIRONMENT = 14
     THREADS_FAILED = 15
+    BAD_INDEX = 16
+
+
+# In the order of fusestep_scatter_op.
+SCATTER_OPS = ("update", "add", "sub", "mul", "div", "min", "max")
 
 
 @dataclass
@@ -89,6 +94,8 @@ class Step:
     grad_multiplier: float = 1.0
     known_norm: float | None = None
     skip: bool = False
+    # By row, for the gradients that are sparse: dense, sorted int64 arrays.
+    grad_indices: Mapping[int, Array] | None = None
     # Given when `grads` are accumulated sums, whose measures it already holds.
     tally: Tally | None = None
     # Runs between measure and decide, and may change the measures in place: an all-reduce goes here.
@@ -126,4 +133,11 @@ class Backend(Protocol):
         targets: Tensors,
         source_masters: Tensors | None,
         target_masters: Tensors | None,
+    ) -> None: ...
+
+    def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:
+        """The columns have one row, here and in `scatter`, and `indices` is a dense int64 vector."""
+
+    def scatter(
+        self, context: Context, target: Tensors, indices: Array, updates: Tensors, op: str
     ) -> None: ...

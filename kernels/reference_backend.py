@@ -1,6 +1,7 @@
 """Private: runs the specification over tables, rounding only what it stores. Slow, and meant for checking."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,6 +9,16 @@ from . import reference
 from .native import NativeBackend
 from .protocol import Clipping, Context, Step
 from .tables import Array, Measures, Tally, Tensors
+
+_SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
+    "update": lambda x, update: update,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "min": lambda x, update: np.where(update < x, update, x),
+    "max": lambda x, update: np.where(update > x, update, x),
+}
 
 
 def _optional(column: Tensors | None, row: int) -> Array | None:
@@ -87,6 +98,9 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
         * reference.clip_factor(norm, step.clipping.max_norm)
         * (-1 if group.maximize else 1)
     )
+    if step.grad_indices and row in step.grad_indices:
+        g, slices = np.zeros(param.shape), g
+        np.add.at(g, step.grad_indices[row], slices)
     m = reference.flush(
         reference.first_moment(reference.widen(_required(step.m, row)), g, group), param.dtype
     )
@@ -220,3 +234,15 @@ class ReferenceBackend:
                 reference.join_master(source, _optional(source_masters, row)),
                 _optional(target_masters, row),
             )
+
+    @np.errstate(all="ignore")
+    def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:
+        self._checker.gather(context, source, indices, target)
+        _store(_required(target, 0), reference.widen(_required(source, 0)[indices]))
+
+    @np.errstate(all="ignore")
+    def scatter(self, context: Context, target: Tensors, indices: Array, updates: Tensors, op: str) -> None:
+        self._checker.scatter(context, target, indices, updates, op)
+        x = _required(target, 0)
+        for index, update in zip(indices, reference.widen(_required(updates, 0)), strict=True):
+            _store(x[index, ...], _SCATTERS[op](reference.widen(x[index]), update))

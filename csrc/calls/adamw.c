@@ -3,7 +3,6 @@
 
 #include "runtime/measure.h"
 #include "runtime/validate.h"
-#include "runtime/walk.h"
 
 #define KNOWN_FLAGS                                                                                          \
     (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS |                   \
@@ -12,7 +11,12 @@
 static void measure_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_adamw_args *args = job->args;
     const fusestep_tensor *grad = fs_active_grad(args, chunk->row);
-    if (!grad) {
+    fs_chunk share;
+    if (grad && fs_grad_indices(args, chunk->row)) {
+        share = fs_share_of_sparse_grad(job, chunk, grad);
+        chunk = &share;
+    }
+    if (!grad || chunk->first == chunk->end) {
         job->partials[chunk->index] = (fs_measure){0, 0};
     } else if (args->flags & FUSESTEP_CLIP_VALUE) {
         bool single = fs_row_is_single(args, chunk->row);
@@ -38,7 +42,10 @@ static void apply_chunk(const fs_job *job, const fs_chunk *chunk) {
         [FS_CAST_OUT] = {fs_tensor(job, args->cast_out, row), FS_WRITE},
     };
     if (job->decisions[row].updates) {
-        fs_walk(job, chunk, operands, FS_MAX_OPERANDS, kernels->update, &job->decisions[row].update);
+        if (fs_grad_indices(args, row))
+            fs_update_sparse(job, chunk, operands, kernels->update);
+        else
+            fs_walk(job, chunk, operands, FS_MAX_OPERANDS, kernels->update, &job->decisions[row].update);
         return;
     }
     if (operands[FS_CAST_OUT].tensor) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "math/verdict.h"
-#include "runtime/job.h"
+#include "runtime/walk.h"
 
 static inline const fusestep_row *fs_row(const fusestep_adamw_args *args, int64_t row) {
     return (const fusestep_row *)((const char *)args->rows + (size_t)row * args->row_stride);
@@ -15,6 +15,11 @@ static inline const fusestep_group *fs_group(const fusestep_adamw_args *args, in
 /* The gradient that a row steps with, or NULL. */
 static inline const fusestep_tensor *fs_active_grad(const fusestep_adamw_args *args, int64_t row) {
     return args->terms && args->terms[row] == 0 ? NULL : fs_tensor_at(args->grads, args->stride, row);
+}
+
+/* NULL for a dense gradient. */
+static inline const int64_t *fs_grad_indices(const fusestep_adamw_args *args, int64_t row) {
+    return args->grad_indices ? args->grad_indices[row] : NULL;
 }
 
 /* Negative if it is not a count. */
@@ -55,3 +60,10 @@ fusestep_status fs_check_step_scalars(const fs_job *job);
 
 /* Fills job->decisions, and advances the counts and the result. */
 void fs_decide(const fs_job *job);
+
+/* Chunks are cut from the parameter. This gives one the elements of a sparse gradient to measure. */
+fs_chunk fs_share_of_sparse_grad(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *grad);
+
+/* Runs `update` over a chunk whose FS_GRAD operand is sparse. */
+void fs_update_sparse(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands,
+                      fs_kernel *update);

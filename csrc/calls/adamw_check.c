@@ -9,6 +9,7 @@ static fusestep_status check_options(const fs_job *job, const fusestep_adamw_arg
     FS_TRY(fs_require(job, (args->flags & FS_NORM_CLIPS) != FS_NORM_CLIPS, "flags", -1));
     FS_TRY(fs_require(job, fs_limit(args) >= 0, "max_value", -1));
     FS_TRY(fs_require(job, !(args->flags & FS_NORM_CLIPS) || args->max_norm >= 0, "max_norm", -1));
+    FS_TRY(fs_require(job, !args->grad_indices || !(args->flags & FUSESTEP_ZERO_GRADS), "grad_indices", -1));
     return fs_require(job, !args->sum_squares == !args->largest, "largest", -1);
 }
 
@@ -57,6 +58,13 @@ static uint32_t dtypes_of(const fusestep_adamw_args *args, int column, int64_t r
     }
 }
 
+static fusestep_status admit_sparse_grad(fs_job *job, int64_t row) {
+    const fusestep_adamw_args *args = job->args;
+    FS_TRY(fs_admit_from_axis(job, FS_GRAD, row, FS_FLOATS, FS_READ, 1));
+    return fs_check_indices(job, args->grad_indices[row], fs_tensor(job, args->grads, row)->shape[0],
+                            fs_tensor(job, args->params, row)->shape[0], true, "grad_indices", row);
+}
+
 fusestep_status fs_check_step(fs_job *job) {
     const fusestep_adamw_args *args = job->args;
     FS_TRY(fs_make_plan(job, "params"));
@@ -76,7 +84,9 @@ fusestep_status fs_check_step(fs_job *job) {
             column == FS_GRAD && !(args->flags & FUSESTEP_ZERO_GRADS) ? FS_READ : FS_READ_WRITE;
         for (int64_t row = 0; row < args->count; row++) {
             uint32_t dtypes = dtypes_of(args, column, row);
-            if (job->columns[column].rows || !(dtypes & FS_OPTIONAL))
+            if (column == FS_GRAD && fs_grad_indices(args, row))
+                FS_TRY(admit_sparse_grad(job, row));
+            else if (job->columns[column].rows || !(dtypes & FS_OPTIONAL))
                 FS_TRY(fs_admit(job, column, row, dtypes, access));
         }
     }

@@ -32,6 +32,7 @@ const char *fusestep_status_message(fusestep_status status) {
     case FUSESTEP_UNSUPPORTED_ISA: return "this CPU lacks the instruction set";
     case FUSESTEP_BAD_ENVIRONMENT: return "an environment variable is malformed";
     case FUSESTEP_THREADS_FAILED: return "the system refused to start a thread";
+    case FUSESTEP_BAD_INDEX: return "an index is out of range or out of order";
     }
     return "unknown status";
 }

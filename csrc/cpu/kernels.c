@@ -7,4 +7,5 @@ const fs_kernels FS_NAME(kernels) = {
     .clip = FS_NAME(clip),
     .cast = FS_NAME(cast),
     .zero = FS_NAME(zero),
+    .combine = FS_NAME(combine),
 };

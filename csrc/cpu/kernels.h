@@ -51,9 +51,16 @@ typedef struct {
 
 enum { FS_SOURCE, FS_TARGET, FS_SOURCE_MASTER, FS_TARGET_MASTER };
 
+/* Its length need not be whole groups: it runs on to the end of the last vector. With `scaling`, the term is
+ * a gradient, which is clipped and added. */
+typedef struct {
+    int64_t op; /* a fusestep_scatter_op */
+    const fs_scaling *scaling;
+} fs_combine_args;
+
 /* One instruction set at one precision. `clip` takes an fs_scaling, `cast` and `zero` nothing. */
 typedef struct {
-    fs_kernel *update, *measure, *accumulate, *clip, *cast, *zero;
+    fs_kernel *update, *measure, *accumulate, *clip, *cast, *zero, *combine;
 } fs_kernels;
 
 static inline int fs_dtype_bytes(int32_t dtype) {
@@ -65,5 +72,6 @@ static inline int fs_dtype_bytes(int32_t dtype) {
 #define FS_JOIN(name, variant) fs_##name##_##variant
 #define FS_EXPAND(name, variant) FS_JOIN(name, variant)
 #define FS_NAME(name) FS_EXPAND(name, FS_VARIANT)
-fs_kernel FS_NAME(update), FS_NAME(measure), FS_NAME(accumulate), FS_NAME(clip), FS_NAME(cast), FS_NAME(zero);
+fs_kernel FS_NAME(update), FS_NAME(measure), FS_NAME(accumulate), FS_NAME(clip), FS_NAME(cast), FS_NAME(zero),
+    FS_NAME(combine);
 #endif

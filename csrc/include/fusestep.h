@@ -44,7 +44,8 @@ typedef enum fusestep_status {
     FUSESTEP_BAD_PHASE = 12,       /* a phase ran out of order */
     FUSESTEP_UNSUPPORTED_ISA = 13, /* not on this CPU */
     FUSESTEP_BAD_ENVIRONMENT = 14, /* the variable named by fusestep_fault.field is malformed */
-    FUSESTEP_THREADS_FAILED = 15   /* the system refused to start a thread */
+    FUSESTEP_THREADS_FAILED = 15,  /* the system refused to start a thread */
+    FUSESTEP_BAD_INDEX = 16        /* out of range or order; fusestep_fault.other_index is its position */
 } fusestep_status;
 
 /* Where the last call went wrong. Names are static strings; an index is -1 where none applies. */
@@ -220,6 +221,50 @@ typedef struct fusestep_cast_args {
 
 FUSESTEP_API fusestep_status fusestep_cast(const fusestep_cast_args *args, const fusestep_context *context);
 
+/* ---- Gathers and scatters ---- */
+
+/* These work on slices along a tensor's first axis. Each row of the table has its own array of indices, one
+ * for each slice of its first column. */
+
+/* targets[k] = sources[indices[k]], rounded as by fusestep_cast. */
+typedef struct fusestep_gather_args {
+    uint32_t size;
+    uint32_t flags; /* none yet */
+    int64_t count;
+    size_t stride;
+    const fusestep_tensor *targets;
+    const fusestep_tensor *sources;
+    const int64_t *const *indices; /* `count` long */
+} fusestep_gather_args;
+
+FUSESTEP_API fusestep_status fusestep_gather(const fusestep_gather_args *args,
+                                             const fusestep_context *context);
+
+enum fusestep_scatter_op {
+    FUSESTEP_SCATTER_UPDATE = 0,
+    FUSESTEP_SCATTER_ADD = 1,
+    FUSESTEP_SCATTER_SUB = 2,
+    FUSESTEP_SCATTER_MUL = 3,
+    FUSESTEP_SCATTER_DIV = 4, /* a zero divisor is FUSESTEP_BAD_VALUE */
+    FUSESTEP_SCATTER_MIN = 5, /* these two keep a target's NaN, and ignore an update's */
+    FUSESTEP_SCATTER_MAX = 6
+};
+
+/* targets[indices[k]] op= updates[k], in the order of k, rounding each time. */
+typedef struct fusestep_scatter_args {
+    uint32_t size;
+    uint32_t flags; /* none yet */
+    int64_t count;
+    size_t stride;
+    const fusestep_tensor *updates;
+    const fusestep_tensor *targets; /* of the same dtypes */
+    const int64_t *const *indices;  /* `count` long */
+    int64_t op;
+} fusestep_scatter_args;
+
+FUSESTEP_API fusestep_status fusestep_scatter(const fusestep_scatter_args *args,
+                                              const fusestep_context *context);
+
 /* ---- The AdamW step ---- */
 
 enum fusestep_group_flags {
@@ -292,6 +337,10 @@ typedef struct fusestep_adamw_args {
     int64_t *terms;           /* when `grads` are sums: an empty one is absent, and decide empties all */
     int64_t *batches;         /* set to zero with `terms` */
     fusestep_result *result;
+    /* `count` long. Where not NULL, the gradient is sparse: its slice k belongs to the parameter's slice
+     * grad_indices[row][k]. Indices may repeat, but not fall. Slices are measured and clipped as stored and
+     * then summed, and the rest of the parameter steps with zeros. Excludes FUSESTEP_ZERO_GRADS. */
+    const int64_t *const *grad_indices;
 } fusestep_adamw_args;
 
 /* Phases run in this order, in one call or several, on one workspace. Only the first checks the

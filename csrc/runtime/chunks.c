@@ -50,18 +50,37 @@ void fs_run_chunks(const fs_job *job, int64_t first, int64_t end, fs_chunk_fn *r
 }
 
 typedef struct {
+    fs_task_fn *run;
+    const void *work;
+} region;
+
+static void run_in_default_mode(void *work, int64_t task) {
+    const region *r = work;
+    fs_float_mode threads_mode = fs_swap_float_mode(FS_DEFAULT_FLOAT_MODE);
+    r->run(r->work, task);
+    fs_swap_float_mode(threads_mode);
+}
+
+void fs_run_tasks(const fs_job *job, int64_t tasks, fs_task_fn *run, const void *work) {
+    region r = {run, work};
+    if (job->threads < 2)
+        for (int64_t task = 0; task < tasks; task++) run(work, task);
+    else if (job->context->parallel_for)
+        job->context->parallel_for(job->context->pool, tasks, run_in_default_mode, &r);
+    else
+        fs_pool_run(job->threads, tasks, run_in_default_mode, &r);
+}
+
+typedef struct {
     const fs_job *job;
     fs_chunk_fn *run;
     int64_t chunks_per_task;
-} region;
+} pass;
 
-static void run_task(void *work, int64_t task) {
-    const region *r = work;
-    int64_t first = task * r->chunks_per_task, end = first + r->chunks_per_task,
-            chunks = r->job->plan->chunks;
-    fs_float_mode threads_mode = fs_swap_float_mode(FS_DEFAULT_FLOAT_MODE);
-    fs_run_chunks(r->job, first, end < chunks ? end : chunks, r->run);
-    fs_swap_float_mode(threads_mode);
+static void run_share_of_chunks(const void *work, int64_t task) {
+    const pass *p = work;
+    int64_t first = task * p->chunks_per_task;
+    fs_run_chunks(p->job, first, fs_least(first + p->chunks_per_task, p->job->plan->chunks), p->run);
 }
 
 void fs_run_all_chunks(const fs_job *job, fs_chunk_fn *run) {
@@ -70,12 +89,7 @@ void fs_run_all_chunks(const fs_job *job, fs_chunk_fn *run) {
         fs_run_chunks(job, 0, plan->chunks, run);
         return;
     }
-    int64_t task_elements = plan->elements / job->threads / TASKS_PER_THREAD;
-    if (task_elements > MAX_TASK_ELEMENTS) task_elements = MAX_TASK_ELEMENTS;
-    region r = {job, run, 1 + task_elements / (plan->elements / plan->chunks)};
-    int64_t tasks = (plan->chunks + r.chunks_per_task - 1) / r.chunks_per_task;
-    if (job->context->parallel_for)
-        job->context->parallel_for(job->context->pool, tasks, run_task, &r);
-    else
-        fs_pool_run(job->threads, tasks, run_task, &r);
+    int64_t task_elements = fs_least(plan->elements / job->threads / TASKS_PER_THREAD, MAX_TASK_ELEMENTS);
+    pass p = {job, run, 1 + task_elements / (plan->elements / plan->chunks)};
+    fs_run_tasks(job, (plan->chunks + p.chunks_per_task - 1) / p.chunks_per_task, run_share_of_chunks, &p);
 }

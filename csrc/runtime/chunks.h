@@ -35,3 +35,7 @@ void fs_run_chunks(const fs_job *job, int64_t first, int64_t end, fs_chunk_fn *r
 
 /* Runs all chunks in one parallel region, after fs_reserve_threads. */
 void fs_run_all_chunks(const fs_job *job, fs_chunk_fn *run);
+
+/* Likewise for work that chunks cannot divide. */
+typedef void fs_task_fn(const void *work, int64_t task);
+void fs_run_tasks(const fs_job *job, int64_t tasks, fs_task_fn *run, const void *work);

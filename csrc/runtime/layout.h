@@ -5,6 +5,8 @@
 
 static inline int64_t fs_magnitude(int64_t x) { return x < 0 ? -x : x; }
 
+static inline int64_t fs_least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 static inline int64_t fs_gcd(int64_t a, int64_t b) { return b ? fs_gcd(b, a % b) : a; }
 
 static inline int64_t fs_elements(const fusestep_tensor *tensor) {
@@ -42,5 +44,13 @@ static inline int fs_memory_order(const fusestep_tensor *tensor, int *order) {
             order[place] = order[place - 1];
         order[place] = axis;
     }
+    return count;
+}
+
+/* Likewise from the last axis back to `first_axis`. */
+static inline int fs_c_order(const fusestep_tensor *tensor, int first_axis, int *order) {
+    int count = 0;
+    for (int axis = tensor->ndim - 1; axis >= first_axis; axis--)
+        if (tensor->shape[axis] != 1) order[count++] = axis;
     return count;
 }

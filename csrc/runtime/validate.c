@@ -48,9 +48,9 @@ fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor,
     return valid && (empty || !huge) ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_LAYOUT, field, row);
 }
 
-static bool same_shape(const fusestep_tensor *a, const fusestep_tensor *b) {
-    if (a->ndim != b->ndim) return false;
-    for (int axis = 0; axis < a->ndim; axis++)
+static bool same_shape(const fusestep_tensor *a, const fusestep_tensor *b, int first_axis) {
+    if (a->ndim != b->ndim || a->ndim < first_axis) return false;
+    for (int axis = first_axis; axis < a->ndim; axis++)
         if (a->shape[axis] != b->shape[axis]) return false;
     return true;
 }
@@ -83,7 +83,8 @@ static fusestep_status fail_with_other(const fs_job *job, fusestep_status status
     return status;
 }
 
-fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, fs_access access) {
+fusestep_status fs_admit_from_axis(fs_job *job, int column, int64_t row, uint32_t dtypes, fs_access access,
+                                   int first_axis) {
     const char *name = job->columns[column].name;
     const fusestep_tensor *tensor = fs_tensor(job, job->columns[column].rows, row);
     uint32_t dtype = tensor ? (uint32_t)tensor->dtype : FUSESTEP_ABSENT;
@@ -99,7 +100,7 @@ fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, 
     FS_TRY(fs_check_shape(job, tensor, name, row, &elements));
     if (tensor->flags & ~(uint32_t)FUSESTEP_TENSOR_READ_ONLY)
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, name, row);
-    if (column > 0 && !same_shape(tensor, fs_tensor(job, job->table.first_column, row)))
+    if (column > 0 && !same_shape(tensor, fs_tensor(job, job->table.first_column, row), first_axis))
         return fail_with_other(job, FUSESTEP_SHAPE_MISMATCH, column, row, 0, row);
     if (access & FS_WRITE && tensor->flags & FUSESTEP_TENSOR_READ_ONLY)
         return fs_fail(job, FUSESTEP_READ_ONLY, name, row);
@@ -110,6 +111,18 @@ fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, 
     if (!find_extent(tensor, elements, extent)) return fs_fail(job, FUSESTEP_BAD_LAYOUT, name, row);
     fusestep_status status = extent->written ? fs_overlaps_itself(tensor) : FUSESTEP_OK;
     return status ? fail_with_other(job, status, column, row, column, row) : FUSESTEP_OK;
+}
+
+fusestep_status fs_check_indices(const fs_job *job, const int64_t *indices, int64_t count, int64_t limit,
+                                 bool sorted, const char *field, int64_t row) {
+    FS_TRY(fs_require(job, indices || count == 0, field, row));
+    for (int64_t k = 0; k < count; k++) {
+        if (indices[k] >= (sorted && k ? indices[k - 1] : 0) && indices[k] < limit) continue;
+        fs_fail(job, FUSESTEP_BAD_INDEX, field, row);
+        if (job->context->fault) job->context->fault->other_index = k;
+        return FUSESTEP_BAD_INDEX;
+    }
+    return FUSESTEP_OK;
 }
 
 static int64_t row_of(const fs_job *job, const fs_extent *extent) {

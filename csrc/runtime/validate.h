@@ -41,8 +41,18 @@ fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_siz
 fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor, const char *field,
                                int64_t row, int64_t *elements);
 
-/* Checks one tensor of job->columns against its row's first, and enters it for fs_check_overlap. */
-fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes, fs_access access);
+/* Checks one tensor of job->columns against its row's first, and enters it for fs_check_overlap.
+ * Their lengths must agree from `first_axis` on. */
+fusestep_status fs_admit_from_axis(fs_job *job, int column, int64_t row, uint32_t dtypes, fs_access access,
+                                   int first_axis);
+
+static inline fusestep_status fs_admit(fs_job *job, int column, int64_t row, uint32_t dtypes,
+                                       fs_access access) {
+    return fs_admit_from_axis(job, column, row, dtypes, access, 0);
+}
+
+fusestep_status fs_check_indices(const fs_job *job, const int64_t *indices, int64_t count, int64_t limit,
+                                 bool sorted, const char *field, int64_t row);
 
 /* No output among the admitted tensors may share memory with another of them, or with itself. */
 fusestep_status fs_check_overlap(fs_job *job);

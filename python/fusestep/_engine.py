@@ -8,6 +8,7 @@ import numpy as np
 
 from ._arrays import Column
 from ._errors import explain
+from ._indices import check_slices, sort_sparse_grads
 from .kernels import select_backend
 from .kernels.protocol import Clipping, Context, Refusal, Step, Threads
 from .kernels.tables import Array, Measures, Tally, Tensors
@@ -109,6 +110,10 @@ class Engine:
     def _describe_step(
         self, columns: StepColumns, options: Mapping[str, Any]
     ) -> tuple[Step, dict[str, Column | None]]:
+        if indices := options.get("grad_indices"):
+            assert columns.grads is not None, "indices come with gradients"
+            grads, indices = sort_sparse_grads(columns.params, columns.grads, indices)
+            columns, options = columns._replace(grads=grads), {**options, "grad_indices": indices}
         named = columns._asdict()
         tensors: dict[str, Any] = {name: _tensors(column) for name, column in named.items()}
         return Step(**tensors, **options), named
@@ -119,7 +124,7 @@ class Engine:
         _run(lambda: self._backend.check(self._context, step), named)
 
     def step(self, columns: StepColumns, **options: Any) -> StepResult:
-        """`options` are the fields of `Step` that are not tensors."""
+        """`options` are the fields of `Step` that are not tensors. `grad_indices` need not be sorted."""
         step, named = self._describe_step(columns, options)
         rows = _rows_with_gradient(columns.grads, step.tally)
         updated = (
@@ -196,4 +201,21 @@ class Engine:
             },
             (targets, None),
             (target_masters, None),
+        )
+
+    def gather(self, source: Column, indices: Array, target: Column) -> None:
+        """`indices` is a vector from `read_indices`, here and in `scatter` and `step`."""
+        check_slices(target, indices, source)
+        _run(
+            lambda: self._backend.gather(self._context, source.tensors, indices, target.tensors),
+            {"sources": source, "targets": target},
+            (target, None),
+        )
+
+    def scatter(self, target: Column, indices: Array, updates: Column, op: str) -> None:
+        check_slices(updates, indices, target)
+        _run(
+            lambda: self._backend.scatter(self._context, target.tensors, indices, updates.tensors, op),
+            {"targets": target, "updates": updates},
+            (target, None),
         )

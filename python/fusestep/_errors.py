@@ -63,6 +63,8 @@ def _explain_tensor(refusal: Refusal, columns: Mapping[str, "Column | None"], co
         case Status.SHAPE_MISMATCH:
             shape, expected = (_descriptor(c, refusal.index).shape for c in (column, other))
             return ValueError(f"{label} has shape {shape}, but {other_label} has shape {expected}")
+        case Status.BAD_VALUE if refusal.field == "updates":
+            return ValueError(f"{label} holds a zero, which cannot be a divisor")
         case Status.READ_ONLY:
             return read_only(label)
         case Status.OVERLAP if label == other_label:

@@ -1,6 +1,7 @@
 """Private module: the stateless public functions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,12 @@ import numpy as np
 from . import _arrays, _options
 from ._engine import Engine, StepColumns, StepResult
 from ._errors import needs_master
+from ._indices import check_slices, read_indices, sliceable
 from ._structure import Structure
 from .kernels.protocol import Clipping
-from .kernels.tables import DTYPE_NAMES, FLOAT16, RESULT, Rows, new_records, numpy_dtype
+from .kernels.tables import DTYPE_NAMES, FLOAT16, RESULT, Array, Rows, new_records, numpy_dtype
+
+_ONE = Structure("x", 1, single=True)
 
 
 def _step_number(name: str, value: Any) -> int:
@@ -137,19 +141,59 @@ def clip_by_global_norm_(grads: Any, c: float | None, *, backend: str | None = N
     return _clip(grads, "global_norm", c, backend)
 
 
+def _output(x: Any, out: Any, code: int, allocate: Callable[[np.dtype[Any]], Array]) -> _arrays.Column:
+    if out is None:
+        if not isinstance(x, np.ndarray | np.generic):
+            raise TypeError(f"x is a {type(x).__name__}, not a NumPy array, so out must be given")
+        out = allocate(numpy_dtype(code))
+    target = _arrays.read_entries("out", _ONE, (out,))
+    if (found := _dtype_code(target)) != code:
+        raise TypeError(f"out has dtype {DTYPE_NAMES[found]}, but dtype is {DTYPE_NAMES[code]}")
+    return target
+
+
+def _dtype_code(column: _arrays.Column) -> int:
+    return int(column.tensors.rows["dtype"][0])
+
+
 def cast(x: Any, dtype: Any, *, out: Any = None, backend: str | None = None) -> Any:
     """Copies one array into `dtype`, rounding once to nearest even.
 
     Returns `out`, or else a new array; input that is not NumPy's needs `out`.
     """
-    engine, code, one = Engine(backend), _arrays.float_dtype_code(dtype), Structure("x", 1, single=True)
-    source = _arrays.read_entries("x", one, (x,))
-    if out is None:
-        if not isinstance(x, np.ndarray | np.generic):
-            raise TypeError(f"x is a {type(x).__name__}, not a NumPy array, so out must be given")
-        out = np.empty_like(x, numpy_dtype(code), subok=False)
-    target = _arrays.read_entries("out", one, (out,))
-    if (found := int(target.tensors.rows["dtype"][0])) != code:
-        raise TypeError(f"out has dtype {DTYPE_NAMES[found]}, but dtype is {DTYPE_NAMES[code]}")
+    engine, code = Engine(backend), _arrays.float_dtype_code(dtype)
+    source = _arrays.read_entries("x", _ONE, (x,))
+    target = _output(x, out, code, lambda dtype: np.empty_like(x, dtype, subok=False))
     engine.cast(source, target)
-    return out
+    return target.arrays[0]
+
+
+def gather(x: Any, indices: Any, *, dtype: Any = None, out: Any = None, backend: str | None = None) -> Any:
+    """Copies the rows `x[indices]` of one array and casts them, in one pass.
+
+    `indices` are integers from 0, in any shape. `dtype` defaults to that of `out`, or else of `x`.
+    Returns `out`, or else a new array; input that is not NumPy's needs `out`.
+    """
+    engine, source = Engine(backend), _arrays.read_entries("x", _ONE, (x,))
+    indices, row_shape = read_indices("indices", indices), sliceable(source, 0).shape[1:]
+    if dtype is None:
+        code = _dtype_code(source if out is None else _arrays.read_entries("out", _ONE, (out,)))
+    else:
+        code = _arrays.float_dtype_code(dtype)
+    target = _output(x, out, code, lambda dtype: np.empty(indices.shape + row_shape, dtype))
+    if indices.ndim == 1:
+        engine.gather(source, indices, target)
+        return target.arrays[0]
+
+    check_slices(target, indices, source)
+    view = target.tensors.view(0)
+    assert view is not None, "it was checked"
+    # The indices' axes become one, which other strides may allow only in a copy.
+    dense = view if view.flags.c_contiguous else np.empty(view.shape, view.dtype)
+    rows = _arrays.read_entries("out", _ONE, (dense.reshape(indices.size, *row_shape),))
+    if dense is view:
+        engine.gather(source, indices.ravel(), target._replace(tensors=rows.tensors))
+    else:
+        engine.gather(source, indices.ravel(), rows)
+        engine.cast(_arrays.read_entries("out", _ONE, (dense,)), target)
+    return target.arrays[0]

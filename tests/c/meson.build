@@ -34,6 +34,7 @@ abi_tests = executable(
     'test_pool.c',
     'test_scale.c',
     'test_sizes.c',
+    'test_slices.c',
     'test_step.c',
     'test_threads.c',
     'test_update.c',

@@ -1,0 +1,64 @@
+/* fusestep_gather. */
+#include "runtime/layout.h"
+#include "runtime/route.h"
+#include "runtime/validate.h"
+#include "runtime/walk.h"
+
+enum { TARGETS, SOURCES };
+
+typedef struct {
+    fs_producer producer;
+    fs_slices source;
+    const int64_t *indices;
+    int64_t count, lookahead; /* in slices */
+} chosen_slices;
+
+static void fill(const fs_producer *self, int64_t first, int64_t length, char *buffer) {
+    const chosen_slices *chosen = (const chosen_slices *)self;
+    const fs_slices *source = &chosen->source;
+    const int item = fs_dtype_bytes(source->tensor->dtype);
+    for (int64_t k = first / source->width, at = first % source->width; length > 0; k++, at = 0) {
+        int64_t run = fs_least(source->width - at, length);
+        if (chosen->lookahead && k + chosen->lookahead < chosen->count)
+            fs_prefetch_slice(source, chosen->indices[k + chosen->lookahead], at, run);
+        fs_transfer_slice(source, chosen->indices[k], at, run, buffer, FS_READ);
+        buffer += run * item;
+        length -= run;
+    }
+}
+
+static void gather_chunk(const fs_job *job, const fs_chunk *chunk) {
+    const fusestep_gather_args *args = job->args;
+    const fusestep_tensor *source = fs_tensor(job, args->sources, chunk->row);
+    const fusestep_tensor *target = fs_tensor(job, args->targets, chunk->row);
+    chosen_slices chosen = {{fill}, fs_slices_of(source), args->indices[chunk->row], target->shape[0], 0};
+    chosen.lookahead = fs_slices_ahead(&chosen.source);
+    const fs_operand operands[] = {[FS_SOURCE] = {source, FS_READ, &chosen.producer},
+                                   [FS_TARGET] = {target, FS_WRITE}};
+    bool single = fs_is_single(source) && fs_is_single(target);
+    fs_walk_ordered(job, chunk, operands, 2, fs_kernels_for(job, single)->cast, NULL, FS_C_ORDER);
+}
+
+static fusestep_status run(fs_job *job, const void *unused) {
+    (void)unused;
+    const fusestep_gather_args *args = job->args;
+    job->columns[TARGETS] = (fs_column){"targets", args->targets};
+    job->columns[SOURCES] = (fs_column){"sources", args->sources};
+    FS_TRY(fs_make_plan(job, "targets"));
+    FS_TRY(fs_require(job, args->indices || args->count == 0, "indices", -1));
+    for (int64_t row = 0; row < args->count; row++) {
+        FS_TRY(fs_admit(job, TARGETS, row, FS_FLOATS, FS_WRITE));
+        FS_TRY(fs_admit_from_axis(job, SOURCES, row, FS_FLOATS, FS_READ, 1));
+        FS_TRY(fs_check_indices(job, args->indices[row], fs_tensor(job, args->targets, row)->shape[0],
+                                fs_tensor(job, args->sources, row)->shape[0], false, "indices", row));
+    }
+    FS_TRY(fs_check_overlap(job));
+    if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_reserve_threads(job));
+    fs_run_all_chunks(job, gather_chunk);
+    return FUSESTEP_OK;
+}
+
+fusestep_status fusestep_gather(const fusestep_gather_args *args, const fusestep_context *context) {
+    return fs_enter(args, sizeof *args, 0, context, run, NULL);
+}
