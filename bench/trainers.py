@@ -1,5 +1,6 @@
 """Whole training steps of a language model, with fusestep's optimizer and with PyTorch's."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from bench.widening import fast_bfloat16_products
 from fusestep._bench.runner import Runner
 from fusestep._bench.workloads import BETAS, EPS, MAX_NORM, WEIGHT_DECAY
 from fusestep.torch import AdamW
@@ -46,7 +48,8 @@ class Trainer(Runner):
         self._tokens = torch.randint(self._model.config.vocab_size, (1, TOKENS), generator=self._generator)
 
     def run(self) -> None:
-        self._model(self._tokens, labels=self._tokens, use_cache=False).loss.backward()
+        with fast_bfloat16_products() if self._model.dtype == torch.bfloat16 else contextlib.nullcontext():
+            self._model(self._tokens, labels=self._tokens, use_cache=False).loss.backward()
         start = time.perf_counter()
         self.clip_and_step()
         self.optimizer_seconds.append(time.perf_counter() - start)

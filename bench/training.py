@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from bench.memory import peak_resident_bytes, reset_peak, state_bytes_per_parameter
 from bench.trainers import TOKENS, TRAINERS, load_model
+from bench.widening import needs_widening
 from fusestep._bench.report import format_table
 from fusestep._bench.timing import time_interleaved
 
@@ -79,6 +80,8 @@ def format_training(rows: Sequence[TrainingRow]) -> str:
         f" of {rows[0].rounds} rounds. In bfloat16, PyTorch steps a float32 master and keeps float32 gradient"
         " buffers. The peak is that of a whole process, libraries included."
     )
+    if needs_widening():
+        note += " This processor has no bfloat16 matrix products, so both runners compute them in float32."
     header = ["Model in", "Runner", "Step, ms", "20th to 80th", "Optimizer, ms", "Its share"]
     header += ["State, bytes a parameter", "Peak, MiB"]
     body = [

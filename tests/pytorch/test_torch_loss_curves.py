@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 
+from bench.widening import fast_bfloat16_products
 from fusestep.torch import AdamW
 from support.bounds import gamma
 from support.floats import BF16
@@ -82,11 +83,12 @@ def losses(pretrained, dtype, make_step):
     step = make_step(list(model.parameters()))
     for _ in range(STEPS):
         model.zero_grad()
-        # These logits are near -100, where bfloat16's spacing of 0.5 would drown the curve in noise.
-        hidden = model.transformer(tokens[:, :-1]).last_hidden_state[0]
-        logits = torch.nn.functional.linear(hidden.float(), model.lm_head.weight.float())
-        loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:])
-        loss.backward()
+        with fast_bfloat16_products():
+            # These logits are near -100, where bfloat16's spacing of 0.5 would drown the curve in noise.
+            hidden = model.transformer(tokens[:, :-1]).last_hidden_state[0]
+            logits = torch.nn.functional.linear(hidden.float(), model.lm_head.weight.float())
+            loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:])
+            loss.backward()
         step()
         yield loss.item()
 
