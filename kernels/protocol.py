@@ -29,6 +29,8 @@ class Status(enum.IntEnum):
     BAD_ENVIRONMENT = 14
     THREADS_FAILED = 15
     BAD_INDEX = 16
+    DEVICE_FAILED = 17
+    NO_DEVICE = 18
 
 
 # In the order of fusestep_scatter_op.

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import reference
 from .native import NativeBackend
-from .protocol import Clipping, Context, Step
+from .protocol import Backend, Clipping, Context, Step
 from .tables import Array, Measures, Tally, Tensors
 
 _SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
@@ -123,8 +123,8 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
 class ReferenceBackend:
     """Shares the C library's checks, so that both refuse the same input."""
 
-    def __init__(self) -> None:
-        self._checker = NativeBackend(check_only=True)
+    def __init__(self, checker: Backend | None = None) -> None:
+        self._checker = checker or NativeBackend(check_only=True)
 
     def check(self, context: Context, step: Step) -> None:
         self._checker.check(context, step)

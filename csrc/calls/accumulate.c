@@ -1,27 +1,9 @@
 /* fusestep_accumulate. */
+#include "calls/checks.h"
 #include "runtime/measure.h"
-#include "runtime/validate.h"
 #include "runtime/walk.h"
 
 static double scale_of(const fusestep_accumulate_args *args) { return args->scale ? *args->scale : 1; }
-
-static fusestep_status check(fs_job *job, const fusestep_accumulate_args *args) {
-    if (args->terms) {
-        FS_TRY(fs_require(job, args->sum_squares && args->largest && !(args->flags & FUSESTEP_OVERWRITE),
-                          "terms", -1));
-    }
-    job->columns[FS_SUM] = (fs_column){"sums", args->sums};
-    job->columns[FS_TERM] = (fs_column){"grads", args->grads};
-    FS_TRY(fs_make_plan(job, "sums"));
-    for (int64_t row = 0; row < args->count; row++) {
-        FS_TRY(fs_admit(job, FS_SUM, row, FS_WIDE_FLOATS, FS_READ_WRITE));
-        bool single = fs_is_single(fs_tensor(job, args->sums, row));
-        FS_TRY(fs_require(job, isfinite(fs_round_to(single, scale_of(args))), "scale", -1));
-    }
-    for (int64_t row = 0; row < args->count; row++)
-        FS_TRY(fs_admit(job, FS_TERM, row, FS_FLOATS | FS_OPTIONAL, FS_READ));
-    return fs_check_overlap(job);
-}
 
 static void accumulate_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_accumulate_args *args = job->args;
@@ -46,7 +28,8 @@ static void accumulate_chunk(const fs_job *job, const fs_chunk *chunk) {
 static fusestep_status run(fs_job *job, const void *unused) {
     (void)unused;
     const fusestep_accumulate_args *args = job->args;
-    FS_TRY(check(job, args));
+    FS_TRY(fs_check_accumulate(job));
+    FS_TRY(fs_check_accumulate_scale(job, scale_of(args)));
     if (fs_checks_only(job)) return FUSESTEP_OK;
     FS_TRY(fs_reserve_threads(job));
 

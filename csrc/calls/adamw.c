@@ -57,16 +57,6 @@ static void apply_chunk(const fs_job *job, const fs_chunk *chunk) {
         fs_walk(job, chunk, &(fs_operand){operands[FS_GRAD].tensor, FS_WRITE}, 1, kernels->zero, NULL);
 }
 
-/* Deciding or applying twice would count or update twice. */
-static bool in_order(const fusestep_adamw_args *args, uint32_t done, uint32_t phases) {
-    uint32_t by_the_end = done | phases;
-    bool has_measures =
-        !fs_needs_measure(args) || args->sum_squares || by_the_end & (FUSESTEP_MEASURE | FUSESTEP_COLLECT);
-    if (done & FUSESTEP_APPLY || (done & FUSESTEP_DECIDE && phases != FUSESTEP_APPLY)) return false;
-    if (phases & FUSESTEP_DECIDE && !has_measures) return false;
-    return !(phases & FUSESTEP_APPLY) || by_the_end & FUSESTEP_DECIDE;
-}
-
 static int64_t chunks_through(const fs_job *job, uint32_t phase, int64_t first, int64_t end) {
     int64_t count = 0;
     for (int64_t chunk = first; chunk < end; chunk++) count += (job->chunk_phases[chunk] & phase) != 0;
@@ -91,7 +81,7 @@ static fusestep_status run_phases(fs_job *job, const void *detail) {
     if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
     FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : fs_resume_plan(job));
-    if (!phases || !in_order(args, job->plan->phases, phases) || !follows_chunks(job, phases))
+    if (!phases || !fs_phases_in_order(args, job->plan->phases, phases) || !follows_chunks(job, phases))
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
     if (phases & FUSESTEP_DECIDE) FS_TRY(fs_check_step_scalars(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
@@ -125,7 +115,7 @@ static fusestep_status run_range(fs_job *job, const void *detail) {
     FS_TRY(fs_resume_plan(job));
     bool measures = range->phase == FUSESTEP_MEASURE;
     if (!(measures || range->phase == FUSESTEP_APPLY) ||
-        !in_order(job->args, job->plan->phases, range->phase))
+        !fs_phases_in_order(job->args, job->plan->phases, range->phase))
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phase", -1);
     FS_TRY(fs_require(job, range->first >= 0 && range->first <= range->end, "first", -1));
     FS_TRY(fs_require(job, range->end <= job->plan->chunks, "end", -1));

@@ -58,6 +58,9 @@ fusestep_status fs_check_step(fs_job *job);
 /* The checks on what is reached by pointer, which a host may set as late as the decide phase. */
 fusestep_status fs_check_step_scalars(const fs_job *job);
 
+/* Whether `phases` may follow those that are `done`. */
+bool fs_phases_in_order(const fusestep_adamw_args *args, uint32_t done, uint32_t phases);
+
 /* Fills job->decisions, and advances the counts and the result. */
 void fs_decide(const fs_job *job);
 

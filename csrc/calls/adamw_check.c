@@ -112,3 +112,13 @@ fusestep_status fs_check_step_scalars(const fs_job *job) {
     }
     return FUSESTEP_OK;
 }
+
+/* Deciding or applying twice would count or update twice. */
+bool fs_phases_in_order(const fusestep_adamw_args *args, uint32_t done, uint32_t phases) {
+    uint32_t by_the_end = done | phases;
+    bool has_measures =
+        !fs_needs_measure(args) || args->sum_squares || by_the_end & (FUSESTEP_MEASURE | FUSESTEP_COLLECT);
+    if (done & FUSESTEP_APPLY || (done & FUSESTEP_DECIDE && phases != FUSESTEP_APPLY)) return false;
+    if (phases & FUSESTEP_DECIDE && !has_measures) return false;
+    return !(phases & FUSESTEP_APPLY) || by_the_end & FUSESTEP_DECIDE;
+}

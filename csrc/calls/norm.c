@@ -1,13 +1,11 @@
 /* fusestep_norm. */
+#include "calls/checks.h"
 #include "runtime/measure.h"
-#include "runtime/validate.h"
 
 static fusestep_status run(fs_job *job, const void *unused) {
     (void)unused;
     const fusestep_norm_args *args = job->args;
-    job->columns[0] = (fs_column){"tensors", args->tensors};
-    FS_TRY(fs_make_plan(job, "tensors"));
-    for (int64_t row = 0; row < args->count; row++) FS_TRY(fs_admit(job, 0, row, FS_FLOATS, FS_READ));
+    FS_TRY(fs_check_norm(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
     FS_TRY(fs_reserve_threads(job));
 

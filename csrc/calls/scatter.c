@@ -52,7 +52,7 @@ static bool holds_zero(const fusestep_tensor *tensor) {
     const int64_t elements = fs_elements(tensor);
     if (!elements) return false;
     const int item = fs_dtype_bytes(tensor->dtype);
-    int order[FS_MAX_NDIM];
+    int order[FS_MAX_NDIM] = {0};
     fs_route route;
     fs_find_route(tensor, order, fs_memory_order(tensor, order), &route);
     union {

@@ -45,7 +45,10 @@ typedef enum fusestep_status {
     FUSESTEP_UNSUPPORTED_ISA = 13, /* not on this CPU */
     FUSESTEP_BAD_ENVIRONMENT = 14, /* the variable named by fusestep_fault.field is malformed */
     FUSESTEP_THREADS_FAILED = 15,  /* the system refused to start a thread */
-    FUSESTEP_BAD_INDEX = 16        /* out of range or order; fusestep_fault.other_index is its position */
+    FUSESTEP_BAD_INDEX = 16,       /* out of range or order; fusestep_fault.other_index is its position */
+    FUSESTEP_DEVICE_FAILED =
+        17,                 /* the fault has the call as `field`, its error as `other_field` and `index` */
+    FUSESTEP_NO_DEVICE = 18 /* no driver, one too old, or no such device; the fault is as above */
 } fusestep_status;
 
 /* Where the last call went wrong. Names are static strings; an index is -1 where none applies. */
@@ -109,6 +112,7 @@ typedef struct fusestep_context {
     void *pool;                         /* passed to parallel_for */
     int32_t num_threads;                /* to use, or that the host has; 0 for the process's setting */
     uint32_t flags;
+    const struct fusestep_device *device; /* for the CUDA library only: see fusestep_cuda.h */
 } fusestep_context;
 
 /* Enough for any call whose first column is `tensors`; 0 if that is malformed. It grows with the

@@ -87,12 +87,13 @@ fusestep_status fs_default_isa(int32_t *isa, fusestep_fault *fault) {
     return fs_report(fault, FUSESTEP_BAD_ENVIRONMENT, "FUSESTEP_ISA", -1);
 }
 
-fusestep_status fs_choose_kernels(int32_t isa, const fs_kernels **f32, const fs_kernels **f64,
-                                  fusestep_fault *fault) {
-    if (isa == FUSESTEP_ISA_DEFAULT) FS_TRY(fs_default_isa(&isa, fault));
+fusestep_status fs_choose_target(fs_job *job) {
+    FS_TRY(fs_require(job, !job->context->device, "device", -1));
+    int32_t isa = job->context->isa;
+    if (isa == FUSESTEP_ISA_DEFAULT) FS_TRY(fs_default_isa(&isa, job->context->fault));
     if (!fusestep_isa_name(isa) || !(fs_supported_isas() & 1u << isa))
-        return fs_report(fault, FUSESTEP_UNSUPPORTED_ISA, "isa", -1);
-    *f32 = kernels[isa][0];
-    *f64 = kernels[isa][1];
+        return fs_fail(job, FUSESTEP_UNSUPPORTED_ISA, "isa", -1);
+    job->kernels_f32 = kernels[isa][0];
+    job->kernels_f64 = kernels[isa][1];
     return FUSESTEP_OK;
 }

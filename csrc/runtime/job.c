@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "runtime/chunks.h"
-#include "runtime/dispatch.h"
 #include "runtime/thread_count.h"
 #include "runtime/validate.h"
 #include "simd/float_mode.h"
@@ -24,8 +23,7 @@ static fusestep_status open_job(fs_job *job, size_t args_size, uint32_t known_fl
     FS_TRY(fs_require(job, context->num_threads >= 0 && context->num_threads <= FS_MAX_THREADS, "num_threads",
                       -1));
     if ((uintptr_t)context->workspace % 8) return fs_fail(job, FUSESTEP_BAD_VALUE, "workspace", -1);
-    FS_TRY(fs_choose_kernels(context->isa, &job->kernels_f32, &job->kernels_f64, context->fault));
-    return FUSESTEP_OK;
+    return fs_choose_target(job);
 }
 
 fusestep_status fs_enter(const void *args, size_t args_size, uint32_t known_flags,

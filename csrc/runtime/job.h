@@ -91,6 +91,9 @@ static inline const fs_kernels *fs_kernels_for(const fs_job *job, bool single) {
 
 static inline bool fs_checks_only(const fs_job *job) { return job->context->flags & FUSESTEP_CHECK_ONLY; }
 
+/* Checks where the context asks to run, and prepares for that. Each library defines it. */
+fusestep_status fs_choose_target(fs_job *job);
+
 /* Checks what all calls share, then runs `body` in the default floating-point mode. */
 typedef fusestep_status fs_body(fs_job *job, const void *detail);
 fusestep_status fs_enter(const void *args, size_t args_size, uint32_t known_flags,

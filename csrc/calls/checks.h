@@ -1,0 +1,11 @@
+/* What each call refuses, on any device. These make the plan, and read no scalar through a pointer. */
+#pragma once
+
+#include "runtime/job.h"
+
+fusestep_status fs_check_norm(fs_job *job);
+fusestep_status fs_check_accumulate(fs_job *job);
+fusestep_status fs_check_accumulate_scale(const fs_job *job, double scale);
+fusestep_status fs_check_clip(fs_job *job);
+fusestep_status fs_check_scale(fs_job *job);
+fusestep_status fs_check_cast(fs_job *job);
