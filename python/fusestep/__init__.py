@@ -8,25 +8,58 @@ from ._functions import (
     clip_by_global_norm_,
     clip_by_norm_,
     clip_by_value_,
+    gather,
     global_norm,
 )
 from ._optimizer import AdamW
 from ._runtime import get_include, get_library_dir, get_num_threads, info, set_num_threads
+from ._variables.accumulator import GradientAccumulator
+from ._variables.adam import AdamWeightDecay, create_optimizer
+from ._variables.autocast import AutoCastVariable, create_autocast_variable, enable_auto_cast_variables
+from ._variables.enums import VariableAggregation, VariableSynchronization
+from ._variables.gradients import (
+    all_reduce_sum_gradients,
+    filter_empty_gradients,
+    make_global_gradient_clipnorm_fn,
+    make_gradient_clipnorm_fn,
+    make_gradient_clipvalue_fn,
+)
+from ._variables.schedules import PolynomialDecay, WarmUp
+from ._variables.slices import IndexedSlices
+from ._variables.variable import Variable
 
 __all__ = [
     "AdamW",
+    "AdamWeightDecay",
+    "AutoCastVariable",
+    "GradientAccumulator",
+    "IndexedSlices",
+    "PolynomialDecay",
     "StepResult",
+    "Variable",
+    "VariableAggregation",
+    "VariableSynchronization",
+    "WarmUp",
     "accumulate",
     "adamw_update",
+    "all_reduce_sum_gradients",
     "cast",
     "clip_by_global_norm_",
     "clip_by_norm_",
     "clip_by_value_",
+    "create_autocast_variable",
+    "create_optimizer",
+    "enable_auto_cast_variables",
+    "filter_empty_gradients",
+    "gather",
     "get_include",
     "get_library_dir",
     "get_num_threads",
     "global_norm",
     "info",
+    "make_global_gradient_clipnorm_fn",
+    "make_gradient_clipnorm_fn",
+    "make_gradient_clipvalue_fn",
     "set_num_threads",
 ]
 

@@ -13,6 +13,8 @@ def snapshot(x):
     """A value that can be compared with ==. It includes PyTorch's version counters."""
     if isinstance(x, fs.AdamW):
         return snapshot(x.state_dict()), x.steps, x.skipped_steps, x.accumulated
+    if isinstance(x, fs.Variable):
+        return snapshot(x.numpy())
     if isinstance(x, dict):
         return {key: snapshot(entry) for key, entry in x.items()}
     if isinstance(x, list | tuple):

@@ -1,0 +1,316 @@
+"""Private module: AdamWeightDecay and create_optimizer."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+from .. import _options
+from .._engine import Engine, StepResult, warn_of_endless_skips
+from .._locks import new_lock
+from ..kernels.protocol import Clipping
+from ..kernels.tables import RESULT, Group, new_records
+from . import replicas, schedules, values
+from .gradients import Pair, as_pairs, filter_empty_gradients, threshold
+from .schedules import PolynomialDecay, Schedule, WarmUp
+from .selection import Selection, patterns
+from .slots import Slots, new_slots
+from .table import Table
+from .variable import Variable, distinct, unwrap
+
+_CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
+_DEFAULT_EPSILON = 1e-7
+
+
+def _beta(name: str, value: Any) -> float:
+    if not 0 <= (beta := _options.real(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {beta}")
+    return beta
+
+
+class _Repeat(NamedTuple):
+    """The last call's variables, which of them had a gradient, and their table."""
+
+    variables: tuple[Any, ...]
+    positions: list[int]
+    table: Table
+
+
+class AdamWeightDecay:
+    """Keras's Adam with decoupled weight decay, as in transformers 2.9.1, in one fused step.
+
+    Methods may be called from any thread, and an interrupted step has happened wholly or not at all.
+
+    Args:
+        learning_rate: A number, or a function of `iterations`.
+        epsilon: Joins the root before its bias correction.
+        include_in_weight_decay: Regular expressions. A variable whose name has a match is decayed.
+        exclude_from_weight_decay: Likewise; of the other variables, those with a match are not decayed.
+        clipvalue: Clamps each element, before any clip by norm.
+        clipnorm: Limits each gradient's norm. A norm that is not finite skips the step.
+        global_clipnorm: Likewise for the norm of all the gradients.
+        decay: Divides the rate by `1 + decay * iterations`.
+    """
+
+    # So that `opt.lr = 0` raises, where it would otherwise do nothing.
+    __slots__ = (
+        "__weakref__",
+        "_clipping",
+        "_decay",
+        "_engine",
+        "_group",
+        "_iterations",
+        "_learning_rate",
+        "_lock",
+        "_name",
+        "_patterns_checked",
+        "_repeat",
+        "_result",
+        "_selection",
+        "_slots",
+    )
+
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = _DEFAULT_EPSILON,
+        amsgrad: bool = False,
+        weight_decay_rate: float = 0.0,
+        include_in_weight_decay: Iterable[str] | None = None,
+        exclude_from_weight_decay: Iterable[str] | None = None,
+        name: str = "AdamWeightDecay",
+        *,
+        clipvalue: float | None = None,
+        clipnorm: float | None = None,
+        global_clipnorm: float | None = None,
+        decay: float = 0.0,
+        backend: str | None = None,
+    ) -> None:
+        self._lock = new_lock(self)
+        self._engine = Engine(backend)
+        self.learning_rate = learning_rate
+        self._decay = _options.non_negative("decay", decay)
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        self._name = name
+        if not (eps := _options.non_negative("epsilon", epsilon)):
+            warnings.warn(f"an epsilon of 0 becomes {_DEFAULT_EPSILON}, as in Keras", stacklevel=2)
+        self._group = Group(
+            _beta("beta_1", beta_1),
+            _beta("beta_2", beta_2),
+            eps or _DEFAULT_EPSILON,
+            0.0,
+            keras_eps=True,
+            amsgrad=_options.flag("amsgrad", amsgrad),
+        )
+        self._selection = Selection(
+            _options.non_negative("weight_decay_rate", weight_decay_rate),
+            patterns("include_in_weight_decay", include_in_weight_decay),
+            patterns("exclude_from_weight_decay", exclude_from_weight_decay),
+        )
+        if clipnorm is not None and global_clipnorm is not None:
+            raise ValueError("clipnorm and global_clipnorm exclude each other")
+        self._clipping = Clipping(*map(threshold, _CLIPS, (clipvalue, clipnorm, global_clipnorm)))
+
+        strategy, counter = replicas.current.strategy, f"{name}/iterations"
+        self._iterations = (
+            strategy._new_counter(counter)
+            if strategy
+            else Variable._over(np.zeros((), np.int64), counter, backend)
+        )
+        self._slots: dict[int, Slots] = {}
+        self._result = new_records(RESULT, 1)
+        self._repeat: _Repeat | None = None
+        self._patterns_checked = False
+
+    @property
+    def learning_rate(self) -> float | Schedule:
+        """The rate as it was set: a number, or a function of `iterations`."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float | Schedule) -> None:
+        with self._lock:
+            self._learning_rate = rate if callable(rate) else _options.non_negative("learning_rate", rate)
+
+    @property
+    def iterations(self) -> Variable:
+        """The number of steps taken, without the skipped ones. All variables share it."""
+        return self._iterations
+
+    def _rate_at(self, step: Any) -> Any:
+        """For a step that may be traced."""
+        rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
+        if not values.is_traced(step):
+            rate = _options.non_negative(f"learning_rate({step})", rate)
+        return rate / (1 + self._decay * step) if self._decay else rate
+
+    def _slots_for(self, variables: Sequence[Variable]) -> list[Slots]:
+        """Makes those that do not exist yet."""
+        self._slots.update(new_slots([v for v in variables if id(v) not in self._slots], self._group.amsgrad))
+        return [self._slots[id(variable)] for variable in variables]
+
+    def _admit(self, pairs: Sequence[Pair]) -> list[Pair]:
+        """The pairs that have a gradient, with their variables unwrapped and checked."""
+        variables = distinct(variable for _, variable in pairs)
+        active = list(filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True)))
+        for _, variable in active:
+            if not values.is_float(variable.dtype):
+                raise TypeError(f"{variable._label} is {variable.dtype}, but only floats can be trained")
+            if variable._strategy is not (self._iterations._strategy or active[0][1]._strategy):
+                raise ValueError(
+                    f"{variable._label} was not made in the same strategy's scope as the optimizer and the "
+                    "other variables"
+                )
+        if not self._patterns_checked:
+            if unmatched := self._selection.unmatched([variable.name for variable in variables]):
+                warnings.warn(
+                    f"no variable's name has a match in {' or in '.join(unmatched)}, so every variable is "
+                    "treated alike by it; the names include "
+                    f"{[variable.name for variable in variables[:3]]}",
+                    stacklevel=3,
+                )
+            self._patterns_checked = True
+        return active
+
+    def _step(self, table: Table, grads: Sequence[Any]) -> StepResult:
+        columns, indices = table.with_gradients(grads)
+        step = _options.integer("iterations", int(self._iterations), 0, 2**63 - 2)
+        table.rows.groups.rates.fill(self._rate_at(step))
+        result = self._engine.step(
+            columns, rows=table.rows, result=self._result, clipping=self._clipping, grad_indices=indices
+        )
+        if result.skipped:
+            warn_of_endless_skips(self._result, stacklevel=3)
+        return result
+
+    def apply_gradients(self, grads_and_vars: Iterable[Pair], name: str | None = None) -> Any:
+        """Takes one step with (gradient, variable) pairs, and returns a `StepResult`. `name` is ignored.
+
+        A gradient is an array, `IndexedSlices`, or None, which leaves its variable and moments alone.
+        """
+        if not (pairs := as_pairs(grads_and_vars)):
+            return StepResult(new_records(RESULT, 1))
+        grads, variables = zip(*pairs, strict=True)
+        positions = [position for position, grad in enumerate(grads) if grad is not None]
+        present = [grads[position] for position in positions]
+        with self._lock:
+            last = self._repeat
+            if last and last.positions == positions and _same_objects(last.variables, variables):
+                return self._step(last.table, present)
+            active = self._admit(pairs)
+            if (strategy := active[0][1]._strategy) is not None:
+                return strategy._apply_gradients(self, active)
+            before = dict(self._slots)
+            slots = self._slots_for([variable for _, variable in active])
+            table = Table(slots, positions, self._group, self._selection, self._iterations)
+            try:
+                result = self._step(table, present)
+            except (IndexError, TypeError, ValueError):
+                self._slots = before
+                raise
+            self._repeat = _Repeat(variables, positions, table)
+            return result
+
+    def get_slot(self, var: Variable, slot_name: str) -> Variable:
+        """The variable that holds "m", "v" or, with amsgrad, "vhat" for `var`, once it has had a gradient."""
+        names = ("m", "v", "vhat") if self._group.amsgrad else ("m", "v")
+        if slot_name not in names:
+            raise KeyError(f"the slots are {names}, not {slot_name!r}")
+        with self._lock:
+            if (slots := self._slots.get(id(unwrap("var", var)))) is None:
+                raise KeyError(f"{var._label} has no slots, since this optimizer has had no gradient for it")
+            return slots.by_name[slot_name]
+
+    def save(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
+        """Writes `variables`, their slots and the count. A failure raises OSError and keeps an old file."""
+        from . import saving  # keeps safetensors out of `import fusestep`
+
+        listed = distinct(variables)
+        with self._lock:
+            if left_out := self._slots.keys() - map(id, listed):
+                names = sorted(self._slots[key].variable.name for key in left_out)
+                warnings.warn(f"the checkpoint leaves out these trained variables: {names}", stacklevel=2)
+            saving.save(os.fsdecode(path), listed, self._slots, self._iterations)
+
+    def load(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
+        """Takes up a file from `save`, by position. A damaged or mismatched one changes nothing."""
+        from . import saving
+
+        listed = distinct(variables)
+        with self._lock:
+            saving.load(os.fsdecode(path), listed, self._slots, self._iterations, self._group.amsgrad)
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that would make this optimizer again, in a form that JSON can hold."""
+        return {
+            "name": self._name,
+            "learning_rate": schedules.serialize("learning_rate", self._learning_rate),
+            "decay": self._decay,
+            "beta_1": self._group.beta1,
+            "beta_2": self._group.beta2,
+            "epsilon": self._group.eps,
+            "amsgrad": self._group.amsgrad,
+            **self._selection.config(),
+            **{name: limit for name, limit in zip(_CLIPS, self._clipping, strict=True) if limit is not None},
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
+        """`custom_objects` has the classes of your own schedules, by name."""
+        arguments = dict(config)
+        if "learning_rate" in arguments:
+            arguments["learning_rate"] = schedules.deserialize(arguments["learning_rate"], custom_objects)
+        return cls(**arguments)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a fusestep.AdamWeightDecay is tied to its variables and cannot be pickled or copied; use "
+            "get_config() and save()"
+        )
+
+
+def _same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def create_optimizer(
+    init_lr: float,
+    num_train_steps: float,
+    num_warmup_steps: float,
+    end_lr: float = 0.0,
+    optimizer_type: str = "adamw",
+    *,
+    offset_decay: bool = False,
+    power: float = 1.0,
+    **adam_weight_decay_arguments: Any,
+) -> AdamWeightDecay:
+    """An `AdamWeightDecay` with a linear warm-up and a polynomial decay, as transformers 2.9.1 makes it.
+
+    By default `epsilon` is 1e-6, `weight_decay_rate` is 0.01, and "layer_norm" and "bias" are excluded.
+
+    Args:
+        optimizer_type: Ignored, with a warning if it is not "adamw".
+        offset_decay: Starts the decay where the warm-up ends, as later releases do.
+        power: Of the decay.
+    """
+    if optimizer_type != "adamw":
+        warnings.warn(f"optimizer_type={optimizer_type!r} is ignored: this is AdamW", stacklevel=2)
+    train = schedules.step_count("num_train_steps", num_train_steps)
+    warmup = schedules.step_count("num_warmup_steps", num_warmup_steps)
+    if (decay_steps := train - warmup * _options.flag("offset_decay", offset_decay)) <= 0:
+        raise ValueError(f"num_train_steps must be above {warmup * offset_decay}, not {train}")
+    schedule: Schedule = PolynomialDecay(init_lr, decay_steps, end_lr, power)
+    if warmup:
+        schedule = WarmUp(init_lr, schedule, warmup, offset_decay=offset_decay)
+    defaults = {
+        "epsilon": 1e-6,
+        "weight_decay_rate": 0.01,
+        "exclude_from_weight_decay": ["layer_norm", "bias"],
+    }
+    return AdamWeightDecay(**{"learning_rate": schedule, **defaults, **adam_weight_decay_arguments})

@@ -1,0 +1,204 @@
+"""Private: the reads of any kind of variable, with its operators and NumPy's protocols."""
+
+import abc
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from . import values
+from .slices import coordinates_in
+from .values import DType, Shape
+
+# `array + variable` arrives as one of these.
+_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.true_divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.matmul: operator.matmul,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+}
+
+
+def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: "Reads", other: Any) -> Any:
+        return self._operate(function, other, reflected)
+
+    return method
+
+
+def read_if_variable(value: Any) -> Any:
+    return value.value() if isinstance(value, Reads) else value
+
+
+class Reads(abc.ABC):
+    """Every read is a snapshot in the read dtype, taken by one of the three abstract methods."""
+
+    __slots__ = ("__weakref__", "_backend", "_dtype", "_name", "_shape")
+
+    _backend: str | None
+    _dtype: DType
+    _name: str
+    _shape: Shape
+
+    @abc.abstractmethod
+    def _read(self, dtype: DType) -> Any: ...
+
+    @abc.abstractmethod
+    def _read_slice(self, key: Any, dtype: DType) -> Any: ...
+
+    @abc.abstractmethod
+    def _gather(self, coordinates: Any, dtype: DType) -> Any:
+        """One part for each row of leading coordinates, which are in range unless they are traced."""
+
+    @property
+    def _read_dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def _label(self) -> str:
+        return f"the variable {self._name!r}"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the storage."""
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    def get_shape(self) -> Shape:
+        return self._shape
+
+    def value(self) -> Any:
+        """A snapshot, which later writes do not change."""
+        return self._read(self._read_dtype)
+
+    def read_value(self) -> Any:
+        """The same as `value`."""
+        return self.value()
+
+    def numpy(self) -> Any:
+        """A snapshot as it is stored, whatever the scope."""
+        return np.require(np.asarray(self._read(self._dtype)), requirements="W")
+
+    def gather_nd(self, indices: Any, name: str | None = None) -> Any:
+        """The parts whose leading coordinates are along the last axis of `indices`."""
+        indices = values.as_indices(read_if_variable(indices))
+        parts = self._gather(coordinates_in(self._label, indices, self._shape), self._read_dtype)
+        return parts.reshape(indices.shape[:-1] + parts.shape[1:])
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> Any:
+        """The rows at `indices`, along axis 0. A negative index is an error."""
+        return self.gather_nd(values.as_indices(read_if_variable(indices))[..., None])
+
+    def __getitem__(self, key: Any) -> Any:
+        key = tuple(map(read_if_variable, key)) if isinstance(key, tuple) else read_if_variable(key)
+        return self._read_slice(key, self._read_dtype)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError(f"{self._label} is a scalar, which has no length")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        rows: Iterator[Any] = iter(self.value())
+        return rows
+
+    def __bool__(self) -> bool:
+        return bool(self.value())
+
+    def __int__(self) -> int:
+        return int(self.value())
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __index__(self) -> int:
+        return operator.index(self.value())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value(), spec) if spec else str(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError(f"{self._label} cannot be read without a copy; write to it with assign()")
+        return np.require(np.asarray(self.value(), dtype), requirements="W")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(target, Reads) for target in written):
+            raise TypeError("NumPy cannot write to a variable; use its assign and scatter methods")
+        if method == "__call__" and not options and ufunc in _OPERATORS:
+            reflected = inputs[0] is not self
+            return self._operate(_OPERATORS[ufunc], inputs[0 if reflected else 1], reflected)
+        options = {name: read_if_variable(option) for name, option in options.items()}
+        return getattr(ufunc, method)(*map(read_if_variable, inputs), **options)
+
+    def _operate(self, function: Callable[[Any, Any], Any], other: Any, reflected: bool) -> Any:
+        other, dtype = read_if_variable(other), self._read_dtype
+        try:
+            operand = values.as_array("the operand", other)
+        except TypeError:
+            return NotImplemented
+        if values.is_float(dtype) and operand.dtype.kind != "c":
+            operand = values.convert("the operand", operand, dtype, self._backend)
+        elif isinstance(other, int | float | complex):
+            operand = other  # NumPy keeps the variable's width for a Python number
+        operands = (operand, self.value()) if reflected else (self.value(), operand)
+        is_narrow = values.is_float(dtype) and dtype.itemsize == 2
+        if function is operator.matmul and is_narrow and all(_is_numpy(x, dtype) for x in operands):
+            # NumPy has no fast product of float16 matrices, and one of bfloat16 would be float32.
+            left, right = (values.copy_as(x, np.dtype(np.float32), self._backend) for x in operands)
+            return values.copy_as(left @ right, dtype, self._backend)
+        return function(*operands)
+
+    def __neg__(self) -> Any:
+        return -self.value()
+
+    def __pos__(self) -> Any:
+        return self.value()
+
+    def __abs__(self) -> Any:
+        return abs(self.value())
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
+    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _operator(operator.floordiv, reflected=True)
+    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, reflected=True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
+    __matmul__, __rmatmul__ = _operator(operator.matmul), _operator(operator.matmul, reflected=True)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    # Comparing element by element also makes variables unhashable.
+    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+
+
+def _is_numpy(array: Any, dtype: DType) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype == dtype

@@ -1,0 +1,112 @@
+"""Private: the checkpoints of AdamWeightDecay. docs/variables.md gives the format."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .. import _checkpoint
+from .._structure import describe_key_mismatch
+from ..kernels.tables import Array
+from . import values
+from .slots import Slots, new_slots, slot_dtypes
+from .values import DType, Shape
+from .variable import Variable
+
+_VERSION = 1
+
+
+def _check_version(version: int) -> None:
+    if version != _VERSION:
+        raise ValueError(f"it has format version {version}, but this fusestep reads {_VERSION}; upgrade it")
+
+
+_FORMAT = _checkpoint.Format(
+    "fusestep.AdamWeightDecay",
+    _VERSION,
+    _check_version,
+    frozenset(["BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"]),
+)
+
+
+def _value_key(position: int, variable: Variable) -> str:
+    return f"value/{position}/{variable.dtype}"
+
+
+def _form_in_file(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
+    """safetensors.numpy can load neither bfloat16 nor every complex dtype."""
+    if dtype.kind == "c":
+        return np.dtype(f"f{dtype.itemsize // 2}"), (*shape, 2)
+    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype, shape
+
+
+def _encode(variable: Variable) -> Array:
+    array: Array = variable._array if variable._strategy is None else variable.numpy()
+    dtype, shape = _form_in_file(variable.dtype, variable.shape)
+    return array.reshape(-1).view(dtype).reshape(shape)
+
+
+def _decode(entries: Mapping[str, Array], key: str, dtype: DType, shape: Shape) -> Array:
+    array, (needed_dtype, needed_shape) = entries[key], _form_in_file(dtype, shape)
+    if (array.dtype, array.shape) != (needed_dtype, needed_shape):
+        raise ValueError(
+            f"its {key!r} is {array.dtype} of shape {array.shape}, but must be {needed_dtype} of shape "
+            f"{needed_shape}"
+        )
+    return array.reshape(-1).view(dtype).reshape(shape)
+
+
+def save(path: str, variables: Sequence[Variable], slots: Mapping[int, Slots], iterations: Variable) -> None:
+    entries = {"iterations": np.asarray(iterations, np.int64)}
+    for position, variable in enumerate(variables):
+        entries[_value_key(position, variable)] = _encode(variable)
+        if id(variable) in slots:
+            entries |= {f"{name}/{position}": _encode(x) for name, x in slots[id(variable)].by_name.items()}
+    _checkpoint.write(path, entries, _FORMAT)
+
+
+def _read(path: str, variables: Sequence[Variable], amsgrad: bool) -> dict[str, Array]:
+    forms: dict[str, tuple[DType, Shape]] = {"iterations": (np.dtype(np.int64), ())}
+    with _checkpoint.read(path, _FORMAT) as entries:
+        for position, variable in enumerate(variables):
+            forms[_value_key(position, variable)] = variable.dtype, variable.shape
+            if f"m/{position}" in entries and values.is_float(variable.dtype):
+                for name, dtype in slot_dtypes(variable, amsgrad).items():
+                    forms[f"{name}/{position}"] = dtype, variable.shape
+        if mismatch := describe_key_mismatch(forms, entries):
+            raise ValueError(
+                f"it {mismatch}; the variables' number, order and dtypes, and amsgrad, must be as when it "
+                "was saved"
+            )
+        return {key: _decode(entries, key, *form) for key, form in forms.items()}
+
+
+def load(
+    path: str, variables: Sequence[Variable], slots: dict[int, Slots], iterations: Variable, amsgrad: bool
+) -> None:
+    """Writes in place, once the whole file has been verified, so that every reference stays good."""
+    try:
+        entries = _read(path, variables, amsgrad)
+        count = values.convert("its 'iterations'", entries["iterations"], iterations.dtype, None)
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    unseen = [v for at, v in enumerate(variables) if f"m/{at}" in entries and id(v) not in slots]
+    made = new_slots(unseen, amsgrad)
+    writes = [(iterations, count)]
+    for position, variable in enumerate(variables):
+        writes.append((variable, entries[_value_key(position, variable)]))
+        if (found := slots.get(id(variable), made.get(id(variable)))) is not None:
+            for name, slot in found.by_name.items():
+                zeros = np.broadcast_to(np.zeros((), slot.dtype), slot.shape)
+                writes.append((slot, entries.get(f"{name}/{position}", zeros)))
+
+    def commit() -> None:
+        slots.update(made)
+        for target, value in writes:
+            target.load(value)
+
+    try:
+        commit()
+    except KeyboardInterrupt:
+        # Half a checkpoint is of no use, and writing twice does no harm.
+        commit()
+        raise

@@ -1,0 +1,48 @@
+"""Private: which variables get weight decay."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+
+def patterns(name: str, value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    listed = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    for pattern in listed:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{name} must hold strings, not {type(pattern).__name__}")
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} in {name} is not a regular expression: {error}") from None
+    return listed
+
+
+def _matches(listed: tuple[str, ...] | None, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in listed or ())
+
+
+class Selection(NamedTuple):
+    """An include match selects, then an exclude match rejects, and whatever is left is selected."""
+
+    weight_decay_rate: float
+    include_in_weight_decay: tuple[str, ...] | None
+    exclude_from_weight_decay: tuple[str, ...] | None
+
+    def rate_for(self, name: str) -> float:
+        rejected = _matches(self.exclude_from_weight_decay, name)
+        return (
+            0.0 if rejected and not _matches(self.include_in_weight_decay, name) else self.weight_decay_rate
+        )
+
+    def unmatched(self, names: list[str]) -> list[str]:
+        """The lists that should have an effect but match none of `names`, in words."""
+        return [
+            f"{field}={list(listed)}"
+            for field, listed in zip(self._fields[1:], self[1:], strict=True)
+            if self.weight_decay_rate and listed and not any(_matches(listed, name) for name in names)
+        ]
+
+    def config(self) -> dict[str, Any]:
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in self._asdict().items()}

@@ -1,0 +1,112 @@
+"""Private module: IndexedSlices, and the checks on indices."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from . import storage, values
+from .values import DType, Shape
+
+
+class IndexedSlices:
+    """Some rows of a tensor that is zero elsewhere, such as the gradient of an embedding table.
+
+    Args:
+        values: The rows, of shape `indices.shape + dense_shape[1:]`. They are not copied.
+        indices: Their positions along axis 0, in any order. Duplicates add up.
+        dense_shape: The shape of the whole tensor.
+    """
+
+    __slots__ = ("_dense_shape", "_indices", "_values")
+
+    def __init__(self, values: Any, indices: Any, dense_shape: Any = None) -> None:
+        self._values, self._indices, self._dense_shape = _parts(values, indices, dense_shape)
+
+    @property
+    def values(self) -> Any:
+        return self._values
+
+    @property
+    def indices(self) -> Any:
+        return self._indices
+
+    @property
+    def dense_shape(self) -> Shape | None:
+        return self._dense_shape
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._values.dtype
+        return dtype
+
+    def __neg__(self) -> "IndexedSlices":
+        return IndexedSlices(-self._values, self._indices, self._dense_shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self._dense_shape is None or copy is False:
+            raise ValueError("IndexedSlices become dense only as a copy, and only with a dense_shape")
+        return np.asarray(densify("IndexedSlices", self, self._dense_shape, self.dtype, None), dtype)
+
+    def __repr__(self) -> str:
+        return f"IndexedSlices({self._values!r}, {self._indices!r}, dense_shape={self._dense_shape})"
+
+
+def _parts(rows: Any, indices: Any, dense_shape: Any) -> tuple[Any, Any, Shape | None]:
+    shape = None if dense_shape is None else tuple(map(operator.index, dense_shape))
+    if shape is not None and (not shape or min(shape) < 0):
+        raise ValueError(f"dense_shape must have an axis, and no negative length, but is {shape}")
+    return values.as_array("values", rows), values.as_indices(indices), shape
+
+
+def coordinates_in(label: str, indices: Any, shape: Shape) -> Any:
+    """`indices`, whose last axis holds leading coordinates in `shape`, as a matrix with one entry a row.
+
+    Traced ones cannot be checked here, and are left to the variable that uses them.
+    """
+    if not indices.ndim:
+        raise ValueError(f"the indices into {label} need a last axis, which holds the coordinates")
+    if (depth := indices.shape[-1]) > len(shape):
+        raise ValueError(f"{label} has shape {shape}, with too few axes to be indexed along {depth}")
+    coordinates = indices.reshape(int(np.prod(indices.shape[:-1])), depth)
+    if values.is_traced(coordinates):
+        return coordinates
+    if (wrong := (coordinates < 0) | (coordinates >= shape[:depth])).any():
+        entry, axis = np.argwhere(wrong)[0]
+        raise IndexError(
+            f"the index {coordinates[entry, axis]} is out of range for axis {axis} of {label}, which has "
+            f"shape {shape}"
+        )
+    return np.ascontiguousarray(coordinates, np.int64)
+
+
+def entries_in(label: str, indices: Any, updates: Any, shape: Shape) -> tuple[Any, Any]:
+    """The coordinates, and one update for each."""
+    coordinates = coordinates_in(label, indices, shape)
+    part = shape[coordinates.shape[1] :]
+    if updates.shape != (expected := indices.shape[:-1] + part):
+        raise ValueError(
+            f"the values have shape {updates.shape}, but these indices into {label}, which has shape "
+            f"{shape}, need {expected}"
+        )
+    return coordinates, updates.reshape(len(coordinates), *part)
+
+
+def check_slices(label: str, slices: object, shape: Shape) -> None:
+    if not isinstance(slices, IndexedSlices):
+        raise TypeError(f"sparse_delta must be a fusestep.IndexedSlices, not {type(slices).__name__}")
+    if slices.dense_shape not in (None, shape):
+        raise ValueError(f"the dense_shape is {slices.dense_shape}, but {label} has shape {shape}")
+
+
+def rows_in(label: str, slices: IndexedSlices, shape: Shape) -> tuple[Any, Any]:
+    """The coordinates and the rows of a gradient for a tensor of `shape`."""
+    check_slices(label, slices, shape)
+    return entries_in(label, slices.indices[..., None], slices.values, shape)
+
+
+def densify(label: str, slices: IndexedSlices, shape: Shape, dtype: DType, backend: str | None) -> Any:
+    coordinates, rows = (values.on_host(label, part) for part in rows_in(label, slices, shape))
+    dense = np.zeros(shape, dtype)
+    storage.scatter(dense, coordinates, values.convert(label, rows, dtype, backend), "add", backend)
+    return dense

@@ -1,0 +1,69 @@
+"""Private: one list of variables as the engine's table, which serves for as long as the list repeats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _arrays, _options
+from .._engine import StepColumns
+from .._structure import Structure
+from ..kernels.tables import Array, Group, Rows
+from . import values
+from .reads import read_if_variable
+from .selection import Selection
+from .slices import IndexedSlices, rows_in
+from .slots import Slots
+from .variable import Variable
+
+
+class _Pairs(Structure):
+    def label(self, name: str, index: int) -> str:
+        return f"the {name} of {self.entry_names()[index]}"
+
+
+class Table:
+    """A variable's storage never moves, so only the gradients are read at each step."""
+
+    def __init__(
+        self, slots: Sequence[Slots], positions: Sequence[int], base: Group, decay: Selection, count: Variable
+    ) -> None:
+        self._variables = [entry.variable for entry in slots]
+        names = (f"pair {at} ({v.name!r})" for at, v in zip(positions, self._variables, strict=True))
+        self._structure = _Pairs("grads_and_vars", len(slots), tuple(names))
+
+        def column(*names: str) -> _arrays.Column:
+            found = (next(filter(_exists, map(entry.by_name.get, names)), None) for entry in slots)
+            return self._column(names[0], [None if slot is None else slot._array for slot in found])
+
+        self._columns = StepColumns(
+            self._column("variable", [variable._array for variable in self._variables]),
+            None,
+            column("m"),
+            column("v"),
+            column("vhat"),
+            column("master", "residual"),
+        )
+        rates = [decay.rate_for(variable.name) for variable in self._variables]
+        groups, _ = _options.make_groups(base, [1.0] * len(slots), rates)
+        self.rows = Rows(groups, count._array.reshape(1), np.zeros(len(slots), np.int64))
+
+    def _column(self, name: str, arrays: Sequence[Any]) -> _arrays.Column:
+        return _arrays.read_entries(name, self._structure, tuple(arrays))
+
+    def with_gradients(self, grads: Sequence[Any]) -> tuple[StepColumns, dict[int, Array]]:
+        """The columns of a step, and the indices of its sparse rows."""
+        arrays, indices = list(grads), {}
+        for row, grad in enumerate(grads):
+            if type(grad) is np.ndarray:
+                continue
+            label, variable = self._structure.label("gradient", row), self._variables[row]
+            if isinstance(grad, IndexedSlices):
+                coordinates, grad = rows_in(variable._label, grad, variable.shape)
+                indices[row] = values.on_host(label, coordinates)[:, 0]
+            arrays[row] = values.on_host(label, values.as_gradient(label, read_if_variable(grad)))
+        return self._columns._replace(grads=self._column("gradient", arrays)), indices
+
+
+def _exists(slot: Variable | None) -> bool:
+    return slot is not None

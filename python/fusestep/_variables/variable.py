@@ -1,0 +1,152 @@
+"""Private module: Variable, whose own storage is one NumPy array."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from .. import _options
+from .._engine import Engine
+from ..kernels.tables import Array
+from . import replicas, storage, values
+from .enums import VariableAggregation, VariableSynchronization, modes
+from .reads import read_if_variable
+from .values import DType
+from .writes import Write, Writes
+
+
+class Variable(Writes):
+    """A named array of fixed shape and dtype. Every read is a snapshot, and every write is checked first.
+
+    Args:
+        initial_value: Numbers, an array or a function that returns them. They are copied. Python floats
+            become float32, and Python ints int32.
+        trainable: A note for the training loop; true by default, unless `synchronization` is "on_read".
+        synchronization: When copies are combined, for a variable made in a strategy's scope.
+        aggregation: How they are combined.
+    """
+
+    __slots__ = ("_aggregation", "_array", "_strategy", "_synchronization", "_trainable")
+
+    def __new__(cls, *_: Any, **options: Any) -> Self:
+        kind: Any = cls
+        if cls is Variable and (strategy := replicas.current.strategy) is not None:
+            kind = strategy._variable_class(
+                *modes(options.get("synchronization"), options.get("aggregation"))
+            )
+        variable: Self = object.__new__(kind)
+        return variable
+
+    def __init__(
+        self,
+        initial_value: Any,
+        *,
+        name: str | None = "Variable",
+        dtype: Any = None,
+        trainable: bool | None = None,
+        synchronization: VariableSynchronization | str | None = "auto",
+        aggregation: VariableAggregation | str | None = "none",
+        backend: str | None = None,
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        self._name = "Variable" if name is None else name
+        self._synchronization, self._aggregation = modes(synchronization, aggregation)
+        self._trainable = (
+            self._synchronization != VariableSynchronization.ON_READ
+            if trainable is None
+            else _options.flag("trainable", trainable)
+        )
+        Engine(backend)  # refuses a wrong name now, and not at the first read
+        self._backend = backend
+        self._strategy: replicas.Strategy | None = None
+
+        value = read_if_variable(initial_value() if callable(initial_value) else initial_value)
+        given = values.on_host("initial_value", values.as_array("initial_value", value))
+        self._dtype = values.default_dtype(value, given) if dtype is None else values.as_dtype(dtype)
+        if not values.is_supported(self._dtype):
+            raise TypeError(f"a variable cannot have the dtype {self._dtype}")
+        self._shape = given.shape
+        array = values.convert("initial_value", given, self._dtype, backend)
+        self._initialize(values.copy_as(array, self._dtype, backend) if array is given else array)
+
+    @staticmethod
+    def _over(array: Array, name: str, backend: str | None) -> "Variable":
+        """A variable that is not trainable, stored in `array` itself, whatever the strategy."""
+        variable = object.__new__(Variable)
+        Variable.__init__(variable, False, name=name, trainable=False, backend=backend)
+        variable._array, variable._dtype, variable._shape = array, array.dtype, array.shape
+        return variable
+
+    def _initialize(self, array: Array) -> None:
+        """Takes over the initial value, which is dense and nobody else's."""
+        self._array = array
+
+    def _read(self, dtype: DType) -> Any:
+        return values.copy_as(self._array, dtype, self._backend)
+
+    def _read_slice(self, key: Any, dtype: DType) -> Any:
+        return values.copy_as(np.asarray(self._array[key]), dtype, self._backend)
+
+    def _gather(self, coordinates: Any, dtype: DType) -> Any:
+        return storage.gather(self._array, values.on_host("an index", coordinates), dtype, self._backend)
+
+    def _write(self, write: Write) -> None:
+        updates = values.on_host(f"the value for {self._label}", write.updates)
+        if write.coordinates is None:
+            storage.assign(self._array, updates, write.op)
+        else:
+            coordinates = values.on_host("an index", write.coordinates)
+            storage.scatter(self._array, coordinates, updates, write.op, self._backend)
+
+    @property
+    def _unwrapped(self) -> "Variable":
+        """The variable that owns the storage."""
+        return self
+
+    @property
+    def device(self) -> Any:
+        return "cpu"
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @property
+    def synchronization(self) -> VariableSynchronization:
+        return self._synchronization
+
+    @property
+    def aggregation(self) -> VariableAggregation:
+        return self._aggregation
+
+    def __reduce__(self) -> tuple[Callable[..., "Variable"], tuple[Any, ...]]:
+        remake = functools.partial(
+            Variable,
+            name=self._name,
+            trainable=self._trainable,
+            synchronization=str(self._synchronization),
+            aggregation=str(self._aggregation),
+            backend=self._backend,
+        )
+        return remake, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"<Variable {self._name!r} shape={self._shape} dtype={self._dtype}, numpy={self.numpy()!r}>"
+
+
+def unwrap(label: str, variable: object) -> Variable:
+    if not isinstance(variable, Variable):
+        raise TypeError(f"{label} must be a fusestep.Variable, not {type(variable).__name__}")
+    return variable._unwrapped
+
+
+def distinct(variables: Any) -> list[Variable]:
+    """The unwrapped variables, of which none may be there twice."""
+    unwrapped = [unwrap(f"variable {position}", variable) for position, variable in enumerate(variables)]
+    first: dict[int, int] = {}
+    for position, variable in enumerate(unwrapped):
+        if (earlier := first.setdefault(id(variable), position)) != position:
+            raise ValueError(f"{variable._label} is listed twice, at {earlier} and at {position}")
+    return unwrapped

@@ -1,0 +1,161 @@
+"""Private: the writes of any kind of variable, checked and reduced to one form."""
+
+import abc
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from . import values
+from .reads import Reads, read_if_variable
+from .slices import IndexedSlices, check_slices, entries_in
+
+_UNDEFINED_OPS = {"b": ("add", "sub", "mul", "div", "min", "max"), "c": ("min", "max")}
+
+
+class Write(NamedTuple):
+    """A write with the right shapes, in the storage dtype. Whatever is not traced is in range, too."""
+
+    op: str  # "update", "add", "sub", "mul", "div", "min" or "max"
+    updates: Any
+    # For a scatter: a row of leading coordinates for each update.
+    coordinates: Any = None
+    # For a scatter of whole rows: the argument, as it was given.
+    slices: IndexedSlices | None = None
+
+
+class Writes(Reads):
+    """Writes act on the storage at full precision. `use_locking` and `name` are ignored."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def _write(self, write: Write) -> None: ...
+
+    def _after_assignment(self) -> Self:
+        return self
+
+    def _storable(self, op: str, value: Any) -> Any:
+        if op in _UNDEFINED_OPS.get(self._dtype.kind, ()):
+            raise TypeError(f"{self._label} is {self._dtype}, for which {op!r} is not defined")
+        label = f"the value for {self._label}"
+        array, read_dtype = values.as_array(label, read_if_variable(value)), self._read_dtype
+        if array.dtype == read_dtype != self._dtype and read_dtype.itemsize <= self._dtype.itemsize:
+            raise ValueError(
+                f"{label} is {read_dtype}, as reads are in this scope, and would round its {self._dtype} "
+                f"storage; compute it outside the scope, or convert it to {self._dtype}"
+            )
+        return values.convert(label, array, self._dtype, self._backend)
+
+    def _assign(self, op: str, value: Any, read_value: bool) -> Self | None:
+        array = self._storable(op, value)
+        if array.shape != self._shape:
+            raise ValueError(f"the value has shape {array.shape}, but {self._label} has shape {self._shape}")
+        self._write(Write(op, array))
+        return self._after_assignment() if read_value else None
+
+    def _scatter(self, op: str, indices: Any, updates: Any, slices: IndexedSlices | None = None) -> Self:
+        coordinates, updates = entries_in(self._label, indices, updates, self._shape)
+        if op == "div" and not values.is_traced(updates) and (updates == 0).any():
+            raise ValueError(f"a divisor for {self._label} is zero in {self._dtype}")
+        self._write(Write(op, updates, coordinates, slices))
+        return self
+
+    def _scatter_rows(self, op: str, slices: IndexedSlices) -> Self:
+        check_slices(self._label, slices, self._shape)
+        updates = self._storable(op, slices.values)
+        if not updates.ndim:
+            updates = values.namespace(updates).broadcast_to(updates, slices.indices.shape + self._shape[1:])
+        return self._scatter(op, slices.indices[..., None], updates, slices)
+
+    def _scatter_nd(self, op: str, indices: Any, updates: Any) -> Self:
+        return self._scatter(op, values.as_indices(read_if_variable(indices)), self._storable(op, updates))
+
+    def assign(
+        self, value: Any, use_locking: bool | None = None, name: str | None = None, read_value: bool = True
+    ) -> Self | None:
+        """Stores `value`, of exactly this shape. Returns the variable, or None without `read_value`."""
+        return self._assign("update", value, read_value)
+
+    def assign_add(
+        self, delta: Any, use_locking: bool | None = None, name: str | None = None, read_value: bool = True
+    ) -> Self | None:
+        """Adds `delta`; otherwise like `assign`."""
+        return self._assign("add", delta, read_value)
+
+    def assign_sub(
+        self, delta: Any, use_locking: bool | None = None, name: str | None = None, read_value: bool = True
+    ) -> Self | None:
+        """Subtracts `delta`; otherwise like `assign`."""
+        return self._assign("sub", delta, read_value)
+
+    def load(self, value: Any) -> None:
+        """The same as `assign`, with no result."""
+        self._assign("update", value, read_value=False)
+
+    def scatter_update(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Replaces rows, in order, so that the last duplicate wins. The values may be one scalar."""
+        return self._scatter_rows("update", sparse_delta)
+
+    def scatter_add(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Adds to rows, in order, so that duplicates compound."""
+        return self._scatter_rows("add", sparse_delta)
+
+    def scatter_sub(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Subtracts from rows."""
+        return self._scatter_rows("sub", sparse_delta)
+
+    def scatter_mul(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Multiplies rows."""
+        return self._scatter_rows("mul", sparse_delta)
+
+    def scatter_div(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Divides rows. Integers are truncated toward zero, and a zero divisor is an error."""
+        return self._scatter_rows("div", sparse_delta)
+
+    def scatter_min(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Keeps the smaller elements. A stored NaN stays, and a NaN update is ignored."""
+        return self._scatter_rows("min", sparse_delta)
+
+    def scatter_max(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Keeps the larger elements; otherwise like `scatter_min`."""
+        return self._scatter_rows("max", sparse_delta)
+
+    def scatter_nd_update(self, indices: Any, updates: Any, name: str | None = None) -> Self:
+        """Replaces the parts whose leading coordinates are along the last axis of `indices`, in order."""
+        return self._scatter_nd("update", indices, updates)
+
+    def scatter_nd_add(self, indices: Any, updates: Any, name: str | None = None) -> Self:
+        """Adds to the parts that `scatter_nd_update` would replace."""
+        return self._scatter_nd("add", indices, updates)
+
+    def scatter_nd_sub(self, indices: Any, updates: Any, name: str | None = None) -> Self:
+        """Subtracts from the parts that `scatter_nd_update` would replace."""
+        return self._scatter_nd("sub", indices, updates)
+
+    def batch_scatter_update(
+        self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
+    ) -> Self:
+        """Sets `x[b, indices[b, j]] = values[b, j]`, where `b` is every axis of `indices` but the last."""
+        check_slices(self._label, sparse_delta, self._shape)
+        indices = sparse_delta.indices
+        if not (batch := indices.shape[:-1]):
+            return self._scatter_rows("update", sparse_delta)
+        if batch != self._shape[: len(batch)]:
+            raise ValueError(f"the indices have the batch shape {batch}, but {self._label} has {self._shape}")
+        positions = np.indices(indices.shape)[:-1]
+        coordinates = values.namespace(indices).stack([*positions, indices.astype(int)], axis=-1)
+        return self._scatter_nd("update", coordinates, sparse_delta.values)
