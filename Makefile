@@ -6,6 +6,9 @@ export PATH := $(BIN):$(PATH)
 
 SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels python -name __pycache__ -prune -o -type f -print)
 
+# The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
+XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
+
 .PHONY: install demo test test-c check-c bench lint clean
 .PRECIOUS: .venv/group-%
 
@@ -52,6 +55,6 @@ clean:
 	touch $@
 
 # A real install, not an editable one, so that the tests see what users get.
-.venv/installed: .venv/group-build $(SOURCES)
+.venv/installed: .venv/group-build $(XLA) $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/python .
 	touch $@

@@ -25,6 +25,7 @@ if get_option('tests')
 endif
 
 if get_option('python')
+  subdir('csrc/xla')
   subdir('kernels')
   subdir('python')
 endif

@@ -1,0 +1,94 @@
+"""Private: what the primitives become on each platform."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from . import auto_axes, custom_calls, handlers, measures, primitives, shards
+from .protocol import Accumulated
+from .requests import Call
+
+
+def _in_parts(outcome: Any) -> Any:
+    if isinstance(outcome, Accumulated):
+        return outcome._replace(measures=measures.in_parts(outcome.measures))
+    return measures.in_parts(outcome) if isinstance(outcome, jax.Array) else outcome
+
+
+def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arrays: jax.lax.map(lambda member: function(*member), arrays)
+
+
+def _inline(ctx: Any, operands: Sequence[Any], call: Call, kernel: Callable[[Any], Any], mapper: Any) -> Any:
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(kernel(call.request(arrays)))
+
+    for _ in range(call.batch_rank):
+        function = mapper(function)
+    return mlir.lower_fun(function)(ctx, *operands)
+
+
+def _portable(ctx: Any, operands: Sequence[Any], call: Call, name: str) -> Any:
+    from . import portable
+
+    def kernel(request: Any) -> Any:
+        return _in_parts(shards.on_path(getattr(portable, name), call.kernel, request))
+
+    return _inline(ctx, operands, call, kernel, jax.vmap if name == "JNP" else _in_turn)
+
+
+def _jnp_instead(ctx: Any, operands: Sequence[Any], call: Call, obstacle: str) -> Any:
+    if call.backend == "custom_call":
+        raise ValueError(f'backend="custom_call" cannot run {obstacle}; pass backend=None or "jnp"')
+    return _portable(ctx, operands, call, "JNP")
+
+
+def _automatic_devices(ctx: Any) -> int:
+    """Over how many devices the compiler is still to partition this call."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return int(context.num_devices)
+
+
+def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
+    request = call.request(ctx.avals_in)
+    if platform == "cuda" and call.kernel == "update" and custom_calls.has_traced_settings(request):
+        return _jnp_instead(ctx, operands, call, "on CUDA with traced betas, eps, weight decay or thresholds")
+    if (count := _automatic_devices(ctx)) > 1:
+        devices = handlers.devices_of(platform)[:count]
+        if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext) or call.batch_rank:
+            return _jnp_instead(ctx, operands, call, "under vmap or a partial shard_map over Auto mesh axes")
+        if len(devices) < count or ctx.module_context.lowering_parameters.for_export:
+            return _jnp_instead(ctx, operands, call, "over Auto mesh axes in a program for other devices")
+        handlers.register(platform)
+        return auto_axes.lower(ctx, operands, call, devices)
+    if call.kernel == "norm" and request.clip_value is not None:
+        return _portable(ctx, operands, call, "JNP")
+    handlers.register(platform)
+    with jax.enable_x64(True):
+        return _inline(ctx, operands, call, getattr(custom_calls, call.kernel), _in_turn)
+
+
+def _lower_for_tpu(ctx: Any, *operands: Any, call: Call) -> Any:
+    if _automatic_devices(ctx) > 1:
+        return _jnp_instead(ctx, operands, call, "on TPUs over Auto mesh axes, outside shard_map")
+    return _portable(ctx, operands, call, "PALLAS" if call.backend == "custom_call" else "TPU_DEFAULT")
+
+
+def _lower_elsewhere(ctx: Any, *operands: Any, call: Call) -> Any:
+    return _jnp_instead(ctx, operands, call, "on this platform")
+
+
+def register() -> None:
+    for primitive in primitives.PRIMITIVES.values():
+        mlir.register_lowering(primitive, _lower_elsewhere)
+        mlir.register_lowering(primitive, _lower_for_tpu, platform="tpu")
+        for platform in handlers.PLATFORMS:
+            mlir.register_lowering(
+                primitive, functools.partial(_lower_to_handler, platform), platform=platform
+            )

@@ -1,0 +1,68 @@
+"""Private: checks hyper-parameters that may be traced. One whose value is known is checked at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _options
+from ..kernels.xla.protocol import Clipping, Scalar
+
+
+def beta(name: str, value: Any) -> float:
+    if not 0 <= (number := _options.real(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {number}")
+    return number
+
+
+def _check_array(name: str, value: Any, kinds: tuple[Any, ...]) -> None:
+    if value.ndim:
+        raise TypeError(f"{name} must be a scalar, not an array of shape {value.shape}")
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
+        raise TypeError(f"{name} cannot be {value.dtype}")
+
+
+def real(name: str, value: Any, check: Callable[[str, Any], Any]) -> Scalar:
+    """A JAX array stays one, so that a new value needs no new program."""
+    dtype = getattr(value, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} is {dtype}, which is too coarse (0.999 becomes 1): pass float32, or give "
+            "optax.inject_hyperparams hyperparam_dtype=jnp.float32"
+        )
+    if not isinstance(value, jax.Array):
+        return float(check(name, value))
+    _check_array(name, value, (jnp.floating, jnp.integer))
+    if not isinstance(value, jax.core.Tracer):
+        check(name, value.item())
+    return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
+
+
+def operand(name: str, value: Any, check: Callable[[str, Any], Any]) -> jax.Array:
+    """For the rate and the multiplier, which change from step to step, and which a step rounds anyway."""
+    return jnp.asarray(real(name, value, check))
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int | jax.Array:
+    """optax.inject_hyperparams traces integers too."""
+    if not isinstance(value, jax.core.Tracer):
+        return _options.integer(name, value.item() if isinstance(value, jax.Array) else value, low, high)
+    _check_array(name, value, (jnp.integer,))
+    return jnp.asarray(value)
+
+
+def static(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} cannot be traced; list it in optax.inject_hyperparams's static_args")
+    return value.item() if isinstance(value, jax.Array) and value.ndim == 0 else value
+
+
+def clipping(clip_value: Any, clip_tensor_norm: Any, clip_global_norm: Any) -> Clipping:
+    given = {
+        "clip_value": clip_value,
+        "clip_tensor_norm": clip_tensor_norm,
+        "clip_global_norm": clip_global_norm,
+    }
+    _options.clipping(*(None if value is None else 1.0 for value in given.values()))  # which may go together
+    return Clipping(*(x if x is None else real(name, x, _options.threshold) for name, x in given.items()))
