@@ -40,14 +40,21 @@ def dense_shape(label: str, grad: Any, earlier: Shape | None) -> Shape:
 
 
 class _HostSums:
+    """Only the tally says which sums count, so the engine's one call makes `add` all or nothing."""
+
     def __init__(self, length: int, backend: str | None) -> None:
         self._backend, self._engine = backend, Engine(backend)
-        self._sums: list[Array | None] = [None] * length
+        self._memory: list[Array | None] = [None] * length
         self._tally = Tally(length)
+        self._used_before_reset = np.zeros(length, bool)
+
+    def _sums(self) -> list[Array | None]:
+        used = self._used_before_reset | (self._tally.terms > 0)
+        return [total if is_used else None for total, is_used in zip(self._memory, used, strict=True)]
 
     def add(self, grads: Sequence[Any]) -> None:
-        sums, dense = list(self._sums), list(grads)
-        for position, (grad, total) in enumerate(zip(grads, self._sums, strict=True)):
+        sums, dense = self._sums(), list(grads)
+        for position, (grad, total) in enumerate(zip(grads, sums, strict=True)):
             if grad is None:
                 continue
             label = f"gradients[{position}]"
@@ -56,10 +63,10 @@ class _HostSums:
                 total = sums[position] = np.empty(shape, values.full_precision(grad.dtype))
             if isinstance(grad, IndexedSlices):
                 dense[position] = densify(label, grad, shape, total.dtype, self._backend)
-        columns = _arrays.read_present("sums", sums), _arrays.read("gradients", dense)
-        # A sum of no terms reads as zeros, so the one call below is all that changes a value or the count.
-        self._sums = sums
-        self._engine.accumulate(*columns, tally=self._tally)
+        self._memory = sums
+        self._engine.accumulate(
+            _arrays.read_present("sums", sums), _arrays.read("gradients", dense), tally=self._tally
+        )
 
     def _snapshot(self, total: Array, terms: int) -> Any:
         return values.copy_as(total, total.dtype, self._backend) if terms else np.zeros_like(total)
@@ -67,13 +74,14 @@ class _HostSums:
     def read(self) -> list[Any]:
         return [
             None if total is None else self._snapshot(total, terms)
-            for total, terms in zip(self._sums, self._tally.terms, strict=True)
+            for total, terms in zip(self._sums(), self._tally.terms, strict=True)
         ]
 
     def count(self) -> Any:
         return self._tally.batches[0]
 
     def clear(self) -> None:
+        self._used_before_reset |= self._tally.terms > 0
         self._tally.clear()
 
 

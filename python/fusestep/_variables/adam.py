@@ -159,20 +159,21 @@ class AdamWeightDecay:
         """The pairs that have a gradient, with their variables unwrapped and checked."""
         variables = distinct(variable for _, variable in pairs)
         active = list(filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True)))
+        first = next((slots.variable for slots in self._slots.values()), active[0][1])
+        strategy = self._iterations._strategy or first._strategy
         for _, variable in active:
             if not values.is_float(variable.dtype):
                 raise TypeError(f"{variable._label} is {variable.dtype}, but only floats can be trained")
-            if variable._strategy is not (self._iterations._strategy or active[0][1]._strategy):
+            if variable._strategy is not strategy:
                 raise ValueError(
-                    f"{variable._label} was not made in the same strategy's scope as the optimizer and the "
+                    f"{variable._label} was not made in the same strategy's scope as the optimizer and its "
                     "other variables"
                 )
         if not self._patterns_checked:
-            if unmatched := self._selection.unmatched([variable.name for variable in variables]):
+            names = [variable.name for variable in variables]
+            if unmatched := self._selection.unmatched(names):
                 warnings.warn(
-                    f"no variable's name has a match in {' or in '.join(unmatched)}, so every variable is "
-                    "treated alike by it; the names include "
-                    f"{[variable.name for variable in variables[:3]]}",
+                    f"no variable matches {' or '.join(unmatched)}; their names include {names[:3]}",
                     stacklevel=3,
                 )
             self._patterns_checked = True

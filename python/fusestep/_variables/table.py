@@ -22,6 +22,10 @@ class _Pairs(Structure):
         return f"the {name} of {self.entry_names()[index]}"
 
 
+def _slot_array(slots: Slots, names: Sequence[str]) -> Array | None:
+    return next((slots.by_name[name]._array for name in names if name in slots.by_name), None)
+
+
 class Table:
     """A variable's storage never moves, so only the gradients are read at each step."""
 
@@ -33,8 +37,7 @@ class Table:
         self._structure = _Pairs("grads_and_vars", len(slots), tuple(names))
 
         def column(*names: str) -> _arrays.Column:
-            found = (next(filter(_exists, map(entry.by_name.get, names)), None) for entry in slots)
-            return self._column(names[0], [None if slot is None else slot._array for slot in found])
+            return self._column(names[0], [_slot_array(entry, names) for entry in slots])
 
         self._columns = StepColumns(
             self._column("variable", [variable._array for variable in self._variables]),
@@ -63,7 +66,3 @@ class Table:
                 indices[row] = values.on_host(label, coordinates)[:, 0]
             arrays[row] = values.on_host(label, values.as_gradient(label, read_if_variable(grad)))
         return self._columns._replace(grads=self._column("gradient", arrays)), indices
-
-
-def _exists(slot: Variable | None) -> bool:
-    return slot is not None

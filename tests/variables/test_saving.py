@@ -1,0 +1,181 @@
+"""Saving and resuming AdamWeightDecay, and what an interrupt leaves."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import fusestep as fs
+from support.floats import BF16, F32, FLOATS, values
+from support.snapshots import refused, snapshot
+from test_interrupts import interrupt_at
+
+
+def model(seed):
+    rng = np.random.default_rng(seed)
+    trained = [fs.Variable(values(rng, (3, 2), dtype), name="bias") for dtype in FLOATS]
+    others = [seed, seed > 0, [seed * 1j], np.full((2, 0), seed, np.uint8), np.array(seed, BF16)]
+    return [*trained, *map(fs.Variable, others)]
+
+
+def train(optimizer, variables, steps):
+    for _ in range(steps):
+        rng = np.random.default_rng(int(optimizer.iterations))
+        optimizer.apply_gradients([(values(rng, (3, 2), F32), v) for v in variables[: len(FLOATS)]])
+    return optimizer
+
+
+def make_optimizer(**options):
+    return fs.create_optimizer(1e-2, 20, 2, **{"amsgrad": True, **options})
+
+
+def state(optimizer, variables):
+    slots = [entry.by_name for entry in optimizer._slots.values()]
+    return [variables, optimizer.iterations, slots]
+
+
+@pytest.fixture
+def path(tmp_path):
+    variables = model(0)
+    train(make_optimizer(), variables, 3).save(path := tmp_path / "checkpoint", variables)
+    return path
+
+
+@pytest.mark.parametrize("steps_before_loading", [0, 5])
+def test_training_resumes_bit_for_bit(path, steps_before_loading):
+    straight, variables = model(0), model(1)
+    expected = state(train(make_optimizer(), straight, 8), straight)
+    optimizer = fs.AdamWeightDecay.from_config(json.loads(json.dumps(make_optimizer().get_config())))
+    iterations = train(optimizer, variables, steps_before_loading).iterations
+    with fs.enable_auto_cast_variables(BF16):
+        optimizer.load(path, [fs.AutoCastVariable(variables[0]), *variables[1:]])
+    assert snapshot(state(train(optimizer, variables, 5), variables)) == snapshot(expected)
+    assert iterations == 8
+
+
+def test_loading_an_untrained_checkpoint_clears_the_slots(tmp_path):
+    straight, variables, optimizer = model(0), model(0), make_optimizer()
+    optimizer.save(tmp_path / "start", variables)
+    train(optimizer, variables, 4).load(tmp_path / "start", variables)
+    expected = state(train(make_optimizer(), straight, 3), straight)
+    assert snapshot(state(train(optimizer, variables, 3), variables)) == snapshot(expected)
+
+
+def test_the_file_has_the_documented_format_in_the_storage_dtype(tmp_path):
+    variables = [fs.AutoCastVariable(fs.Variable([1.0001])), fs.Variable([1], dtype=BF16), fs.Variable(2j)]
+    optimizer = fs.AdamWeightDecay(0)
+    optimizer.apply_gradients([([0], variables[1])])
+    with fs.enable_auto_cast_variables(BF16):
+        optimizer.save(path := tmp_path / "checkpoint", variables)
+    assert snapshot(safetensors.numpy.load_file(path)) == snapshot(
+        {
+            "iterations": np.array(1, np.int64),
+            "value/0/float32": np.float32([1.0001]),
+            "value/1/bfloat16": np.uint16([0x3F80]),
+            "value/2/complex128": np.float64([0, 2]),
+            "m/1": np.float32([0]),
+            "v/1": np.float32([0]),
+            "residual/1": np.int16([0]),
+        }
+    )
+    with safetensors.safe_open(path, "numpy") as file:
+        assert (
+            file.metadata().items() >= {"format": "fusestep.AdamWeightDecay", "format_version": "1"}.items()
+        )
+
+
+def _replace(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+DAMAGE = {
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "corrupt": lambda path: path.write_bytes(path.read_bytes()[:-2] + b"\x55\x01"),
+    "format version 2": lambda path: _replace(path, b'"format_version":"1"', b'"format_version":"2"'),
+    "not the checkpoint of a fusestep.AdamWeightDecay": lambda path: fs.AdamW(np.ones(1)).save(path),
+}
+
+
+@pytest.mark.parametrize("fragment", DAMAGE)
+def test_a_damaged_file_changes_nothing(path, fragment):
+    DAMAGE[fragment](path)
+    optimizer = train(make_optimizer(), variables := model(1), 1)
+    with refused(ValueError, str(path), fragment, unchanged=state(optimizer, variables)):
+        optimizer.load(path, variables)
+
+
+@pytest.mark.parametrize(
+    ("change", "amsgrad", "fragment"),
+    [
+        (lambda variables: variables[:-1], True, "unknown 'value/8/bfloat16'"),
+        (lambda variables: [*variables[:-1], fs.Variable(1.0)], True, "lacks 'value/8/float32'"),
+        (lambda variables: [*variables[:-1], fs.Variable([1], dtype=BF16)], True, "shape (1,)"),
+        (lambda variables: [*variables[:-1], variables[0]], True, "twice"),
+        (lambda variables: variables, False, "amsgrad"),
+    ],
+)
+def test_a_file_for_other_variables_changes_nothing(path, change, amsgrad, fragment):
+    optimizer = train(make_optimizer(amsgrad=amsgrad), variables := model(1), 1)
+    with refused(ValueError, fragment, unchanged=state(optimizer, variables)):
+        optimizer.load(path, change(variables))
+
+
+def test_saving_says_what_it_leaves_out_or_why_it_failed(tmp_path):
+    optimizer = train(make_optimizer(), variables := model(1), 1)
+    with pytest.warns(UserWarning, match=r"leaves out .*\['bias'\]"):
+        optimizer.save(tmp_path / "part", variables[1:])
+    with refused(FileNotFoundError, "cannot save"):
+        optimizer.save(tmp_path / "missing" / "checkpoint", variables)
+
+
+def _trained():
+    optimizer, w = fs.AdamWeightDecay(0.1), fs.Variable(np.ones(2, F32))
+    optimizer.apply_gradients([(np.ones(2), w)])
+    return optimizer, w
+
+
+def _step(path):
+    (optimizer, w), new = _trained(), fs.Variable(np.ones(2, F32))
+    pairs = [(np.ones(2), w), (fs.IndexedSlices([1.0], [0]), new)]
+    return lambda: optimizer.apply_gradients(pairs), lambda: [
+        w,
+        new,
+        optimizer.iterations,
+        optimizer.get_slot(w, "v"),
+    ]
+
+
+def _load(path):
+    optimizer, w = _trained()
+    if not path.exists():
+        fs.AdamWeightDecay().save(path, [fs.Variable([5.0, 5.0])])
+    return lambda: optimizer.load(path, [w]), lambda: state(optimizer, [w])
+
+
+def _accumulate(path):
+    accumulator = fs.GradientAccumulator()
+    accumulator([np.ones(2), None])
+    grads = [fs.IndexedSlices([1.0], [0]), np.ones(3)]
+    return lambda: accumulator(grads), lambda: [accumulator.gradients, np.array(accumulator.step)]
+
+
+@pytest.mark.parametrize("prepare", [_step, _load, _accumulate])
+def test_an_interrupt_at_any_line_leaves_all_or_nothing(prepare, tmp_path):
+    call, visible = prepare(tmp_path / "checkpoint")
+    outcomes = [snapshot(visible())]
+    call()
+    outcomes.append(snapshot(visible()))
+    seen = set()
+    for position in itertools.count():
+        call, visible = prepare(tmp_path / "checkpoint")
+        with interrupt_at(position) as place:
+            call()
+        found = snapshot(visible())
+        assert found in outcomes, place
+        seen.add(outcomes.index(found))
+        if not place:
+            break
+    assert seen == {0, 1}

@@ -1,0 +1,44 @@
+"""Schedules work under jit, and what lives on the host says that it does not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fusestep as fs
+from support import recorded
+from support.snapshots import refused
+
+
+@recorded.cases("schedules", lambda case: not case["quirk"])
+def test_a_schedule_takes_a_traced_step(case):
+    rate_at = jax.jit(recorded.make_schedule(case["schedule"]))
+    rates = np.array([rate_at(step) for step in case["steps"]])
+    recorded.assert_close(rates, recorded.decode(case["lr"]), recorded.RATES)
+
+
+def test_an_operator_takes_a_traced_operand_on_either_side():
+    w = fs.create_autocast_variable(fs.Variable([[1.0001, 2.0]]))
+    with fs.enable_auto_cast_variables("bfloat16"):
+        product, difference = jax.jit(lambda x: (w @ x, x - w))(jnp.ones(2))
+    assert product.dtype == difference.dtype == jnp.bfloat16
+    assert (product.tolist(), difference.tolist()) == ([3], [[0, -1]])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: fs.Variable(x),
+        lambda w, x: w.assign(x),
+        lambda w, x: w.sparse_read(x.astype(int)),
+        lambda w, x: w.scatter_add(fs.IndexedSlices(1, x.astype(int))),
+        lambda w, x: fs.AdamWeightDecay().apply_gradients([(x, w)]),
+        lambda w, x: fs.GradientAccumulator()([x]),
+        lambda w, x: fs.GradientAccumulator()([fs.IndexedSlices(x, [0, 1], [2])]),
+        lambda w, x: fs.make_gradient_clipnorm_fn(1)([(x, w)]),
+    ],
+)
+def test_the_host_refuses_a_traced_value(use):
+    w = fs.Variable([1.0, 2.0])
+    with refused(TypeError, "traced by JAX", unchanged=w):
+        jax.make_jaxpr(lambda x: use(w, x))(np.ones(2, np.float32))
