@@ -19,9 +19,14 @@ for folder, _, names in os.walk("."):
 endif
 
 subdir('csrc')
+subdir('csrc/cuda')
 
 if get_option('tests')
   subdir('tests/c')
+endif
+
+if get_option('emulate_cuda')
+  subdir('tests/cuda')
 endif
 
 if get_option('python')

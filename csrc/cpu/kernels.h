@@ -63,7 +63,7 @@ typedef struct {
     fs_kernel *update, *measure, *accumulate, *clip, *cast, *zero, *combine;
 } fs_kernels;
 
-static inline int fs_dtype_bytes(int32_t dtype) {
+FS_INLINE int fs_dtype_bytes(int32_t dtype) {
     return dtype == FUSESTEP_FLOAT64 ? 8 : dtype == FUSESTEP_FLOAT32 ? 4 : 2;
 }
 

@@ -1,0 +1,108 @@
+/* fusestep_adamw: queues the phases of a step. Each call uploads the table afresh. */
+#include "calls/adamw.h"
+
+#include "cuda/submit.h"
+#include "runtime/validate.h"
+
+#define KNOWN_FLAGS                                                                                          \
+    (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS |                   \
+     FUSESTEP_FLOAT_STEPS)
+
+static fs_scalar rate_of(const fs_job *job, int64_t row) {
+    const fusestep_adamw_args *args = job->args;
+    return fs_scalar_at(job, fs_group(args, fs_row(args, row)->group)->lr, FUSESTEP_HOST_RATES, 0);
+}
+
+static void describe_row(const fs_job *job, int64_t index, fs_device_row *row) {
+    const fusestep_adamw_args *args = job->args;
+    const fs_scalar rate = rate_of(job, index);
+    const int32_t grad = row->tensors[FS_GRAD].dtype;
+    row->group = *fs_group(args, fs_row(args, index)->group);
+    row->group.lr = rate.address;
+    row->lr = rate.value;
+    if (job->context->device->flags & FUSESTEP_HOST_STEPS)
+        row->steps_taken = fs_steps_taken(args, index);
+    else
+        row->steps = fs_row(args, index)->steps;
+    /* Without a clamp, a gradient is measured at its own precision. */
+    if (grad != FUSESTEP_ABSENT && !(args->flags & FUSESTEP_CLIP_VALUE))
+        row->measures_single = grad != FUSESTEP_FLOAT64;
+}
+
+static fs_work work_of(const fs_job *job) {
+    const fusestep_adamw_args *args = job->args;
+    const bool skip_on_host = job->context->device->flags & FUSESTEP_HOST_SKIP;
+    return (fs_work){
+        .flags = args->flags,
+        .measured_column = FS_GRAD,
+        .multiplier = fs_scalar_at(job, args->grad_multiplier, FUSESTEP_HOST_MULTIPLIER, 1),
+        .known_norm = fs_scalar_at(job, args->known_norm, FUSESTEP_HOST_KNOWN_NORM, 0),
+        .knows_norm = args->known_norm,
+        .host_skips = skip_on_host && args->skip && *args->skip,
+        .skip = skip_on_host ? NULL : args->skip,
+        .clamps = args->flags & FUSESTEP_CLIP_VALUE,
+        .limit = fs_limit(args),
+        .max_norm = args->max_norm,
+        .terms = args->terms,
+        .batches = args->batches,
+        .result = args->result,
+        .sum_squares = args->sum_squares,
+        .largest = args->largest,
+    };
+}
+
+/* One in device memory has a harmless `value` here, and is left to the decide kernel. */
+static fusestep_status check_scalars(const fs_job *job, const fs_work *work) {
+    bool is_global = !(work->flags & (FUSESTEP_CLIP_VALUE | FUSESTEP_CLIP_TENSOR_NORM));
+    FS_TRY(
+        fs_require(job, !work->knows_norm || (is_global && !(work->known_norm.value < 0)), "known_norm", -1));
+    for (int64_t row = 0; row < job->table.count; row++) {
+        bool single = fs_row_is_single(job->args, row);
+        FS_TRY(fs_require(job, fs_is_multiplier(single, work->multiplier.value), "grad_multiplier", -1));
+        FS_TRY(fs_require(job, fs_is_rate(single, rate_of(job, row).value), "lr",
+                          fs_row(job->args, row)->group));
+        int64_t steps =
+            job->context->device->flags & FUSESTEP_HOST_STEPS ? fs_steps_taken(job->args, row) : 0;
+        FS_TRY(fs_require(job, steps >= 0 && steps < INT64_MAX, "steps", row));
+    }
+    return FUSESTEP_OK;
+}
+
+/* Without the checks, nothing has named the columns. */
+static fusestep_status resume(fs_job *job) {
+    const fusestep_adamw_args *args = job->args;
+    const fusestep_tensor *columns[] = {args->params, args->grads,   args->m,       args->v,
+                                        args->v_max,  args->masters, args->cast_out};
+    for (size_t column = 0; column < sizeof columns / sizeof *columns; column++)
+        job->columns[column].rows = columns[column];
+    return fs_resume_plan(job);
+}
+
+static fusestep_status run_phases(fs_job *job, const void *detail) {
+    const fusestep_adamw_args *args = job->args;
+    const uint32_t phases = *(const uint32_t *)detail;
+    if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
+        return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
+    FS_TRY(fs_require(job, !args->grad_indices, "grad_indices", -1));
+    FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : resume(job));
+    /* Nothing is measured by chunks here, so there is nothing to collect but a whole measure. */
+    bool collects_nothing = phases & FUSESTEP_COLLECT && !((job->plan->phases | phases) & FUSESTEP_MEASURE);
+    if (!phases || !fs_phases_in_order(args, job->plan->phases, phases) || collects_nothing)
+        return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
+
+    fs_request request = {work_of(job), .describe_row = describe_row};
+    if (phases & FUSESTEP_DECIDE) FS_TRY(check_scalars(job, &request.work));
+    const uint32_t done =
+        fs_needs_measure(args) ? phases : phases & ~(uint32_t)(FUSESTEP_MEASURE | FUSESTEP_COLLECT);
+    if (done & FUSESTEP_MEASURE) request.kernels |= FS_KERNEL(MEASURE) | FS_KERNEL(COLLECT);
+    if (done & FUSESTEP_DECIDE) request.kernels |= FS_KERNEL(DECIDE);
+    if (done & FUSESTEP_APPLY) request.kernels |= FS_KERNEL(UPDATE);
+    FS_TRY(fs_submit(job, &request));
+    if (!fs_checks_only(job)) job->plan->phases |= done;
+    return FUSESTEP_OK;
+}
+
+fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uint32_t phases,
+                               const fusestep_context *context) {
+    return fs_enter(args, sizeof *args, KNOWN_FLAGS, context, run_phases, &phases);
+}

@@ -1,0 +1,138 @@
+/* The kernels that touch tensors, a block for each chunk. Compiled once for each precision; a block whose row
+ * is of the other returns at once. Like the CPU's, they give only the common dtypes a loop of their own. */
+#include "cuda/update.cuh"
+#include "math/clip.h"
+
+/* ---- Measuring ---- */
+
+struct squares {
+    double sum;
+    real largest; /* meaningless if the sum is NaN */
+};
+
+FS_DEVICE void add_square(squares &s, real stored, real measured) {
+    s.largest = vmax(s.largest, vabs(stored));
+    s.sum += (double)measured * (double)measured;
+}
+
+FS_DEVICE void finish_chunk(const fs_work &work, squares s) {
+    const double sum = block_sum(s.sum);
+    const double largest = block_max(s.sum != s.sum ? (real)INFINITY : s.largest);
+    if (threadIdx.x == 0) work.partials[blockIdx.x] = fs_measure{sum, largest};
+}
+
+FS_DEVICE void measure_packet(const fs_device_tensor &tensor, place at, squares &s, const fs_scaling &scaling,
+                              bool clamps) {
+    packet p = fetch(tensor, at);
+    FS_EACH_ITEM(k) {
+        const real x = item(p, tensor, k);
+        add_square(s, x, clamps ? fs_unscale(x, &scaling, true) : x);
+    }
+}
+
+KERNEL measure(const fs_work work) {
+    walk w(work);
+    if (w.row->measures_single != SINGLE) return;
+    const fs_device_tensor tensor = w.row->tensors[work.measured_column];
+    const fs_scaling scaling = fs_make_scaling(SINGLE, fs_value_of(work.multiplier), work.limit, 0, 1);
+    squares s = {};
+    auto common = [&](int32_t dtype) {
+        w.whole_packets<4>([&](place at) { measure_packet(typed(dtype, tensor), at, s, scaling, false); });
+    };
+    if (tensor.dtype != FUSESTEP_ABSENT && !(work.terms && work.terms[w.index] == 0)) {
+        const bool plain = SINGLE && tensor.packed && !work.clamps;
+        if (plain && tensor.dtype == FUSESTEP_FLOAT32) common(FUSESTEP_FLOAT32);
+        if (plain && tensor.dtype == FUSESTEP_BFLOAT16) common(FUSESTEP_BFLOAT16);
+        w.the_rest([&](place at) { measure_packet(tensor, at, s, scaling, work.clamps); });
+    }
+    finish_chunk(work, s);
+}
+
+/* ---- Accumulating ---- */
+
+FS_DEVICE void accumulate_packet(const fs_device_tensor &sum, const fs_device_tensor &term, place at,
+                                 squares &s, real scale, bool overwrites) {
+    packet terms = fetch(term, at), sums = overwrites ? packet{} : fetch(sum, at);
+    FS_EACH_ITEM(k) {
+        real x = item(terms, term, k) * scale;
+        if (!overwrites) x += item(sums, sum, k);
+        set_item(sums, sum, k, x);
+        /* A scale in device memory is not checked, and an infinite one makes NaN of the padding. */
+        if (k < at.count) add_square(s, x, x);
+    }
+    deposit(sum, at, sums);
+}
+
+KERNEL accumulate(const fs_work work) {
+    walk w(work);
+    if (w.row->single != SINGLE) return;
+    const fs_device_tensor sum = typed(FS_REAL_DTYPE, w.row->tensors[FS_SUM]), term = w.row->tensors[FS_TERM];
+    const bool overwrites = work.terms ? work.terms[w.index] == 0 : work.flags & FUSESTEP_OVERWRITE;
+    const real scale = (real)fs_value_of(work.multiplier);
+    squares s = {};
+    auto common = [&](int32_t dtype) {
+        w.whole_packets<1>(
+            [&](place at) { accumulate_packet(sum, typed(dtype, term), at, s, scale, overwrites); });
+    };
+    if (term.dtype != FUSESTEP_ABSENT) {
+        const bool plain = SINGLE && w.row->packed;
+        if (plain && term.dtype == FUSESTEP_FLOAT32) common(FUSESTEP_FLOAT32);
+        if (plain && term.dtype == FUSESTEP_BFLOAT16) common(FUSESTEP_BFLOAT16);
+        w.the_rest([&](place at) { accumulate_packet(sum, term, at, s, scale, overwrites); });
+    } else if (!work.terms && overwrites) {
+        w.the_rest([&](place at) { deposit(sum, at, packet{}); });
+    } else if (!work.terms) {
+        w.the_rest([&](place at) { measure_packet(sum, at, s, fs_scaling{}, false); });
+    }
+    finish_chunk(work, s);
+}
+
+/* ---- Clipping and casting ---- */
+
+/* Without a flag this is fusestep_scale. */
+FS_DEVICE fs_scaling clip_scaling(const fs_work &work, int64_t row) {
+    if (!work.flags) return fs_make_scaling(SINGLE, 1, INFINITY, 0, fs_value_of(work.multiplier));
+    const double global_norm = work.flags == FUSESTEP_CLIP_GLOBAL_NORM ? *work.norm : 0;
+    return fs_clip_scaling(work.flags, work.limit, SINGLE, global_norm, &work.sum_squares[row],
+                           &work.largest[row]);
+}
+
+KERNEL clip(const fs_work work) {
+    walk w(work);
+    if (w.row->single != SINGLE) return;
+    const fs_device_tensor tensor = w.row->tensors[0];
+    const fs_scaling scaling = clip_scaling(work, w.index);
+    if (scaling.factor == 1 && scaling.multiplier == 1 && !isfinite(scaling.limit)) return;
+    w.the_rest([&](place at) {
+        packet p = fetch(tensor, at);
+        FS_EACH_ITEM(k) set_item(p, tensor, k, fs_clip(item(p, tensor, k), &scaling, true));
+        deposit(tensor, at, p);
+    });
+}
+
+KERNEL cast(const fs_work work) {
+    walk w(work);
+    if (w.row->single != SINGLE) return;
+    const fs_device_tensor *t = w.row->tensors;
+    const fs_device_tensor source = t[FS_SOURCE], source_master = t[FS_SOURCE_MASTER];
+    const fs_device_tensor target = t[FS_TARGET], target_master = t[FS_TARGET_MASTER];
+    w.the_rest([&](place at) {
+        packet from = fetch(source, at), from_master = fetch(source_master, at), to = {}, to_master = {};
+        FS_EACH_ITEM(k) {
+            const pack x = load_weight(items_of(from, source), items_of(from_master, source_master), k);
+            store_weight(items_of(to, target), items_of(to_master, target_master), k, x);
+        }
+        deposit(target, at, to);
+        deposit(target_master, at, to_master);
+    });
+}
+
+const void *FS_NAME(chunk_kernel)(fs_kernel_id id) {
+    switch (id) {
+    case FS_MEASURE_KERNEL: return (const void *)measure;
+    case FS_ACCUMULATE_KERNEL: return (const void *)accumulate;
+    case FS_CLIP_KERNEL: return (const void *)clip;
+    case FS_CAST_KERNEL: return (const void *)cast;
+    default: return (const void *)update;
+    }
+}

@@ -1,0 +1,44 @@
+/* The launch planner: turns a checked job into a table for the device and a list of launches.
+ * It makes no CUDA call. */
+#pragma once
+
+#include "cuda/work.h"
+
+/* Fills in what a call knows of a row beyond its tensors. */
+typedef void fs_row_fn(const fs_job *job, int64_t index, fs_device_row *row);
+
+typedef struct {
+    fs_work work;
+    uint32_t kernels;        /* FS_KERNEL bits */
+    fs_row_fn *describe_row; /* optional */
+} fs_request;
+
+/* The device's workspace: scratch, then the table, which ends with the routes of strided tensors. */
+typedef struct {
+    int64_t chunks;
+    size_t sum_squares, largest, norm, decisions, partials, rows, first_chunk, routes, end; /* offsets */
+} fs_device_layout;
+
+typedef struct {
+    fs_kernel_id kernel;
+    bool single;
+    uint32_t blocks;
+} fs_launch;
+
+typedef struct {
+    fs_work work;
+    char *table; /* where on the device the image goes */
+    size_t table_bytes;
+    int launch_count;
+    fs_launch launches[2 * FS_KERNEL_COUNT];
+} fs_schedule;
+
+/* From the shapes of a checked first column. False if a grid would be too large. */
+bool fs_lay_out_device(const fusestep_tensor *tensors, int64_t count, size_t stride,
+                       fs_device_layout *layout);
+
+static inline size_t fs_image_bytes(const fs_device_layout *layout) { return layout->end - layout->rows; }
+
+/* Writes the table of job->columns into `image`, in host memory. */
+void fs_plan_launches(const fs_job *job, const fs_request *request, const fs_device_layout *layout,
+                      char *image, fs_schedule *schedule);

@@ -1,0 +1,141 @@
+#include "cuda/staging.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+
+#include "runtime/validate.h"
+
+enum { SMALLEST_BUFFER = 1 << 14 };
+
+typedef enum { IDLE, CLAIMED, QUEUED } staging_state;
+
+struct fs_staging {
+    TAILQ_ENTRY(fs_staging) link;
+    _Atomic staging_state state; /* a graph's buffer stays CLAIMED for as long as the graph lives */
+    char *memory;
+    size_t bytes;
+    int ordinal;
+    cudaStream_t stream; /* of the last copy */
+    cudaEvent_t copied;
+    cudaGraph_t graph; /* being captured, if any */
+};
+
+/* Least recently claimed first. Buffers are never freed, since that would wait for the device; there are only
+ * as many as calls were ever in flight at once, which the driver's queue bounds. */
+static TAILQ_HEAD(, fs_staging) pool = TAILQ_HEAD_INITIALIZER(pool);
+static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
+
+fusestep_status fs_check_cuda(fusestep_fault *fault, const char *call, cudaError_t error) {
+    if (error == cudaSuccess) return FUSESTEP_OK;
+    bool missing = error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver ||
+                   error == cudaErrorStubLibrary || error == cudaErrorInvalidDevice;
+    fusestep_status status =
+        fs_report(fault, missing ? FUSESTEP_NO_DEVICE : FUSESTEP_DEVICE_FAILED, call, error);
+    if (fault) fault->other_field = cudaGetErrorString(error);
+    return status;
+}
+
+static fs_staging *take_from_pool(const fusestep_device *device, size_t bytes, bool may_query) {
+    fs_staging *staging;
+    pthread_mutex_lock(&pool_lock);
+    TAILQ_FOREACH(staging, &pool, link) {
+        if (staging->bytes != bytes || staging->ordinal != device->ordinal) continue;
+        staging_state state = staging->state;
+        if (state == IDLE) break;
+        if (state == CLAIMED || !may_query) continue;
+        if (cudaEventQuery(staging->copied) == cudaSuccess) break;
+        /* The stream's later copies cannot be done either. */
+        may_query = staging->stream != device->stream;
+    }
+    if (staging) {
+        staging->state = CLAIMED;
+        TAILQ_REMOVE(&pool, staging, link);
+        TAILQ_INSERT_TAIL(&pool, staging, link);
+    }
+    pthread_mutex_unlock(&pool_lock);
+    return staging;
+}
+
+static fusestep_status add_to_pool(const fusestep_context *context, size_t bytes, fs_staging **added) {
+    fs_staging *staging = malloc(sizeof *staging);
+    if (!staging) return fs_check_cuda(context->fault, "malloc", cudaErrorMemoryAllocation);
+    *staging = (fs_staging){.state = CLAIMED, .bytes = bytes, .ordinal = context->device->ordinal};
+    fusestep_status status =
+        FS_CUDA(context->fault, cudaEventCreateWithFlags, &staging->copied, cudaEventDisableTiming);
+    void *memory = NULL;
+    if (!status && (status = FS_CUDA(context->fault, cudaHostAlloc, &memory, bytes, cudaHostAllocDefault)))
+        cudaEventDestroy(staging->copied);
+    if (status) {
+        free(staging);
+        return status;
+    }
+    staging->memory = memory;
+    pthread_mutex_lock(&pool_lock);
+    TAILQ_INSERT_TAIL(&pool, staging, link);
+    pthread_mutex_unlock(&pool_lock);
+    *added = staging;
+    return FUSESTEP_OK;
+}
+
+static fusestep_status find_graph(const fusestep_context *context, cudaGraph_t *graph) {
+    enum cudaStreamCaptureStatus capture;
+#if CUDART_VERSION >= 13000
+#define DEPENDENCIES NULL, NULL, NULL
+#else
+#define DEPENDENCIES NULL, NULL
+#endif
+    FS_TRY(FS_CUDA(context->fault, cudaStreamGetCaptureInfo, context->device->stream, &capture, NULL, graph,
+                   DEPENDENCIES));
+    if (capture != cudaStreamCaptureStatusActive) *graph = NULL;
+    return FUSESTEP_OK;
+}
+
+fusestep_status fs_claim_staging(const fusestep_context *context, size_t bytes, fs_staging **claimed) {
+    cudaGraph_t graph;
+    FS_TRY(find_graph(context, &graph));
+    size_t rounded = SMALLEST_BUFFER;
+    while (rounded < bytes) rounded *= 2;
+    *claimed = take_from_pool(context->device, rounded, !graph);
+    if (!*claimed) FS_TRY(add_to_pool(context, rounded, claimed));
+    (*claimed)->graph = graph;
+    return FUSESTEP_OK;
+}
+
+char *fs_staging_memory(const fs_staging *staging) { return staging->memory; }
+
+static void release(void *staging) { ((fs_staging *)staging)->state = IDLE; }
+
+/* Every replay reads the buffer again. CUDA calls `release` once the graph, and all that was instantiated
+ * from it, is destroyed and done. */
+static fusestep_status give_to_graph(fusestep_fault *fault, fs_staging *staging) {
+    cudaUserObject_t owner;
+    fusestep_status status =
+        FS_CUDA(fault, cudaUserObjectCreate, &owner, staging, release, 1, cudaUserObjectNoDestructorSync);
+    if (status)
+        release(staging);
+    else if ((status = FS_CUDA(fault, cudaGraphRetainUserObject, staging->graph, owner, 1,
+                               cudaGraphUserObjectMove)))
+        cudaUserObjectRelease(owner, 1);
+    return status;
+}
+
+fusestep_status fs_upload(const fusestep_context *context, fs_staging *staging, void *to, size_t bytes) {
+    fusestep_fault *fault = context->fault;
+    cudaStream_t stream = context->device->stream;
+    const bool captured = staging->graph;
+    if (captured) FS_TRY(give_to_graph(fault, staging));
+    fusestep_status status =
+        FS_CUDA(fault, cudaMemcpyAsync, to, staging->memory, bytes, cudaMemcpyHostToDevice, stream);
+    if (captured) return status;
+    if (status) {
+        release(staging);
+        return status;
+    }
+    /* Without the event nothing would say when the copy is done, so the buffer then stays claimed. */
+    FS_TRY(FS_CUDA(fault, cudaEventRecord, staging->copied, stream));
+    staging->stream = stream;
+    staging->state = QUEUED;
+    return FUSESTEP_OK;
+}

@@ -1,0 +1,83 @@
+#include "cuda/submit.h"
+
+#include "cuda/staging.h"
+#include "runtime/validate.h"
+
+#define KNOWN_DEVICE_FLAGS                                                                                   \
+    (FUSESTEP_HOST_RATES | FUSESTEP_HOST_MULTIPLIER | FUSESTEP_HOST_KNOWN_NORM | FUSESTEP_HOST_SKIP |        \
+     FUSESTEP_HOST_STEPS)
+
+fusestep_status fs_choose_target(fs_job *job) {
+    const fusestep_device *device = job->context->device;
+    FS_TRY(fs_check_struct(job, device, sizeof *device, "device", -1));
+    if (device->flags & ~(uint32_t)KNOWN_DEVICE_FLAGS)
+        return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "device", -1);
+    FS_TRY(fs_require(job, device->ordinal >= 0, "ordinal", -1));
+    return fs_require(job, (uintptr_t)device->workspace % 16 == 0, "device.workspace", -1);
+}
+
+size_t fusestep_device_workspace_bytes(const fusestep_tensor *tensors, int64_t count, size_t stride) {
+    fs_device_layout layout;
+    bool fits = fusestep_workspace_bytes(tensors, count, stride) &&
+                fs_lay_out_device(tensors, count, stride, &layout);
+    return fits ? layout.end : 0;
+}
+
+fusestep_status fusestep_device_count(int32_t *count, fusestep_fault *fault) {
+    if (fault && fault->size < sizeof *fault) return FUSESTEP_BAD_STRUCT;
+    if (!count) return fs_report(fault, FUSESTEP_BAD_VALUE, "count", -1);
+    *count = 0;
+    return FS_CUDA(fault, cudaGetDeviceCount, count);
+}
+
+static const void *kernel_of(const fs_launch *launch) {
+    if (!fs_takes_chunks(launch->kernel)) return fs_row_kernel(launch->kernel);
+    return (launch->single ? fs_chunk_kernel_f32 : fs_chunk_kernel_f64)(launch->kernel);
+}
+
+static fusestep_status enqueue(const fs_job *job, const fs_request *request, const fs_device_layout *layout) {
+    const fusestep_context *context = job->context;
+    fs_staging *staging;
+    fs_schedule schedule;
+    FS_TRY(fs_claim_staging(context, fs_image_bytes(layout), &staging));
+    fs_plan_launches(job, request, layout, fs_staging_memory(staging), &schedule);
+    FS_TRY(fs_upload(context, staging, schedule.table, schedule.table_bytes));
+    void *arguments[] = {&schedule.work};
+    for (const fs_launch *launch = schedule.launches; launch < schedule.launches + schedule.launch_count;
+         launch++) {
+        const dim3 grid = {launch->blocks, 1, 1}, block = {FS_THREADS, 1, 1};
+        FS_TRY(FS_CUDA(context->fault, cudaLaunchKernel, kernel_of(launch), grid, block, arguments, 0,
+                       context->device->stream));
+    }
+    return FUSESTEP_OK;
+}
+
+static fusestep_status enqueue_on_device(const fs_job *job, const fs_request *request,
+                                         const fs_device_layout *layout) {
+    fusestep_fault *fault = job->context->fault;
+    int ordinal = job->context->device->ordinal, callers_ordinal;
+    FS_TRY(FS_CUDA(fault, cudaGetDevice, &callers_ordinal));
+    if (ordinal == callers_ordinal) return enqueue(job, request, layout);
+    FS_TRY(FS_CUDA(fault, cudaSetDevice, ordinal));
+    fusestep_status status = enqueue(job, request, layout);
+    cudaSetDevice(callers_ordinal);
+    return status;
+}
+
+fusestep_status fs_submit(const fs_job *job, const fs_request *request) {
+    const fusestep_device *device = job->context->device;
+    fs_device_layout layout;
+    if (!fs_lay_out_device(job->table.first_column, job->table.count, job->table.stride, &layout))
+        return fs_fail(job, FUSESTEP_BAD_VALUE, "count", -1);
+    if (!device->workspace || device->workspace_bytes < layout.end)
+        return fs_fail(job, FUSESTEP_SMALL_WORKSPACE, "device.workspace_bytes", -1);
+    if (fs_checks_only(job) || !request->kernels) return FUSESTEP_OK;
+
+    /* While any thread captures, CUDA forbids pinning memory and querying events, unless this one opts out.
+     */
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    FS_TRY(FS_CUDA(job->context->fault, cudaThreadExchangeStreamCaptureMode, &mode));
+    fusestep_status status = enqueue_on_device(job, request, &layout);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return status;
+}

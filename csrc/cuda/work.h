@@ -1,0 +1,103 @@
+/* What the host hands to the kernels: one fs_work by value, and a table of rows in device memory. */
+#pragma once
+
+#include "fusestep_cuda.h"
+#include "math/verdict.h"
+#include "runtime/job.h"
+
+enum {
+    FS_THREADS = 256,        /* in every block */
+    FS_PACKET = 4,           /* elements that a thread moves at once: 16 bytes of float32 */
+    FS_BLOCK_CHUNK = 1 << 14 /* elements for one block: short enough that a grid's last wave costs little */
+};
+
+/* In the order in which a call launches them. */
+typedef enum {
+    FS_MEASURE_KERNEL,
+    FS_ACCUMULATE_KERNEL,
+    FS_COLLECT_KERNEL, /* a block for each row */
+    FS_TOTAL_KERNEL,   /* one block */
+    FS_DECIDE_KERNEL,  /* one block */
+    FS_CLIP_KERNEL,
+    FS_CAST_KERNEL,
+    FS_UPDATE_KERNEL,
+    FS_KERNEL_COUNT
+} fs_kernel_id;
+
+#define FS_KERNEL(name) (1u << FS_##name##_KERNEL)
+
+/* These take a block for each chunk, and come in both precisions. */
+static inline bool fs_takes_chunks(fs_kernel_id id) {
+    return id < FS_COLLECT_KERNEL || id > FS_DECIDE_KERNEL;
+}
+
+/* In device memory, or else given by value. */
+typedef struct {
+    const double *address;
+    double value;
+} fs_scalar;
+
+FS_INLINE double fs_value_of(fs_scalar scalar) { return scalar.address ? *scalar.address : scalar.value; }
+
+typedef struct {
+    int64_t length, stride;
+} fs_axis;
+
+typedef struct {
+    char *data;
+    const fs_axis *route; /* innermost first; NULL if dense in the order of the walk */
+    int32_t dtype;
+    uint8_t axes;
+    bool packed; /* dense, and aligned for moving a packet at once */
+} fs_device_tensor;
+
+typedef struct {
+    fs_device_tensor tensors[FS_MAX_OPERANDS];
+    int64_t elements;
+    bool packed;                  /* all of its tensors are */
+    bool single, measures_single; /* which precision's kernels take the row */
+    /* For a step. Where the group's lr or `steps` is NULL, the value came from the host. */
+    fusestep_group group;
+    double lr;
+    void *steps;
+    int64_t steps_taken;
+} fs_device_row;
+
+typedef struct {
+    uint32_t flags; /* the call's */
+    int32_t measured_column;
+    int64_t count;
+    fs_scalar multiplier; /* also an accumulation's scale, and a scaling's factor */
+    fs_scalar known_norm;
+    bool knows_norm, host_skips;
+    bool clamps;      /* measure what the multiplier and `limit` leave */
+    bool accumulates; /* collecting also counts the terms */
+    double limit, max_norm;
+    /* The caller's, and optional, though the planner finds room for the last three. */
+    const int32_t *skip;
+    int64_t *terms, *batches;
+    fusestep_result *result;
+    double *sum_squares, *largest, *norm;
+    /* In the device's workspace. */
+    const fs_device_row *rows;
+    const int64_t *first_chunk; /* of each row */
+    fs_measure *partials;       /* one for each chunk */
+    fs_decision *decisions;
+} fs_work;
+
+/* What the CPU library refuses in a scalar, for the host and the device to judge alike. */
+FS_INLINE bool fs_is_multiplier(bool single, double x) { return isfinite(fs_round_to(single, x)); }
+FS_INLINE bool fs_is_rate(bool single, double x) {
+    return fs_is_multiplier(single, x) && fs_round_to(single, x) >= 0;
+}
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+/* The address to launch. */
+const void *fs_chunk_kernel_f32(fs_kernel_id id);
+const void *fs_chunk_kernel_f64(fs_kernel_id id);
+const void *fs_row_kernel(fs_kernel_id id);
+#ifdef __cplusplus
+}
+#endif

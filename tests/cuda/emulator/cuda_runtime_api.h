@@ -1,0 +1,70 @@
+/* Stands in for the part of CUDA's runtime that libfusestep_cuda calls. Device memory is host memory, and a
+ * stream does nothing until it is waited for. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define CUDART_VERSION 13000
+
+typedef enum {
+    cudaSuccess,
+    cudaErrorInvalidValue,
+    cudaErrorMemoryAllocation,
+    cudaErrorInvalidConfiguration,
+    cudaErrorStubLibrary,
+    cudaErrorInsufficientDriver,
+    cudaErrorNoDevice,
+    cudaErrorInvalidDevice,
+    cudaErrorNotReady,
+    cudaErrorLaunchFailure,
+    cudaErrorStreamCaptureUnsupported
+} cudaError_t;
+
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+enum {
+    cudaHostAllocDefault,
+    cudaEventDisableTiming,
+    cudaMemcpyHostToDevice,
+    cudaUserObjectNoDestructorSync,
+    cudaGraphUserObjectMove
+};
+
+typedef struct emulated_stream *cudaStream_t; /* any number */
+typedef struct emulated_event *cudaEvent_t;
+typedef struct emulated_graph *cudaGraph_t;
+typedef struct emulated_owner *cudaUserObject_t;
+
+typedef struct {
+    unsigned x, y, z;
+} dim3;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+const char *cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaGetDevice(int *ordinal);
+cudaError_t cudaSetDevice(int ordinal);
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode);
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, void *id,
+                                     cudaGraph_t *graph, void *nodes, void *edges, void *count);
+cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned flags);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, cudaStream_t stream);
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
+                             cudaStream_t stream);
+cudaError_t cudaUserObjectCreate(cudaUserObject_t *owner, void *object, void (*destroy)(void *),
+                                 unsigned count, unsigned flags);
+cudaError_t cudaUserObjectRelease(cudaUserObject_t owner, unsigned count);
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t owner, unsigned count,
+                                      unsigned flags);
+
+#ifdef __cplusplus
+}
+#endif
