@@ -1,18 +1,20 @@
 """The full benchmark: fusestep against its peers and a bare streaming loop, and every target.
 
-It takes about nine minutes and 18 GiB. Only a complete run writes to bench/results/.
+It takes about 15 minutes and 19 GiB. Only a complete run writes to bench/results/.
 """
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
-from bench import checks, training
+from bench import areas, checks, training
+from bench.memory import reset_peak
 from bench.results import format_markdown, write_results
 from bench.targets import judge
 from fusestep._bench import contenders
 from fusestep._bench.options import add_race_arguments, chosen_runners, chosen_workloads, with_threads
-from fusestep._bench.process import run_in_fair_process
+from fusestep._bench.process import Main, run_in_fair_process
 from fusestep._bench.race import race
 from fusestep._bench.report import describe_setup
 from fusestep._bench.workloads import gpt2_shapes, make_workloads, small_shapes
@@ -25,7 +27,7 @@ WORKLOADS = make_workloads(gpt2_shapes(), small_shapes(), cast_elements=1 << 26)
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_race_arguments(parser, [*WORKLOADS, training.NAME, *checks.NAMES], MODULES, ROUNDS)
+    add_race_arguments(parser, [*WORKLOADS, training.NAME, *checks.NAMES, *areas.AREAS], MODULES, ROUNDS)
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="write the results here, even if partial")
     return parser.parse_args(argv)
 
@@ -43,11 +45,14 @@ def measure_and_report(args: argparse.Namespace) -> int:
         print(f"Install bench/requirements.txt, or pass --without {' '.join(missing)}", file=sys.stderr)
         return 1
 
+    # First, while memory is free and unfragmented: the largest model would otherwise get no huge pages.
+    check_names = [name for name in checks.NAMES if args.only is None or name in args.only]
+    measurements = checks.run_checks(check_names, loaded, args.rounds)
+    reset_peak()
     rows = race(chosen_workloads(WORKLOADS, args.only), loaded, args.rounds)
     trains = args.only is None or training.NAME in args.only
     training_rows = training.measure_training(loaded, (args.rounds + 1) // 2) if trains else []
-    check_names = [name for name in checks.NAMES if args.only is None or name in args.only]
-    verdicts = judge(rows, checks.run_checks(check_names, loaded, args.rounds))
+    verdicts = judge(rows, measurements)
 
     setup = describe_setup(loaded, args.threads, args.rounds)
     print(f"\n{format_markdown(setup, rows, verdicts, training_rows)}")
@@ -60,4 +65,15 @@ def measure_and_report(args: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
-    return run_in_fair_process(measure_and_report, with_threads(parse_arguments(argv)))
+    args = with_threads(parse_arguments(argv))
+    parts: list[Main] = [
+        partial(areas.measure_and_report, name, output_folder(args))
+        for name in areas.AREAS
+        if args.only is None or name in args.only
+    ]
+    if args.only is None or not areas.AREAS.keys() >= set(args.only):
+        parts.insert(0, measure_and_report)
+    for part in parts:
+        if status := run_in_fair_process(part, args):
+            return status
+    return 0

@@ -1,4 +1,4 @@
-"""Every speed and memory target of the project, and whether a run meets it."""
+"""The speed and memory targets of the main race, and whether a run meets them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

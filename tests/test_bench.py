@@ -9,13 +9,14 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import fusestep as fs
-from bench import checks, full_run, memory, results, stream, targets, trainers, training
+from bench import areas, checks, full_run, memory, results, stream, targets, trainers, training
 from fusestep import _bench
 from fusestep._bench import fusestep_numpy, fusestep_optim
 from fusestep._bench.agreement import DisagreementError, check_agreement
@@ -282,6 +283,17 @@ def test_the_allocation_check_sees_a_temporary():
     traced, resident = checks.step_allocations(Wasteful())
     assert traced >= 1 << 26
     assert resident >= 1 << 25
+
+
+def test_an_area_is_judged_and_written_to_files_of_its_own(monkeypatch, tmp_path):
+    goals = {"fast": targets.Target("fast", "x", at_least=2), "seen": targets.Target("seen", "x")}
+    module = SimpleNamespace(TARGETS=goals, measure=lambda rounds: {"fast": 1.5, "seen": rounds})
+    monkeypatch.setitem(sys.modules, "toy_area", module)
+    monkeypatch.setitem(areas.AREAS, "toy", ("toy_area", "Toy", ("torch",)))
+    areas.measure_and_report("toy", tmp_path, with_threads(full_run.parse_arguments(["--rounds", "3"])))
+    rows = json.loads((tmp_path / "toy.json").read_text())["targets"]
+    assert [(row["measured"], row["met"]) for row in rows] == [(1.5, False), (3, None)]
+    assert "1.50x MISSED" in (tmp_path / "toy.md").read_text()
 
 
 def test_targets_are_judged_on_both_sides():

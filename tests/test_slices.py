@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 import fusestep as fs
 from fusestep import _arrays
 from fusestep._engine import Engine, StepColumns
-from fusestep._functions import gather
 from fusestep.kernels.protocol import SCATTER_OPS, Clipping
 from fusestep.kernels.tables import RESULT, Group, Groups, Rows, new_records
 from support import strategies
@@ -58,11 +57,11 @@ def test_a_gather_is_a_cast_of_the_chosen_rows(backend, rng, shape, index_shape,
     x = place(values(rng, (6, *shape), formats[0], flavour), layouts[0])
     indices = rng.integers(0, 6, index_shape)
     out = place(np.zeros(index_shape + shape, formats[1]), layouts[1])
-    assert gather(x, indices, out=out, backend=backend) is out
+    assert fs.gather(x, indices, out=out, backend=backend) is out
     expected = fs.cast(np.asarray(x[indices]), formats[1], backend="reference")
     assert_same_bits(out, expected)
     assert_guards_intact(out)
-    assert_same_bits(gather(x, indices, dtype=formats[1], backend=backend), expected)
+    assert_same_bits(fs.gather(x, indices, dtype=formats[1], backend=backend), expected)
 
 
 @pytest.mark.parametrize("shape", [(), (77,), (150_001,)])
@@ -70,17 +69,17 @@ def test_a_gather_of_many_chunks(compiled_backend, shape):
     rng = np.random.default_rng(0)
     x, indices = values(rng, (9, *shape), F32), rng.integers(0, 9, 400_000 // np.prod(shape, dtype=int))
     with threads(3):
-        assert_same_bits(gather(x, indices, backend=compiled_backend), x[indices])
+        assert_same_bits(fs.gather(x, indices, backend=compiled_backend), x[indices])
 
 
 @pytest.mark.parametrize("indices", [[2, 0], [[2], [0]]])
 def test_a_gather_of_pytorch_tensors_advances_the_version(indices):
     x, indices = torch.arange(12.0).reshape(3, 4), torch.tensor(indices)
     out = torch.empty(*indices.shape, 4, dtype=torch.bfloat16)
-    gather(x, indices, out=out)
+    fs.gather(x, indices, out=out)
     assert torch.equal(out, x[indices].bfloat16()) and out._version > 0
     with refused(TypeError, "out must be given"):
-        gather(x, indices)
+        fs.gather(x, indices)
 
 
 @pytest.mark.parametrize(
@@ -99,22 +98,22 @@ def test_a_gather_of_pytorch_tensors_advances_the_version(indices):
 def test_a_gather_refuses_bad_indices(backend, indices, error, words):
     out = np.zeros((2, 4), F32)
     with refused(error, words, unchanged=[out]):
-        gather(np.ones((3, 4), F32), indices, out=out, backend=backend)
+        fs.gather(np.ones((3, 4), F32), indices, out=out, backend=backend)
 
 
 def test_a_gather_refuses_bad_arrays(backend):
     x = np.arange(12, dtype=F32).reshape(3, 4)
     for indices, out in (([1, 0], x[:2]), (1, x[0])):
         with refused(ValueError, "out overlaps x", unchanged=[x]):
-            gather(x, indices, out=out, backend=backend)
+            fs.gather(x, indices, out=out, backend=backend)
     with refused(ValueError, "out is read-only"):
-        gather(x, [0], out=np.broadcast_to(F32.type(0), (1, 4)), backend=backend)
+        fs.gather(x, [0], out=np.broadcast_to(F32.type(0), (1, 4)), backend=backend)
     with refused(TypeError, "out has dtype float32"):
-        gather(x, [0], dtype=BF16, out=np.zeros((1, 4), F32), backend=backend)
+        fs.gather(x, [0], dtype=BF16, out=np.zeros((1, 4), F32), backend=backend)
     with refused(ValueError, "x has no axis"):
-        gather(np.array(1.0), [0], backend=backend)
+        fs.gather(np.array(1.0), [0], backend=backend)
     with refused(TypeError, "x must be an array"):
-        gather(None, [0], backend=backend)
+        fs.gather(None, [0], backend=backend)
 
 
 @np.errstate(all="ignore")

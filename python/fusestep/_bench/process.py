@@ -16,6 +16,7 @@ def _fair_environment(threads: int) -> dict[str, str]:
         # NumPy asks for huge pages by itself. The peers get them only on request, and gain much.
         "GLIBC_TUNABLES": ":".join(tunables),
         "THP_MEM_ALLOC_ENABLE": "1",
+        "FUSESTEP_NUM_THREADS": str(threads),
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
         "PJRT_NPROC": str(threads),  # XLA's pool
