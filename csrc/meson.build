@@ -27,6 +27,7 @@ kernel_sources = files(
   'cpu/norm.c',
   'cpu/update.c',
 )
+compact_sources = files('cpu/cast_compact.c', 'cpu/update_compact.c')
 kernel_objects = []
 runtime_args = ['-DFS_VERSION="@0@"'.format(meson.project_version())]
 if get_option('emulate_avx512')
@@ -39,7 +40,7 @@ foreach isa, args : isa_args
     variant = f'@isa@_f@bits@'
     kernel_objects += static_library(
       variant,
-      kernel_sources,
+      kernel_sources + (bits == 32 ? compact_sources : []),
       c_args: common_args + args + [f'-DFS_ISA_HEADER="simd/@isa@.h"', f'-DFS_BITS=@bits@', f'-DFS_VARIANT=@variant@'],
       include_directories: includes,
       gnu_symbol_visibility: 'hidden',

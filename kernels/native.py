@@ -110,12 +110,16 @@ class NativeBackend:
             v_max=step.v_max,
             masters=step.masters,
             cast_out=step.cast_out,
+            m_scales=step.m_scales,
+            v_scales=step.v_scales,
+            v_max_scales=step.v_max_scales,
         )
         args.flags = (
             _clip_flags(step.clipping)
             | lib.FUSESTEP_SKIP_NONFINITE * step.skip_nonfinite
             | lib.FUSESTEP_ZERO_GRADS * step.zero_grads
             | lib.FUSESTEP_FLOAT_STEPS * step.rows.float_counts
+            | lib.FUSESTEP_COMPACT * step.compact
         )
         args.rows, args.row_stride = _typed("fusestep_row", step.rows.records), ROW.itemsize
         args.groups, args.group_stride = _typed("fusestep_group", groups.records), GROUP.itemsize
@@ -196,6 +200,8 @@ class NativeBackend:
         targets: Tensors,
         source_masters: Tensors | None,
         target_masters: Tensors | None,
+        source_scales: Tensors | None = None,
+        target_scales: Tensors | None = None,
     ) -> None:
         args = _table(
             "fusestep_cast_args",
@@ -203,6 +209,8 @@ class NativeBackend:
             targets=targets,
             source_masters=source_masters,
             target_masters=target_masters,
+            source_scales=source_scales,
+            target_scales=target_scales,
         )
         self._call(context, load().fusestep_cast, sources, args)
 

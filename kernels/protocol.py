@@ -93,6 +93,11 @@ class Step:
     skip_nonfinite: bool = False
     cast_out: Tensors | None = None
     zero_grads: bool = False
+    # FUSESTEP_COMPACT. Each row's dtypes then say which formats it has.
+    compact: bool = False
+    m_scales: Tensors | None = None
+    v_scales: Tensors | None = None
+    v_max_scales: Tensors | None = None
     grad_multiplier: float = 1.0
     known_norm: float | None = None
     skip: bool = False
@@ -135,6 +140,8 @@ class Backend(Protocol):
         targets: Tensors,
         source_masters: Tensors | None,
         target_masters: Tensors | None,
+        source_scales: Tensors | None = None,
+        target_scales: Tensors | None = None,
     ) -> None: ...
 
     def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from . import reference
+from . import reference, reference_compact
 from .native import NativeBackend
 from .protocol import Backend, Clipping, Context, Step
 from .tables import Array, Measures, Tally, Tensors
@@ -40,6 +40,29 @@ def _store(target: Array, value: Array, master: Array | None = None) -> None:
         target[...] = reference.round_to(value, target.dtype)
     else:
         target[...], master[...] = reference.split_master(value, target.dtype)
+
+
+def _load(x: Array, master: Array | None = None, scales: Array | None = None) -> Array:
+    if scales is not None:
+        return reference_compact.decode(x, scales)
+    if master is not None and master.dtype == np.int8:
+        return reference_compact.join_short_master(x, master)
+    return reference.join_master(x, master)
+
+
+def _store_state(
+    target: Array, value: Array, noise: Array | None, master: Array | None = None, scales: Array | None = None
+) -> None:
+    """Without `noise`, it rounds to nearest."""
+    words = reference_compact.NO_NOISE if noise is None else noise
+    if scales is not None:
+        target[...], scales[...] = reference_compact.encode(value, words, target.dtype)
+    elif master is not None and master.dtype == np.int8:
+        target[...], master[...] = reference_compact.split_short_master(value, words, target.dtype)
+    elif noise is not None and master is None and target.dtype.name == "bfloat16":
+        target[...] = reference_compact.to_bfloat16(value, noise, target.dtype)
+    else:
+        _store(target, value, master)
 
 
 def _measure(measures: Measures, row: int, x: Array) -> None:
@@ -101,22 +124,30 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
     if step.grad_indices and row in step.grad_indices:
         g, slices = np.zeros(param.shape), g
         np.add.at(g, step.grad_indices[row], slices)
-    m = reference.flush(
-        reference.first_moment(reference.widen(_required(step.m, row)), g, group), param.dtype
-    )
-    v = reference.flush(
-        reference.second_moment(reference.widen(_required(step.v, row)), g, group), param.dtype
-    )
-    _store(_required(step.m, row), m)
-    _store(_required(step.v, row), v)
+    noise = None
+    if step.compact:
+        place = step.rows.records[row]
+        key = reference_compact.noise_key(group.seed, int(place["position"]), count + 1)
+        noise = reference_compact.noise(key, int(place["offset"]), param.shape)
+
+    def advance(
+        column: Tensors | None, scale_column: Tensors | None, rule: Callable[[Array], Array]
+    ) -> Array:
+        """The step goes on with the new moment as it was before rounding."""
+        stored, scales = _required(column, row), _optional(scale_column, row)
+        new = rule(_load(stored, scales=scales))
+        if scales is None:
+            new = reference.flush(new, param.dtype)
+        _store_state(stored, new, noise, scales=scales)
+        return new
+
+    m = advance(step.m, step.m_scales, lambda old: reference.first_moment(old, g, group))
+    v = advance(step.v, step.v_scales, lambda old: reference.second_moment(old, g, group))
     if group.amsgrad:
-        v = reference.flush(np.maximum(reference.widen(_required(step.v_max, row)), v), param.dtype)
-        _store(_required(step.v_max, row), v)
+        v = advance(step.v_max, step.v_max_scales, lambda old: np.maximum(old, v))
     if lr != 0:
-        _store(
-            param,
-            reference.new_weight(reference.join_master(param, master), m, v, count + 1, lr, group),
-            master,
+        _store_state(
+            param, reference.new_weight(_load(param, master), m, v, count + 1, lr, group), noise, master
         )
 
 
@@ -226,14 +257,15 @@ class ReferenceBackend:
         targets: Tensors,
         source_masters: Tensors | None,
         target_masters: Tensors | None,
+        source_scales: Tensors | None = None,
+        target_scales: Tensors | None = None,
     ) -> None:
-        self._checker.cast(context, sources, targets, source_masters, target_masters)
+        self._checker.cast(
+            context, sources, targets, source_masters, target_masters, source_scales, target_scales
+        )
         for row, (source, target) in enumerate(zip(_all(sources), _all(targets), strict=True)):
-            _store(
-                target,
-                reference.join_master(source, _optional(source_masters, row)),
-                _optional(target_masters, row),
-            )
+            value = _load(source, _optional(source_masters, row), _optional(source_scales, row))
+            _store_state(target, value, None, _optional(target_masters, row), _optional(target_scales, row))
 
     @np.errstate(all="ignore")
     def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:

@@ -13,17 +13,22 @@ from .library import ffi
 
 Array = NDArray[Any]
 
-ABSENT, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT16 = range(6)
+ABSENT, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT16, INT8, UINT8 = range(8)
+FLOATS = FLOAT32, FLOAT64, FLOAT16, BFLOAT16
 DTYPE_NAMES = {
     FLOAT32: "float32",
     FLOAT64: "float64",
     FLOAT16: "float16",
     BFLOAT16: "bfloat16",
     INT16: "int16",
+    INT8: "int8",
+    UINT8: "uint8",
 }
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 READ_ONLY = 1
 AMSGRAD, MAXIMIZE, KERAS_EPS = 1, 2, 4
+# The 8-bit moments that share a scale.
+BLOCK = 32
 
 
 @functools.cache
@@ -41,8 +46,8 @@ def _record(**fields: str) -> np.dtype[np.void]:
 
 
 TENSOR = _record(dtype="i4", data="u8", shape="u8", strides="u8", ndim="i4", flags="u4")
-GROUP = _record(flags="u4", lr="u8", beta1="f8", beta2="f8", eps="f8", weight_decay="f8")
-ROW = _record(group="i4", steps="u8")
+GROUP = _record(flags="u4", lr="u8", beta1="f8", beta2="f8", eps="f8", weight_decay="f8", seed="u8")
+ROW = _record(group="i4", steps="u8", position="i8", offset="i8")
 RESULT = _record(
     skipped="u2", has_norm="u2", grad_norm="f8", steps="i8", skipped_steps="i8", skips_in_a_row="i8"
 )
@@ -135,6 +140,7 @@ class Group(NamedTuple):
     keras_eps: bool = False
     amsgrad: bool = False
     maximize: bool = False
+    seed: int = 0
 
 
 class Groups:
@@ -155,6 +161,7 @@ class Groups:
                     g.beta2,
                     g.eps,
                     g.weight_decay,
+                    g.seed,
                 )
                 for i, g in enumerate(groups)
             ],
@@ -166,6 +173,7 @@ class Rows:
     """Ties each row to its group and to its count of steps taken, which rows may share.
 
     The counts are an int64 array, or a column of float32 scalars as PyTorch keeps them.
+    For random rounding, `records` has each row's "position", at first its index, and "offset", at first 0.
     """
 
     def __init__(
@@ -177,6 +185,7 @@ class Rows:
         self._count_of_row = np.arange(len(counts)) if count_of_row is None else count_of_row
         self.records = new_records(ROW, len(self._count_of_row))
         self.records["group"] = groups.group_of_row
+        self.records["position"] = np.arange(len(self.records))
         if isinstance(counts, Tensors):
             self.records["steps"] = counts.rows["data"][self._count_of_row]
         else:

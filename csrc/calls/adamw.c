@@ -1,12 +1,9 @@
 /* fusestep_adamw: runs the phases of a step. */
 #include "calls/adamw.h"
 
+#include "math/noise_key.h"
 #include "runtime/measure.h"
 #include "runtime/validate.h"
-
-#define KNOWN_FLAGS                                                                                          \
-    (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS |                   \
-     FUSESTEP_FLOAT_STEPS)
 
 static void measure_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_adamw_args *args = job->args;
@@ -27,6 +24,26 @@ static void measure_chunk(const fs_job *job, const fs_chunk *chunk) {
     }
 }
 
+void fs_update(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands, fs_update_args *update,
+               fs_order order) {
+    const fusestep_adamw_args *args = job->args;
+    const int64_t row = chunk->row;
+    const fs_kernels *kernels = fs_kernels_for(job, fs_row_is_single(args, row));
+    if (!fs_row_is_compact(args, row)) {
+        fs_walk_ordered(job, chunk, operands, FS_MAX_OPERANDS, kernels->update, update, order);
+        return;
+    }
+    const fusestep_row *place = fs_row(args, row);
+    uint32_t key =
+        fs_noise_key(fs_group(args, place->group)->seed, place->position, job->decisions[row].step);
+    fs_compact_args compact = {update,
+                               key + (uint32_t)place->offset,
+                               {[FS_M] = fs_scales(job, args->m_scales, row),
+                                [FS_V] = fs_scales(job, args->v_scales, row),
+                                [FS_V_MAX] = fs_scales(job, args->v_max_scales, row)}};
+    fs_walk_ordered(job, chunk, operands, FS_MAX_OPERANDS, kernels->update_compact, &compact, FS_C_ORDER);
+}
+
 static void apply_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_adamw_args *args = job->args;
     const int64_t row = chunk->row;
@@ -43,9 +60,9 @@ static void apply_chunk(const fs_job *job, const fs_chunk *chunk) {
     };
     if (job->decisions[row].updates) {
         if (fs_grad_indices(args, row))
-            fs_update_sparse(job, chunk, operands, kernels->update);
+            fs_update_sparse(job, chunk, operands);
         else
-            fs_walk(job, chunk, operands, FS_MAX_OPERANDS, kernels->update, &job->decisions[row].update);
+            fs_update(job, chunk, operands, &job->decisions[row].update, FS_MEMORY_ORDER);
         return;
     }
     if (operands[FS_CAST_OUT].tensor) {
@@ -102,7 +119,7 @@ static fusestep_status run_phases(fs_job *job, const void *detail) {
 
 fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uint32_t phases,
                                const fusestep_context *context) {
-    return fs_enter(args, sizeof *args, KNOWN_FLAGS, context, run_phases, &phases);
+    return fs_enter(args, sizeof *args, FS_STEP_FLAGS, context, run_phases, &phases);
 }
 
 typedef struct {
@@ -129,5 +146,5 @@ static fusestep_status run_range(fs_job *job, const void *detail) {
 
 fusestep_status fusestep_adamw_chunks(const fusestep_adamw_args *args, uint32_t phase, int64_t first,
                                       int64_t end, const fusestep_context *context) {
-    return fs_enter(args, sizeof *args, KNOWN_FLAGS, context, run_range, &(chunk_range){phase, first, end});
+    return fs_enter(args, sizeof *args, FS_STEP_FLAGS, context, run_range, &(chunk_range){phase, first, end});
 }

@@ -4,6 +4,10 @@
 #include "math/verdict.h"
 #include "runtime/walk.h"
 
+#define FS_STEP_FLAGS                                                                                        \
+    (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS |                   \
+     FUSESTEP_FLOAT_STEPS | FUSESTEP_COMPACT)
+
 static inline const fusestep_row *fs_row(const fusestep_adamw_args *args, int64_t row) {
     return (const fusestep_row *)((const char *)args->rows + (size_t)row * args->row_stride);
 }
@@ -40,6 +44,15 @@ static inline bool fs_row_is_single(const fusestep_adamw_args *args, int64_t row
     return fs_is_single(fs_tensor_at(args->params, args->stride, row));
 }
 
+/* Whether any of the row's state is rounded at random. */
+static inline bool fs_row_is_compact(const fusestep_adamw_args *args, int64_t row) {
+    if (!(args->flags & FUSESTEP_COMPACT)) return false;
+    const fusestep_tensor *master = fs_tensor_at(args->masters, args->stride, row);
+    return fs_dtype_bytes(fs_tensor_at(args->m, args->stride, row)->dtype) < 4 ||
+           (fs_tensor_at(args->params, args->stride, row)->dtype == FUSESTEP_BFLOAT16 &&
+            (!master || master->dtype == FUSESTEP_INT8));
+}
+
 static inline double fs_multiplier(const fusestep_adamw_args *args) {
     return args->grad_multiplier ? *args->grad_multiplier : 1;
 }
@@ -67,6 +80,9 @@ void fs_decide(const fs_job *job);
 /* Chunks are cut from the parameter. This gives one the elements of a sparse gradient to measure. */
 fs_chunk fs_share_of_sparse_grad(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *grad);
 
-/* Runs `update` over a chunk whose FS_GRAD operand is sparse. */
-void fs_update_sparse(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands,
-                      fs_kernel *update);
+/* Updates a chunk, with the kernel that its row's formats need. */
+void fs_update(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands, fs_update_args *update,
+               fs_order order);
+
+/* Likewise where the FS_GRAD operand is sparse. */
+void fs_update_sparse(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands);

@@ -39,6 +39,8 @@ static fusestep_status check_rows(const fs_job *job, const fusestep_adamw_args *
         FS_TRY(fs_check_row(job, row, sizeof *row, args->row_stride, "rows", i));
         FS_TRY(fs_require(job, row->group >= 0 && row->group < args->group_count, "group", i));
         FS_TRY(fs_require(job, row->steps, "steps", i));
+        FS_TRY(fs_require(job, row->position >= 0, "position", i));
+        FS_TRY(fs_require(job, row->offset >= 0, "offset", i));
     }
     return FUSESTEP_OK;
 }
@@ -47,12 +49,17 @@ static fusestep_status check_rows(const fs_job *job, const fusestep_adamw_args *
 static uint32_t dtypes_of(const fusestep_adamw_args *args, int column, int64_t row) {
     int32_t param = fs_tensor_at(args->params, args->stride, row)->dtype;
     uint32_t moment = param == FUSESTEP_FLOAT64 ? FS_DTYPE(FLOAT64) : FS_DTYPE(FLOAT32);
+    const bool compact = args->flags & FUSESTEP_COMPACT && param != FUSESTEP_FLOAT64;
+    if (compact && column == FS_M) return moment | FS_DTYPE(BFLOAT16) | FS_DTYPE(INT8);
+    /* The other moments follow `m`, which has been checked too. */
+    if (compact && column > FS_M)
+        moment = 1u << fs_second_moment_dtype(fs_tensor_at(args->m, args->stride, row)->dtype);
     switch (column) {
     case FS_PARAM: return FS_FLOATS;
     case FS_GRAD: return FS_FLOATS | FS_OPTIONAL;
     case FS_V_MAX:
         return fs_group(args, fs_row(args, row)->group)->flags & FUSESTEP_AMSGRAD ? moment : FS_OPTIONAL;
-    case FS_MASTER: return fs_master_dtypes(param);
+    case FS_MASTER: return fs_master_dtypes(param, compact);
     case FS_CAST_OUT: return FS_NARROW_FLOATS | FS_OPTIONAL;
     default: return moment;
     }
@@ -63,6 +70,22 @@ static fusestep_status admit_sparse_grad(fs_job *job, int64_t row) {
     FS_TRY(fs_admit_from_axis(job, FS_GRAD, row, FS_FLOATS, FS_READ, 1));
     return fs_check_indices(job, args->grad_indices[row], fs_tensor(job, args->grads, row)->shape[0],
                             fs_tensor(job, args->params, row)->shape[0], true, "grad_indices", row);
+}
+
+static fusestep_status admit_scales(fs_job *job) {
+    const fusestep_adamw_args *args = job->args;
+    job->columns[FS_MAX_OPERANDS] = (fs_column){"m_scales", args->m_scales};
+    job->columns[FS_MAX_OPERANDS + 1] = (fs_column){"v_scales", args->v_scales};
+    job->columns[FS_MAX_OPERANDS + 2] = (fs_column){"v_max_scales", args->v_max_scales};
+    if (!(args->flags & FUSESTEP_COMPACT || args->m_scales || args->v_scales || args->v_max_scales))
+        return FUSESTEP_OK;
+    for (int64_t row = 0; row < args->count; row++) {
+        for (int moment = 0; moment < 3; moment++)
+            FS_TRY(fs_admit_scales(job, FS_MAX_OPERANDS + moment, FS_M + moment, row, FS_READ_WRITE));
+        bool cuts_a_block = fs_tensor(job, args->m_scales, row) && fs_row(args, row)->offset % FUSESTEP_BLOCK;
+        FS_TRY(fs_require(job, !cuts_a_block, "offset", row));
+    }
+    return FUSESTEP_OK;
 }
 
 fusestep_status fs_check_step(fs_job *job) {
@@ -90,6 +113,7 @@ fusestep_status fs_check_step(fs_job *job) {
                 FS_TRY(fs_admit(job, column, row, dtypes, access));
         }
     }
+    FS_TRY(admit_scales(job));
     return fs_check_overlap(job);
 }
 

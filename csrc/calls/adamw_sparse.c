@@ -58,8 +58,7 @@ static void fill(const fs_producer *self, int64_t first, int64_t length, char *b
     }
 }
 
-void fs_update_sparse(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands,
-                      fs_kernel *update) {
+void fs_update_sparse(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands) {
     const fusestep_tensor *values = operands[FS_GRAD].tensor;
     const bool single = fs_row_is_single(job->args, chunk->row);
     const fusestep_tensor dense = {.dtype = single ? FUSESTEP_FLOAT32 : FUSESTEP_FLOAT64};
@@ -76,5 +75,5 @@ void fs_update_sparse(const fs_job *job, const fs_chunk *chunk, const fs_operand
     fs_operand with_dense_grad[FS_MAX_OPERANDS];
     memcpy(with_dense_grad, operands, sizeof with_dense_grad);
     with_dense_grad[FS_GRAD] = (fs_operand){&dense, FS_READ, &grad.producer};
-    fs_walk_ordered(job, chunk, with_dense_grad, FS_MAX_OPERANDS, update, &args, FS_C_ORDER);
+    fs_update(job, chunk, with_dense_grad, &args, FS_C_ORDER);
 }

@@ -10,6 +10,12 @@ static void cast_chunk(const fs_job *job, const fs_chunk *chunk) {
         [FS_SOURCE_MASTER] = {fs_tensor(job, args->source_masters, chunk->row), FS_READ},
         [FS_TARGET_MASTER] = {fs_tensor(job, args->target_masters, chunk->row), FS_WRITE},
     };
+    if (fs_cast_is_compact(job, chunk->row)) {
+        fs_compact_args compact = {.scales = {[FS_SOURCE] = fs_scales(job, args->source_scales, chunk->row),
+                                              [FS_TARGET] = fs_scales(job, args->target_scales, chunk->row)}};
+        fs_walk_ordered(job, chunk, operands, 4, job->kernels_f32->cast_compact, &compact, FS_C_ORDER);
+        return;
+    }
     bool single = fs_is_single(operands[FS_SOURCE].tensor) && fs_is_single(operands[FS_TARGET].tensor);
     fs_walk(job, chunk, operands, 4, fs_kernels_for(job, single)->cast, NULL);
 }

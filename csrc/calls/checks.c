@@ -54,11 +54,30 @@ fusestep_status fs_check_scale(fs_job *job) {
     return check_tensors(job);
 }
 
-static fusestep_status admit_weights(fs_job *job, int column, int master_column, fs_access access) {
+enum { SOURCE_SCALES = FS_TARGET_MASTER + 1, TARGET_SCALES };
+
+/* Whether a side of the cast is an 8-bit moment, or has an 8-bit master. */
+static bool is_compact(const fs_job *job, int master_column, int scales_column, int64_t row) {
+    const fusestep_tensor *master = fs_tensor(job, job->columns[master_column].rows, row);
+    return fs_tensor(job, job->columns[scales_column].rows, row) ||
+           (master && master->dtype == FUSESTEP_INT8);
+}
+
+bool fs_cast_is_compact(const fs_job *job, int64_t row) {
+    return is_compact(job, FS_SOURCE_MASTER, SOURCE_SCALES, row) ||
+           is_compact(job, FS_TARGET_MASTER, TARGET_SCALES, row);
+}
+
+static fusestep_status admit_side(fs_job *job, int column, int master_column, int scales_column,
+                                  fs_access access) {
     for (int64_t row = 0; row < job->table.count; row++) {
-        FS_TRY(fs_admit(job, column, row, FS_FLOATS, access));
-        uint32_t masters = fs_master_dtypes(fs_tensor(job, job->columns[column].rows, row)->dtype);
+        uint32_t dtypes = fs_tensor(job, job->columns[scales_column].rows, row) ? FS_CODES : FS_FLOATS;
+        if (column == FS_TARGET && is_compact(job, FS_SOURCE_MASTER, SOURCE_SCALES, row))
+            dtypes &= ~FS_DTYPE(FLOAT64);
+        FS_TRY(fs_admit(job, column, row, dtypes, access));
+        uint32_t masters = fs_master_dtypes(fs_tensor(job, job->columns[column].rows, row)->dtype, true);
         FS_TRY(fs_admit(job, master_column, row, masters | FS_OPTIONAL, access));
+        FS_TRY(fs_admit_scales(job, scales_column, column, row, access));
     }
     return FUSESTEP_OK;
 }
@@ -69,8 +88,10 @@ fusestep_status fs_check_cast(fs_job *job) {
     job->columns[FS_TARGET] = (fs_column){"targets", args->targets};
     job->columns[FS_SOURCE_MASTER] = (fs_column){"source_masters", args->source_masters};
     job->columns[FS_TARGET_MASTER] = (fs_column){"target_masters", args->target_masters};
+    job->columns[SOURCE_SCALES] = (fs_column){"source_scales", args->source_scales};
+    job->columns[TARGET_SCALES] = (fs_column){"target_scales", args->target_scales};
     FS_TRY(fs_make_plan(job, "sources"));
-    FS_TRY(admit_weights(job, FS_SOURCE, FS_SOURCE_MASTER, FS_READ));
-    FS_TRY(admit_weights(job, FS_TARGET, FS_TARGET_MASTER, FS_WRITE));
+    FS_TRY(admit_side(job, FS_SOURCE, FS_SOURCE_MASTER, SOURCE_SCALES, FS_READ));
+    FS_TRY(admit_side(job, FS_TARGET, FS_TARGET_MASTER, TARGET_SCALES, FS_WRITE));
     return fs_check_overlap(job);
 }

@@ -9,3 +9,6 @@ fusestep_status fs_check_accumulate_scale(const fs_job *job, double scale);
 fusestep_status fs_check_clip(fs_job *job);
 fusestep_status fs_check_scale(fs_job *job);
 fusestep_status fs_check_cast(fs_job *job);
+
+/* After fs_check_cast: whether the row reads or writes an 8-bit moment or master. */
+bool fs_cast_is_compact(const fs_job *job, int64_t row);

@@ -8,4 +8,8 @@ const fs_kernels FS_NAME(kernels) = {
     .cast = FS_NAME(cast),
     .zero = FS_NAME(zero),
     .combine = FS_NAME(combine),
+#if FS_BITS == 32
+    .update_compact = FS_NAME(update_compact),
+    .cast_compact = FS_NAME(cast_compact),
+#endif
 };

@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     int64_t length;
+    int64_t first;         /* its place in the walk */
     bool reads_past_cache; /* prefetches should not displace what the outer caches hold */
     fs_array arrays[FS_MAX_OPERANDS];
 } fs_span;
@@ -35,6 +36,13 @@ typedef struct {
     fs_coefficients coefficients;
     bool zeroes_grad;
 } fs_update_args;
+
+/* For the kernels of the compact formats, whose walk is in C order. A cast has only `scales`. */
+typedef struct {
+    const fs_update_args *update;
+    uint32_t first_counter;           /* see fs_noise */
+    uint8_t *scales[FS_MAX_OPERANDS]; /* of the whole tensors, for the operands that have them */
+} fs_compact_args;
 
 /* With `scaling`, measures the multiplied and clamped values; `largest` is always of the stored ones. */
 typedef struct {
@@ -61,10 +69,17 @@ typedef struct {
 /* One instruction set at one precision. `clip` takes an fs_scaling, `cast` and `zero` nothing. */
 typedef struct {
     fs_kernel *update, *measure, *accumulate, *clip, *cast, *zero, *combine;
+    fs_kernel *update_compact, *cast_compact; /* in float32 only */
 } fs_kernels;
 
+FS_INLINE bool fs_is_8_bits(int32_t dtype) { return dtype == FUSESTEP_INT8 || dtype == FUSESTEP_UINT8; }
+
+FS_INLINE int32_t fs_second_moment_dtype(int32_t m_dtype) {
+    return m_dtype == FUSESTEP_INT8 ? FUSESTEP_UINT8 : m_dtype;
+}
+
 FS_INLINE int fs_dtype_bytes(int32_t dtype) {
-    return dtype == FUSESTEP_FLOAT64 ? 8 : dtype == FUSESTEP_FLOAT32 ? 4 : 2;
+    return dtype == FUSESTEP_FLOAT64 ? 8 : dtype == FUSESTEP_FLOAT32 ? 4 : fs_is_8_bits(dtype) ? 1 : 2;
 }
 
 /* The build names each copy of the kernels with FS_VARIANT, as in fs_update_avx2_f32. */
@@ -73,5 +88,5 @@ FS_INLINE int fs_dtype_bytes(int32_t dtype) {
 #define FS_EXPAND(name, variant) FS_JOIN(name, variant)
 #define FS_NAME(name) FS_EXPAND(name, FS_VARIANT)
 fs_kernel FS_NAME(update), FS_NAME(measure), FS_NAME(accumulate), FS_NAME(clip), FS_NAME(cast), FS_NAME(zero),
-    FS_NAME(combine);
+    FS_NAME(combine), FS_NAME(update_compact), FS_NAME(cast_compact);
 #endif

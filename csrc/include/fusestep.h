@@ -71,8 +71,14 @@ enum fusestep_dtype {
     FUSESTEP_FLOAT64 = 2,
     FUSESTEP_FLOAT16 = 3,
     FUSESTEP_BFLOAT16 = 4,
-    FUSESTEP_INT16 = 5
+    FUSESTEP_INT16 = 5,
+    FUSESTEP_INT8 = 6,
+    FUSESTEP_UINT8 = 7
 };
+
+/* An 8-bit moment comes with scales: a dense uint8 vector, with one for each block of this many elements in
+ * C order, and one for what remains. */
+enum fusestep_block { FUSESTEP_BLOCK = 32 };
 
 enum fusestep_tensor_flags { FUSESTEP_TENSOR_READ_ONLY = 1 };
 
@@ -211,7 +217,10 @@ typedef struct fusestep_scale_args {
 FUSESTEP_API fusestep_status fusestep_scale(const fusestep_scale_args *args, const fusestep_context *context);
 
 /* Rounds each source to its target's dtype, once and to nearest even. With its master (see
- * fusestep_adamw_args), a 16-bit tensor is read or written as the float32 that the two hold together. */
+ * fusestep_adamw_args), a 16-bit tensor is read or written as the float32 that the two hold together.
+ *
+ * So is an 8-bit moment with its scales. Those and int8 masters round ties away from zero, and are not
+ * cast to float64. */
 typedef struct fusestep_cast_args {
     uint32_t size;
     uint32_t flags; /* none yet */
@@ -221,6 +230,8 @@ typedef struct fusestep_cast_args {
     const fusestep_tensor *targets;
     const fusestep_tensor *source_masters; /* optional */
     const fusestep_tensor *target_masters; /* optional */
+    const fusestep_tensor *source_scales;  /* optional */
+    const fusestep_tensor *target_scales;  /* optional */
 } fusestep_cast_args;
 
 FUSESTEP_API fusestep_status fusestep_cast(const fusestep_cast_args *args, const fusestep_context *context);
@@ -285,6 +296,7 @@ typedef struct fusestep_group {
     double beta2;
     double eps;
     double weight_decay;
+    uint64_t seed; /* for FUSESTEP_COMPACT */
 } fusestep_group;
 
 /* What a row of the table has besides tensors. */
@@ -292,6 +304,9 @@ typedef struct fusestep_row {
     uint32_t size;
     int32_t group;
     void *steps; /* taken so far, as an int64_t or with FUSESTEP_FLOAT_STEPS a float; rows may share one */
+    /* For FUSESTEP_COMPACT. Give each tensor a position of its own, and the same one on every replica. */
+    int64_t position;
+    int64_t offset; /* of a shard in its tensor's C order; whole blocks if the moments have 8 bits */
 } fusestep_row;
 
 /* Written by the decide phase. Keep it from step to step for the totals. Being state, it may start as all
@@ -310,7 +325,11 @@ typedef struct fusestep_result {
 enum fusestep_adamw_flags {
     FUSESTEP_SKIP_NONFINITE = 8,
     FUSESTEP_ZERO_GRADS = 16,
-    FUSESTEP_FLOAT_STEPS = 32 /* as PyTorch keeps them; they stop growing at 2^24 */
+    FUSESTEP_FLOAT_STEPS = 32, /* as PyTorch keeps them; they stop growing at 2^24 */
+    /* Allows state that is rounded at random, row by row, except for float64 parameters: all moments as
+     * bfloat16; `m` as int8 and the others as uint8, with their scales; an int8 master for a bfloat16
+     * parameter, or none. docs/compact.md gives the formats. */
+    FUSESTEP_COMPACT = 64
 };
 
 typedef struct fusestep_adamw_args {
@@ -345,6 +364,9 @@ typedef struct fusestep_adamw_args {
      * grad_indices[row][k]. Indices may repeat, but not fall. Slices are measured and clipped as stored and
      * then summed, and the rest of the parameter steps with zeros. Excludes FUSESTEP_ZERO_GRADS. */
     const int64_t *const *grad_indices;
+    const fusestep_tensor *m_scales; /* these three beside 8-bit moments only */
+    const fusestep_tensor *v_scales;
+    const fusestep_tensor *v_max_scales;
 } fusestep_adamw_args;
 
 /* Phases run in this order, in one call or several, on one workspace. Only the first checks the

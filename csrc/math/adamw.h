@@ -25,18 +25,29 @@ FS_INLINE vreal fs_flush(vreal moment) {
     return vselect(vless(vabs(moment), vsplat(REAL_MIN)), vsplat(0), moment);
 }
 
-FS_INLINE vreal fs_first_moment(vreal m, vreal g, const fs_coefficients *c) {
-    return fs_flush((real)c->beta1 * m + (real)c->gain1 * g);
+/* 8-bit moments take these three unflushed, as their codes hold no subnormal. */
+FS_INLINE vreal fs_raw_first_moment(vreal m, vreal g, const fs_coefficients *c) {
+    return (real)c->beta1 * m + (real)c->gain1 * g;
 }
 
 /* Scaling before squaring delays overflow. */
-FS_INLINE vreal fs_second_moment(vreal v, vreal g, const fs_coefficients *c) {
-    return fs_flush((real)c->beta2 * v + ((real)c->gain2 * g) * g);
+FS_INLINE vreal fs_raw_second_moment(vreal v, vreal g, const fs_coefficients *c) {
+    return (real)c->beta2 * v + ((real)c->gain2 * g) * g;
 }
 
-FS_INLINE vreal fs_running_max(vreal v_max, vreal v) {
-    return fs_flush(vselect(vless(v_max, v) | visnan(v), v, v_max));
+FS_INLINE vreal fs_raw_running_max(vreal v_max, vreal v) {
+    return vselect(vless(v_max, v) | visnan(v), v, v_max);
 }
+
+FS_INLINE vreal fs_first_moment(vreal m, vreal g, const fs_coefficients *c) {
+    return fs_flush(fs_raw_first_moment(m, g, c));
+}
+
+FS_INLINE vreal fs_second_moment(vreal v, vreal g, const fs_coefficients *c) {
+    return fs_flush(fs_raw_second_moment(v, g, c));
+}
+
+FS_INLINE vreal fs_running_max(vreal v_max, vreal v) { return fs_flush(fs_raw_running_max(v_max, v)); }
 
 FS_INLINE vreal fs_new_weight(vreal p, vreal m, vreal v, const fs_coefficients *c) {
     return p * (real)c->decay - (real)c->step_size * m / (vsqrt(v) + (real)c->eps);

@@ -7,9 +7,9 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "fusestep.h"
+#include "cpu/kernels.h"
 
-enum { UNREAD = -1, DTYPE_COUNT = FUSESTEP_INT16 + 1 };
+enum { UNREAD = -1, DTYPE_COUNT = FUSESTEP_UINT8 + 1 };
 
 /* PyTorch's stable C accessors return 0 on success. A handle is the address of an at::Tensor. */
 typedef struct {
@@ -105,7 +105,7 @@ static int64_t read_torch(const torch_api *torch, const char *object, fusestep_t
     row->ndim = (int32_t)ndim;
 
     /* A storage can be freed or shrunk under its tensors. */
-    int64_t item = row->dtype == FUSESTEP_FLOAT64 ? 8 : row->dtype == FUSESTEP_FLOAT32 ? 4 : 2, last = offset;
+    int64_t item = fs_dtype_bytes(row->dtype), last = offset;
     for (int axis = 0; axis < ndim; axis++) {
         if (row->shape[axis] == 0) return item;
         last += (row->shape[axis] - 1) * row->strides[axis];

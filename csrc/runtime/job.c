@@ -51,7 +51,7 @@ static size_t lay_out(fs_job *job, char *workspace, size_t rows, size_t chunks) 
     CARVE(sum_squares, rows);
     CARVE(largest, rows);
     CARVE(partials, chunks);
-    CARVE(extents, 2 * FS_MAX_OPERANDS * rows);
+    CARVE(extents, 2 * FS_MAX_COLUMNS * rows);
     CARVE(chunk_phases, (chunks + 7) / 8 * 8);
 #undef CARVE
     return used;

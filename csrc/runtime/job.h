@@ -9,7 +9,7 @@
         if (status_ != FUSESTEP_OK) return status_;                                                          \
     } while (0)
 
-enum { FS_MAX_NDIM = 64 };
+enum { FS_MAX_NDIM = 64, FS_MAX_COLUMNS = FS_MAX_OPERANDS + 3 /* the moments' scales */ };
 typedef enum { FS_READ = 1, FS_WRITE = 2, FS_READ_WRITE = 3 } fs_access;
 
 /* How every fusestep_*_args begins. */
@@ -58,7 +58,7 @@ typedef struct {
     const fusestep_context *context;
     const fs_kernels *kernels_f32, *kernels_f64;
     int threads;
-    fs_column columns[FS_MAX_OPERANDS];
+    fs_column columns[FS_MAX_COLUMNS];
     int64_t extent_count;
     /* All in the workspace. */
     fs_plan *plan;
@@ -81,6 +81,12 @@ static inline const fusestep_tensor *fs_tensor_at(const fusestep_tensor *column,
 static inline const fusestep_tensor *fs_tensor(const fs_job *job, const fusestep_tensor *column,
                                                int64_t row) {
     return fs_tensor_at(column, job->table.stride, row);
+}
+
+/* NULL if absent. */
+static inline uint8_t *fs_scales(const fs_job *job, const fusestep_tensor *column, int64_t row) {
+    const fusestep_tensor *scales = fs_tensor(job, column, row);
+    return scales ? (uint8_t *)scales->data : NULL;
 }
 
 static inline bool fs_is_single(const fusestep_tensor *tensor) { return tensor->dtype != FUSESTEP_FLOAT64; }

@@ -27,6 +27,8 @@ static void copy_run(char *to, int64_t to_stride, const char *from, int64_t from
                      int item) {
     if (to_stride == from_stride)
         memcpy(to, from, count * item);
+    else if (item == 1)
+        copy_items(to, to_stride, from, from_stride, count, 1);
     else if (item == 2)
         copy_items(to, to_stride, from, from_stride, count, 2);
     else if (item == 4)

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "runtime/layout.h"
 #include "runtime/overlap.h"
 
 /* No struct has grown yet, so the size that we know is also the smallest. One that grows keeps its first
@@ -48,7 +49,10 @@ fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor,
     return valid && (empty || !huge) ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_LAYOUT, field, row);
 }
 
+enum { ANY_SHAPE = -1 };
+
 static bool same_shape(const fusestep_tensor *a, const fusestep_tensor *b, int first_axis) {
+    if (first_axis == ANY_SHAPE) return true;
     if (a->ndim != b->ndim || a->ndim < first_axis) return false;
     for (int axis = first_axis; axis < a->ndim; axis++)
         if (a->shape[axis] != b->shape[axis]) return false;
@@ -111,6 +115,19 @@ fusestep_status fs_admit_from_axis(fs_job *job, int column, int64_t row, uint32_
     if (!find_extent(tensor, elements, extent)) return fs_fail(job, FUSESTEP_BAD_LAYOUT, name, row);
     fusestep_status status = extent->written ? fs_overlaps_itself(tensor) : FUSESTEP_OK;
     return status ? fail_with_other(job, status, column, row, column, row) : FUSESTEP_OK;
+}
+
+fusestep_status fs_admit_scales(fs_job *job, int column, int owner_column, int64_t row, fs_access access) {
+    const fusestep_tensor *owner = fs_tensor(job, job->columns[owner_column].rows, row);
+    const fusestep_tensor *scales = fs_tensor(job, job->columns[column].rows, row);
+    const bool needed = owner && fs_is_8_bits(owner->dtype);
+    if (!needed && !scales) return FUSESTEP_OK;
+    FS_TRY(fs_admit_from_axis(job, column, row, needed ? FS_DTYPE(UINT8) : FS_OPTIONAL, access, ANY_SHAPE));
+    if (scales->ndim != 1 || scales->shape[0] != (fs_elements(owner) + FUSESTEP_BLOCK - 1) / FUSESTEP_BLOCK)
+        return fail_with_other(job, FUSESTEP_SHAPE_MISMATCH, column, row, owner_column, row);
+    if (scales->shape[0] && !fs_is_contiguous(scales))
+        return fs_fail(job, FUSESTEP_BAD_LAYOUT, job->columns[column].name, row);
+    return FUSESTEP_OK;
 }
 
 fusestep_status fs_check_indices(const fs_job *job, const int64_t *indices, int64_t count, int64_t limit,

@@ -7,6 +7,7 @@
 #define FS_WIDE_FLOATS (FS_DTYPE(FLOAT32) | FS_DTYPE(FLOAT64))
 #define FS_NARROW_FLOATS (FS_DTYPE(FLOAT16) | FS_DTYPE(BFLOAT16))
 #define FS_FLOATS (FS_WIDE_FLOATS | FS_NARROW_FLOATS)
+#define FS_CODES (FS_DTYPE(INT8) | FS_DTYPE(UINT8))
 #define FS_OPTIONAL FS_DTYPE(ABSENT)
 
 static inline fusestep_status fs_report(fusestep_fault *fault, fusestep_status status, const char *field,
@@ -26,8 +27,8 @@ static inline fusestep_status fs_require(const fs_job *job, bool holds, const ch
 }
 
 /* The dtype of a weight's master, as a set. */
-static inline uint32_t fs_master_dtypes(int32_t dtype) {
-    return dtype == FUSESTEP_BFLOAT16  ? FS_DTYPE(INT16)
+static inline uint32_t fs_master_dtypes(int32_t dtype, bool compact) {
+    return dtype == FUSESTEP_BFLOAT16  ? FS_DTYPE(INT16) | (compact ? FS_DTYPE(INT8) | FS_OPTIONAL : 0)
            : dtype == FUSESTEP_FLOAT16 ? FS_DTYPE(FLOAT32)
                                        : FS_OPTIONAL;
 }
@@ -50,6 +51,9 @@ static inline fusestep_status fs_admit(fs_job *job, int column, int64_t row, uin
                                        fs_access access) {
     return fs_admit_from_axis(job, column, row, dtypes, access, 0);
 }
+
+/* Likewise for the scales of a tensor in `owner_column`, which has them if and only if it has 8 bits. */
+fusestep_status fs_admit_scales(fs_job *job, int column, int owner_column, int64_t row, fs_access access);
 
 fusestep_status fs_check_indices(const fs_job *job, const int64_t *indices, int64_t count, int64_t limit,
                                  bool sorted, const char *field, int64_t row);

@@ -34,6 +34,7 @@ static void move(const walk *w, int operand, int64_t first, int64_t length, char
 static void run_block(const walk *w, int64_t first, int64_t length) {
     _Alignas(64) char buffers[FS_MAX_OPERANDS][FS_BLOCK_BYTES];
     fs_span span = {.length = (length + FS_GROUP - 1) / FS_GROUP * FS_GROUP,
+                    .first = first,
                     .reads_past_cache = w->large && fs_gains_by_reading_past_cache()};
     unsigned staged = span.length == length ? w->strided : ~0u;
     for (int i = 0; i < w->count; i++) {

@@ -42,3 +42,42 @@ FS_INLINE vf32 f32_from_f64(const vf64 parts[2]) {
     return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(parts[0])), _mm512_cvtpd_ps(parts[1]),
                               1);
 }
+
+#define FS_LANE_NUMBERS ((vu32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+
+/* Each 32-bit lane of `pairs` holds two indices into the 64 halves of a and b. */
+FS_INLINE __m512i pick_halves(__m512i a, __m512i b, vu32 pairs) {
+    return _mm512_permutex2var_epi16(a, (__m512i)pairs, b);
+}
+FS_INLINE void w16_join(vf32 parts[2], vw16 high, vw16 low) {
+    parts[0] = (vf32)pick_halves((__m512i)low, (__m512i)high, FS_LANE_NUMBERS * 0x10001u + 0x200000u);
+    parts[1] = (vf32)pick_halves((__m512i)low, (__m512i)high, FS_LANE_NUMBERS * 0x10001u + 0x300010u);
+}
+FS_INLINE vw16 w16_high(const vu32 parts[2]) {
+    return (vw16)pick_halves((__m512i)parts[0], (__m512i)parts[1], FS_LANE_NUMBERS * 0x40004u + 0x30001u);
+}
+FS_INLINE vw16 w16_low(const vu32 parts[2]) {
+    return (vw16)pick_halves((__m512i)parts[0], (__m512i)parts[1], FS_LANE_NUMBERS * 0x40004u + 0x20000u);
+}
+FS_INLINE void f32_reorder(vf32 parts[2]) { (void)parts; }
+
+FS_INLINE vf32 f32_at_most(vf32 a, vf32 b) { return _mm512_min_ps(a, b); }
+FS_INLINE vu32 u32_min(vu32 a, vu32 b) { return (vu32)_mm512_min_epu32((__m512i)a, (__m512i)b); }
+FS_INLINE vw16 w16_max(vw16 a, vw16 b) { return (vw16)_mm512_max_epu16((__m512i)a, (__m512i)b); }
+FS_INLINE vw16 w16_minus(vw16 a, vw16 b) { return (vw16)_mm512_subs_epu16((__m512i)a, (__m512i)b); }
+FS_INLINE vw16 w16_abs(vw16 x) { return (vw16)_mm512_abs_epi16((__m512i)x); }
+FS_INLINE vw16 w16_times_sign(vw16 x, vw16 s) { return (x ^ w16_sign_fill(s)) - w16_sign_fill(s); }
+FS_INLINE vw16 w16_unless_zero(vw16 x, vw16 s) { return x & (vw16)(s != 0); }
+FS_INLINE uint16_t w16_largest(vw16 x) {
+    __m256i half =
+        _mm256_max_epu16(_mm512_castsi512_si256((__m512i)x), _mm512_extracti64x4_epi64((__m512i)x, 1));
+    __m128i quarter = _mm_max_epu16(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    return (uint16_t)~_mm_cvtsi128_si32(_mm_minpos_epu16(~quarter));
+}
+
+FS_INLINE vw16 w16_load_u8(const void *from) { return (vw16)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from)); }
+FS_INLINE vw16 w16_load_i8(const void *from) { return (vw16)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+FS_INLINE void w16_store_bytes(void *to, const vw16 x[1], bool is_signed) {
+    (void)is_signed;
+    _mm256_storeu_si256(to, _mm512_cvtepi16_epi8((__m512i)x[0]));
+}

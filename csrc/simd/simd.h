@@ -10,10 +10,23 @@
  *   conversions        16 to 32 bits, either half of 32 bits, half and f32, f32 and f64
  *   stream_store       a store to a 16-byte boundary that may bypass the cache, and stream_fence after it
  *   bits and splats, which vector.h supplies for all vector targets
+ *
+ * And for the compact formats:
+ *   vw16               16-bit lanes, as many as FS_WIDE_PARTS vf32 have
+ *   w16_join, w16_high, w16_low   between a vw16 and the halves of those parts
+ *   f32_reorder        between those parts' order of lanes and memory's, either way
+ *   f32_at_most        a < b ? a : b, and so b if a is NaN
+ *   u32_min, w16_max, w16_abs; w16_largest of all lanes; w16_minus, which stops at zero
+ *   w16_sign_fill      all ones where negative
+ *   w16_if_less        x where a < b as signed numbers, and else zero
+ *   w16_times_sign     -x where s is negative, and else x; x is zero where s is
+ *   w16_unless_zero    x, or zero where s is; s is not negative
+ *   bytes              loads that widen them, and a store of 32 lanes whose values fit
  */
 #pragma once
 
 #include <float.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 

@@ -29,7 +29,10 @@ class Format(NamedTuple):
 
 
 _ADAMW = Format(
-    "fusestep.AdamW", FORMAT_VERSION, check_version, frozenset({"F32", "F64", "I16", "I64", "U64"})
+    "fusestep.AdamW",
+    FORMAT_VERSION,
+    check_version,
+    frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}),
 )
 
 

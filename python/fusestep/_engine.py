@@ -61,6 +61,9 @@ class StepColumns(NamedTuple):
     v_max: Column | None = None
     masters: Column | None = None
     cast_out: Column | None = None
+    m_scales: Column | None = None
+    v_scales: Column | None = None
+    v_max_scales: Column | None = None
 
 
 def _tensors(column: Column | None) -> Tensors | None:
@@ -184,21 +187,20 @@ class Engine:
         *,
         source_masters: Column | None = None,
         target_masters: Column | None = None,
+        source_scales: Column | None = None,
+        target_scales: Column | None = None,
     ) -> None:
+        companions = {
+            "source_masters": source_masters,
+            "target_masters": target_masters,
+            "source_scales": source_scales,
+            "target_scales": target_scales,
+        }
         _run(
             lambda: self._backend.cast(
-                self._context,
-                sources.tensors,
-                targets.tensors,
-                _tensors(source_masters),
-                _tensors(target_masters),
+                self._context, sources.tensors, targets.tensors, *map(_tensors, companions.values())
             ),
-            {
-                "sources": sources,
-                "targets": targets,
-                "source_masters": source_masters,
-                "target_masters": target_masters,
-            },
+            {"sources": sources, "targets": targets, **companions},
             (targets, None),
             (target_masters, None),
         )

@@ -8,14 +8,11 @@ import numpy as np
 
 from . import _arrays, _options, _state_dict
 from ._binding import Binding
+from ._bits import read_bits
 from ._engine import Engine, StepColumns, StepResult, warn_of_endless_skips
 from ._locks import new_lock
-from ._state import Slot, State, full_precision
+from ._state import State, column_of, full_precision
 from .kernels.tables import FLOAT64, Array
-
-
-def _column(slot: Slot | None) -> _arrays.Column | None:
-    return None if slot is None else slot.column
 
 
 class AdamW:
@@ -29,7 +26,9 @@ class AdamW:
         lr: A number, or a function of `steps`.
         weight_decay: One value, or structured like `params`.
         lr_scale: Multiplies the rate; one value, or structured like `params`.
-        seed: Stored with the state, for formats that round at random.
+        master_bits: For bfloat16 parameters: 24 keeps an 8-bit residual, and 16 none.
+        moment_bits: 16 or 8, in place of float32 moments.
+        seed: Of the random rounding that those two use. It is stored with the state.
 
     The other arguments are as in `adamw_update`.
     """
@@ -74,17 +73,26 @@ class AdamW:
         self._skip_nonfinite = _options.flag("skip_nonfinite", skip_nonfinite)
         base = _options.base_group(betas, eps, eps_style, _options.flag("amsgrad", amsgrad))
         self._binding = Binding(params)
-        has_float64 = any(param.dtype == FLOAT64 for param in self._binding.descriptors)
-        _options.check_bits(master_bits, moment_bits, has_float64)
+        bits = read_bits(master_bits, moment_bits)
+        if any(param.dtype == FLOAT64 for param in self._binding.descriptors):
+            for name, value in (("master_bits", master_bits), ("moment_bits", moment_bits)):
+                if value is not None:
+                    raise ValueError(f"{name}={value} is not supported for float64 parameters; use None")
+        for index, param in enumerate(self._binding.descriptors if bits.compact else ()):
+            bits.check(param.dtype, self._binding.structure.label("params", index))
         groups, self._lr_scales = _options.make_groups(
             base,
             _options.per_tensor("lr_scale", lr_scale, self._binding.structure, _options.non_negative),
             _options.per_tensor("weight_decay", weight_decay, self._binding.structure, _options.non_negative),
         )
-        state = State(self._binding, groups, amsgrad=base.amsgrad, seed=_options.seed(seed))
+        state = State(self._binding, groups, amsgrad=base.amsgrad, seed=_options.seed(seed), bits=bits)
         self._state = state
         self._engine.check_step(
-            self._columns(None), rows=state.rows, result=state.result, clipping=self._clipping
+            self._columns(None),
+            rows=state.rows,
+            result=state.result,
+            clipping=self._clipping,
+            compact=bits.compact,
         )
 
     @property
@@ -119,7 +127,7 @@ class AdamW:
 
     @property
     def state_nbytes(self) -> int:
-        """The bytes held in moments, masters and, once `accumulate` has been used, sums."""
+        """The bytes held in moments, their scales, masters and, once `accumulate` has been used, sums."""
         with self._lock:
             return self._state.nbytes
 
@@ -128,10 +136,9 @@ class AdamW:
         return StepColumns(
             self._binding.current(),
             grads,
-            state.m.column,
-            state.v.column,
-            _column(state.v_max),
-            _column(state.masters),
+            masters=column_of(state.masters),
+            **{name: slot.column for name, slot in state.moments.items()},
+            **{f"{name}_scales": slot.column for name, slot in state.scales.items()},
         )
 
     def step(
@@ -160,7 +167,7 @@ class AdamW:
             np.multiply(self._lr_scales, lr, out=state.rows.groups.rates)
             result = self._engine.step(
                 self._columns(
-                    _column(state.sums)
+                    column_of(state.sums)
                     if grads is None
                     else _arrays.read("grads", grads, self._binding.structure)
                 ),
@@ -171,6 +178,7 @@ class AdamW:
                 grad_multiplier=multiplier,
                 known_norm=norm,
                 tally=state.tally if grads is None else None,
+                compact=state.bits.compact,
             )
             if result.skipped:
                 warn_of_endless_skips(state.result, stacklevel=2)
@@ -193,29 +201,30 @@ class AdamW:
         with self._lock:
             self._state.tally.clear()
 
+    def _widened(self, sources: _arrays.Column, **companions: _arrays.Column | None) -> Any:
+        structure = self._binding.structure
+        copies = tuple(np.empty(param.shape, full_precision(param)) for param in self._binding.descriptors)
+        self._engine.cast(sources, _arrays.read_entries("copies", structure, copies), **companions)
+        return structure.pack(copies)
+
     def master_weights(self) -> Any:
         """Copies of the parameters at full precision: NumPy arrays, structured like `params`."""
         with self._lock:
-            structure = self._binding.structure
-            copies = tuple(
-                np.empty(param.shape, full_precision(param)) for param in self._binding.descriptors
-            )
-            targets = _arrays.read_entries("copies", structure, copies)
-            self._engine.cast(self._binding.current(), targets, source_masters=_column(self._state.masters))
-            return structure.pack(copies)
+            return self._widened(self._binding.current(), source_masters=column_of(self._state.masters))
 
     def set_master_weights(self, values: Any) -> None:
         """Sets the parameters and their masters to `values`, which are structured like `params`."""
         with self._lock:
             sources = _arrays.read("values", values, self._binding.structure)
-            self._engine.cast(sources, self._binding.current(), target_masters=_column(self._state.masters))
+            self._engine.cast(sources, self._binding.current(), target_masters=column_of(self._state.masters))
 
     def moments(self) -> tuple[Any, Any]:
-        """Copies of `m` and of `v`: NumPy arrays, each structured like `params`."""
+        """Copies of `m` and of `v` at full precision: NumPy arrays, each structured like `params`."""
         with self._lock:
+            state = self._state
             m, v = (
-                self._binding.structure.pack([array.copy() for array in slot.arrays])
-                for slot in (self._state.m, self._state.v)
+                self._widened(state.moments[name].column, source_scales=column_of(state.scales.get(name)))
+                for name in ("m", "v")
             )
             return m, v
 
@@ -225,7 +234,10 @@ class AdamW:
             return {key: array.copy() for key, array in _state_dict.export(self._state).items()}
 
     def load_state_dict(self, d: Mapping[str, Any]) -> None:
-        """Takes up a `state_dict()`. One that does not fit raises ValueError and changes nothing."""
+        """Takes up a `state_dict()`, converting it to this optimizer's bits.
+
+        One that does not fit raises ValueError and changes nothing.
+        """
         if not isinstance(d, Mapping):
             raise TypeError(f"the state must be a dict, not {type(d).__name__}")
         with self._lock:

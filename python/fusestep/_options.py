@@ -78,12 +78,6 @@ def clipping(clip_value: Any, clip_tensor_norm: Any, clip_global_norm: Any) -> C
     )
 
 
-def check_bits(master_bits: Any, moment_bits: Any, has_float64: bool) -> None:
-    for name, bits in (("master_bits", master_bits), ("moment_bits", moment_bits)):
-        if bits is not None and (bits != 32 or has_float64):
-            raise ValueError(f"{name}={bits!r} is not supported: state is kept at full precision; use None")
-
-
 def seed(value: Any) -> int:
     return integer("seed", value, 0, 2**64 - 1)
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from . import _arrays
 from ._binding import Binding
+from ._bits import FULL, Bits, count_blocks
 from .kernels.tables import (
-    BFLOAT16,
-    FLOAT16,
     FLOAT32,
     FLOAT64,
-    INT16,
     RESULT,
+    UINT8,
     Array,
     Descriptor,
     Groups,
@@ -24,7 +23,6 @@ from .kernels.tables import (
     numpy_dtype,
 )
 
-_MASTER_DTYPES = {BFLOAT16: numpy_dtype(INT16), FLOAT16: numpy_dtype(FLOAT32)}
 _CACHE_LINE = 64
 
 
@@ -41,21 +39,24 @@ def _strides_like(param: Descriptor, itemsize: int) -> list[int]:
     return strides
 
 
-def _zeros(params: Sequence[Descriptor], dtypes: Sequence[np.dtype[Any] | None]) -> tuple[Array | None, ...]:
+def _zeros(
+    params: Sequence[Descriptor], dtypes: Sequence[np.dtype[Any] | None], in_c_order: Sequence[bool] = ()
+) -> tuple[Array | None, ...]:
     """All from one block, which gets huge pages where a small tensor alone would not."""
+    itemsizes = [0 if dtype is None else dtype.itemsize for dtype in dtypes]
     sizes = [
-        0 if dtype is None else -(-math.prod(param.shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
-        for param, dtype in zip(params, dtypes, strict=True)
+        -(-math.prod(param.shape) * itemsize // _CACHE_LINE) * _CACHE_LINE
+        for param, itemsize in zip(params, itemsizes, strict=True)
     ]
     block = np.zeros(sum(sizes) + _CACHE_LINE, np.uint8)
     offset = -block.ctypes.data % _CACHE_LINE
     arrays: list[Array | None] = []
-    for param, dtype, size in zip(params, dtypes, sizes, strict=True):
-        arrays.append(
-            None
-            if dtype is None
-            else np.ndarray(param.shape, dtype, block, offset, _strides_like(param, dtype.itemsize))
-        )
+    in_c_order = in_c_order or [False] * len(params)
+    for param, dtype, itemsize, size, c_order in zip(
+        params, dtypes, itemsizes, sizes, in_c_order, strict=True
+    ):
+        strides = None if c_order else _strides_like(param, itemsize)
+        arrays.append(None if dtype is None else np.ndarray(param.shape, dtype, block, offset, strides))
         offset += size
     return tuple(arrays)
 
@@ -67,34 +68,58 @@ class Slot(NamedTuple):
     column: _arrays.Column
 
 
+def column_of(slot: Slot | None) -> _arrays.Column | None:
+    return None if slot is None else slot.column
+
+
 class State:
     """Starts as zeros. Loading builds a new one, so that it takes effect in one assignment or not at all."""
 
-    def __init__(self, binding: Binding, groups: Groups, *, amsgrad: bool, seed: int) -> None:
-        self.binding = binding
-        self.seed = seed
-        self.m, self.v = self._slot("m"), self._slot("v")
-        self.v_max = self._slot("v_max") if amsgrad else None
-        masters = [_MASTER_DTYPES.get(param.dtype) for param in binding.descriptors]
-        self.masters = self._slot("masters", masters) if any(dtype is not None for dtype in masters) else None
+    def __init__(
+        self, binding: Binding, groups: Groups, *, amsgrad: bool, seed: int, bits: Bits = FULL
+    ) -> None:
+        self.binding, self.seed, self.bits = binding, seed, bits
+        dtypes = [param.dtype for param in binding.descriptors]
+        in_c_order = list(map(bits.rounds_at_random, dtypes))
+        self.moments = {
+            name: self._slot(
+                name, [bits.moment_dtype(dtype, second=name != "m") for dtype in dtypes], in_c_order
+            )
+            for name in ("m", "v", "v_max")[: 2 + amsgrad]
+        }
+        self.scales = {name: self._scales(name) for name in self.moments if bits.moment == 8}
+        masters = list(map(bits.master_dtype, dtypes))
+        self.masters = self._slot("masters", masters, in_c_order) if any(masters) else None
         self.sums: Slot | None = None
-        self.tally = Tally(len(masters))
-        self.rows = Rows(groups, np.zeros(len(masters), np.int64))
+        self.tally = Tally(len(dtypes))
+        seeded = Groups([group._replace(seed=seed) for group in groups.groups], groups.group_of_row)
+        self.rows = Rows(seeded, np.zeros(len(dtypes), np.int64))
         self.result = new_records(RESULT, 1)
 
-    def _slot(self, name: str, dtypes: Sequence[np.dtype[Any] | None] | None = None) -> Slot:
-        params = self.binding.descriptors
-        arrays = _zeros(params, dtypes or [full_precision(param) for param in params])
+    def _read(self, name: str, arrays: tuple[Array | None, ...]) -> Slot:
         return Slot(arrays, _arrays.read_entries(name, self.binding.structure, arrays))
 
-    def blank(self) -> "State":
-        return State(self.binding, self.rows.groups, amsgrad=self.v_max is not None, seed=self.seed)
+    def _slot(self, name: str, codes: Sequence[int | None], in_c_order: Sequence[bool] = ()) -> Slot:
+        dtypes = [None if code is None else numpy_dtype(code) for code in codes]
+        return self._read(name, _zeros(self.binding.descriptors, dtypes, in_c_order))
+
+    def _scales(self, name: str) -> Slot:
+        blocks = [p._replace(shape=(count_blocks(math.prod(p.shape)),)) for p in self.binding.descriptors]
+        return self._read(
+            f"{name}_scales", _zeros(blocks, [numpy_dtype(UINT8)] * len(blocks), [True] * len(blocks))
+        )
+
+    def blank(self, seed: int) -> "State":
+        return State(
+            self.binding, self.rows.groups, amsgrad="v_max" in self.moments, seed=seed, bits=self.bits
+        )
 
     def new_sums(self) -> Slot:
+        dtypes = [FULL.moment_dtype(param.dtype, second=False) for param in self.binding.descriptors]
         # To the user, a gradient of the wrong shape differs from its parameter.
-        return self._slot("params")
+        return self._slot("params", dtypes)
 
     @property
     def nbytes(self) -> int:
-        slots = self.m, self.v, self.v_max, self.masters, self.sums
+        slots = *self.moments.values(), *self.scales.values(), self.masters, self.sums
         return sum(array.nbytes for slot in slots if slot for array in slot.arrays if array is not None)

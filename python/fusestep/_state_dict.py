@@ -1,17 +1,20 @@
 """Private: an optimizer's state as a flat dict of arrays. docs/checkpoints.md gives the format."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ._bits import FULL, Bits, convert_moment, count_blocks, read_bits
 from ._engine import Engine
 from ._state import State
 from ._structure import describe_key_mismatch
-from .kernels.tables import Array
+from .kernels.tables import BFLOAT16, FLOAT16, INT16, UINT8, Array, numpy_dtype
 
 FORMAT_VERSION = 1
 _TOTALS = ("steps", "skipped_steps", "skips_in_a_row")
+_BITS = ("master_bits", "moment_bits")
 
 
 def check_version(version: int) -> None:
@@ -23,29 +26,54 @@ def check_version(version: int) -> None:
         raise ValueError(f"it has format version {version}, which never existed")
 
 
-def _live_entries(state: State) -> dict[str, Array]:
-    """Views of everything that is saved, through which it is loaded as well."""
+def _counts(state: State) -> dict[str, Array]:
+    """Views, through which they are loaded as well."""
     entries = {name: state.result[name].reshape(()) for name in _TOTALS}
     entries["accumulated"] = state.tally.batches.reshape(())
     for row, name in enumerate(state.binding.structure.entry_names()):
         entries[f"step/{name}"] = state.rows.count(row)
-        entries[f"m/{name}"], entries[f"v/{name}"] = state.m.arrays[row], state.v.arrays[row]
-        if state.v_max:
-            entries[f"v_max/{name}"] = state.v_max.arrays[row]
-        if state.masters and (master := state.masters.arrays[row]) is not None:
-            entries[f"{'residual' if master.dtype == np.int16 else 'master'}/{name}"] = master
-        if state.sums and state.tally.terms[row]:
-            entries[f"sum/{name}"] = state.sums.arrays[row]
     return entries
+
+
+def _kinds(state: State, row: int, bits: Bits) -> Iterator[tuple[str, int]]:
+    """What a checkpoint of `bits` holds for one parameter, and in which dtype."""
+    param = state.binding.descriptors[row].dtype
+    for kind in state.moments:
+        yield kind, bits.moment_dtype(param, second=kind != "m")
+        if bits.moment == 8:
+            yield f"{kind}_scales", UINT8
+    if master := bits.master_dtype(param):
+        yield "master" if param == FLOAT16 else "residual", master
+    if state.tally.terms[row]:
+        yield "sum", FULL.moment_dtype(param, second=False)
+
+
+def _stored_dtype(dtype: int) -> np.dtype[Any]:
+    """Neither NumPy's files nor `torch.from_numpy` know bfloat16, so its bits are stored."""
+    return numpy_dtype(INT16 if dtype == BFLOAT16 else dtype)
+
+
+def _live(state: State, kind: str, row: int) -> Any:
+    """None where this state has no such array."""
+    if kind.endswith("_scales"):
+        slot = state.scales.get(kind.removesuffix("_scales"))
+    else:
+        slot = state.moments.get(kind) or (state.sums if kind == "sum" else state.masters)
+    return slot and slot.arrays[row]
 
 
 def export(state: State) -> dict[str, Array]:
     """The entries, of which most are live views in any layout."""
-    return {
+    entries = {
         "format_version": np.array(FORMAT_VERSION, np.int64),
         "seed": np.array(state.seed, np.uint64),
-        **_live_entries(state),
+        **{key: np.array(bits, np.int64) for key, bits in zip(_BITS, state.bits, strict=True) if bits < 32},
+        **_counts(state),
     }
+    for row, name in enumerate(state.binding.structure.entry_names()):
+        for kind, dtype in _kinds(state, row, state.bits):
+            entries[f"{kind}/{name}"] = _live(state, kind, row).view(_stored_dtype(dtype))
+    return entries
 
 
 def _array(entries: Mapping[str, Any], key: str) -> Array:
@@ -63,17 +91,52 @@ def _count(entries: Mapping[str, Any], key: str, limit: int = 2**63 - 1) -> int:
     return int(value)
 
 
-def _copy_entry(entries: Mapping[str, Any], key: str, target: Array) -> None:
-    if target.dtype == np.int64:
-        target[...] = _count(entries, key)
-        return
+def _checked(entries: Mapping[str, Any], key: str, dtype: int, shape: tuple[int, ...]) -> Array:
     value = _array(entries, key)
-    if value.shape != target.shape or value.dtype != target.dtype:
+    if value.shape != shape or value.dtype != _stored_dtype(dtype):
         raise ValueError(
-            f"its {key!r} is {value.dtype} of shape {value.shape}, but this optimizer needs {target.dtype} "
-            f"of shape {target.shape}"
+            f"its {key!r} is {value.dtype} of shape {value.shape}, but this optimizer needs "
+            f"{_stored_dtype(dtype)} of shape {shape}"
         )
-    target[...] = value
+    return value.view(numpy_dtype(dtype))
+
+
+def _copy_residual(saved: Array, target: Array | None) -> None:
+    """An 8-bit residual is a 16-bit one's high byte. That needs no weights, which may be restored later."""
+    if target is None:
+        return
+    if saved.dtype == target.dtype:
+        target[...] = saved
+    elif saved.dtype == np.int16:
+        np.right_shift(saved, 8, out=target, casting="unsafe")
+    else:
+        np.left_shift(saved, 8, out=target, dtype=np.int16)
+
+
+def _restore_row(
+    state: State, row: int, name: str, bits: Bits, entries: Mapping[str, Any], engine: Engine
+) -> None:
+    """Holds one saved array at a time, and converts it straight to the state's own format."""
+    shape = state.binding.descriptors[row].shape
+    for kind, dtype in _kinds(state, row, bits):
+        if kind.endswith("_scales"):
+            continue
+        saved, target = _checked(entries, f"{kind}/{name}", dtype, shape), _live(state, kind, row)
+        scales = target_scales = None
+        if kind in state.moments:
+            target_scales = _live(state, f"{kind}_scales", row)
+            if bits.moment == 8:
+                blocks = (count_blocks(math.prod(shape)),)
+                scales = np.ascontiguousarray(_checked(entries, f"{kind}_scales/{name}", UINT8, blocks))
+        if kind == "residual":
+            _copy_residual(saved, target)
+        elif saved.dtype != target.dtype:
+            convert_moment(engine, saved, scales, target, target_scales)
+        else:
+            target[...] = saved
+            if target_scales is not None:
+                target_scales[...] = scales
+        del saved
 
 
 def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
@@ -82,19 +145,25 @@ def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
         raise ValueError("it has no 'format_version', so it is not the state of a fusestep.AdamW")
     check_version(_count(entries, "format_version"))
 
-    state = like.blank()
-    state.tally.terms[:] = [f"sum/{name}" in entries for name in state.binding.structure.entry_names()]
+    bits = read_bits(*(_count(entries, key) if key in entries else None for key in _BITS))
+    state = like.blank(_count(entries, "seed", 2**64) if "seed" in entries else 0)
+    names = state.binding.structure.entry_names()
+    state.tally.terms[:] = [f"sum/{name}" in entries for name in names]
     if state.tally.terms.any():
         state.sums = state.new_sums()
-    targets = _live_entries(state)
-    if mismatch := describe_key_mismatch([*targets, "format_version", "seed"], entries):
+    counts = _counts(state)
+    expected = ["format_version", "seed", *filter(entries.__contains__, _BITS), *counts]
+    expected += (f"{kind}/{name}" for row, name in enumerate(names) for kind, _ in _kinds(state, row, bits))
+    if mismatch := describe_key_mismatch(expected, entries):
         raise ValueError(
             f"it {mismatch}; the parameters' names, number and dtypes, and amsgrad, must be as when it was "
             "saved"
         )
-    for key, target in targets.items():
-        _copy_entry(entries, key, target)
-    state.seed = _count(entries, "seed", 2**64)
+    for key, count in counts.items():
+        count[...] = _count(entries, key)
+    for row, name in enumerate(names):
+        bits.check(state.binding.descriptors[row].dtype, f"the parameter {name!r}")
+        _restore_row(state, row, name, bits, entries, engine)
 
     if state.sums:
         if not state.tally.batches[0]:

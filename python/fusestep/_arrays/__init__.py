@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._structure import Structure, flatten
-from ..kernels.tables import DTYPE_CODES, INT16, Array, Descriptor, Tensors
+from ..kernels.tables import DTYPE_CODES, FLOATS, Array, Descriptor, Tensors
 from . import batch, dlpack, numpy_arrays, torch_tensors
 
 
@@ -97,6 +97,6 @@ def float_dtype_code(dtype: Any) -> int:
     elif dtype is not None and not (isinstance(dtype, str) and dtype in DTYPE_CODES):
         with contextlib.suppress(TypeError, ValueError, SyntaxError):
             name = np.dtype(dtype).name if np.dtype(dtype).isnative else None
-    if not isinstance(name, str) or DTYPE_CODES.get(name, INT16) == INT16:
+    if not isinstance(name, str) or DTYPE_CODES.get(name) not in FLOATS:
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {dtype!r}")
     return DTYPE_CODES[name]

@@ -6,12 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import not_on_cpu, unsupported_dtype
-from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT16, Descriptor
+from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8, Descriptor
 
 _HOST_DEVICES = {1, 3, 11}  # plain, and pinned for CUDA or ROCm
 _DEVICE_NAMES = {2: "cuda", 8: "metal", 10: "rocm", 13: "cuda"}
 _KIND_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_CODES = {(2, 32): FLOAT32, (2, 64): FLOAT64, (2, 16): FLOAT16, (4, 16): BFLOAT16, (0, 16): INT16}
+_CODES = {
+    (2, 32): FLOAT32,
+    (2, 64): FLOAT64,
+    (2, 16): FLOAT16,
+    (4, 16): BFLOAT16,
+    (0, 16): INT16,
+    (0, 8): INT8,
+    (1, 8): UINT8,
+}
 _READ_ONLY, _COPIED = 1, 2
 # Their arrays must never change, which the capsules before DLPack 1.0 have no way to say.
 _IMMUTABLE_LIBRARIES = {"jax", "jaxlib", "tensorflow", "pyarrow"}

@@ -161,7 +161,11 @@ class AdamW(torch.optim.AdamW):
         table = Table(self.param_groups, self.state, settings, keep_idle)
         operands = table.first_operands()
         self._engine.check_step(
-            operands.columns, rows=table.rows, result=self._step_record, clipping=settings.clipping
+            operands.columns,
+            rows=table.rows,
+            result=self._step_record,
+            clipping=settings.clipping,
+            compact=table.compact,
         )
         return table, operands
 
@@ -210,6 +214,7 @@ class AdamW(torch.optim.AdamW):
                 grad_multiplier=multiplier,
                 skip=bool(found_inf),
                 reduce=reduce,
+                compact=table.compact,
             )
             if self.last_step.skipped:
                 warn_of_endless_skips(self._step_record, stacklevel=1)
@@ -234,9 +239,9 @@ class AdamW(torch.optim.AdamW):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes up a state of this class or of `torch.optim.AdamW`, without lowering its precision.
+        """Takes up a state of this class or of `torch.optim.AdamW`, at this optimizer's precision.
 
-        Keywords that the state lacks keep their present values.
+        `master_bits`, `moment_bits` and keywords that the state lacks keep their present values.
         """
 
         # PyTorch's loader casts an entry to its parameter's dtype, unless it is already under the parameter
@@ -248,20 +253,23 @@ class AdamW(torch.optim.AdamW):
             ]:
                 return None  # PyTorch words that error
             groups = [
-                {key: group.get(key, default) for key, default in self.defaults.items()} | saved
+                {key: group.get(key, default) for key, default in self.defaults.items()}
+                | saved
+                | {key: group.get(key, self.defaults[key]) for key in _settings.BITS}
                 for group, saved in zip(self.param_groups, saved_groups, strict=True)
             ]
-            _settings.read(groups)
+            bits = _settings.read(groups).bits
             _settings.rates(groups)
-            for key, param, name in zip(
+            for key, param, its_bits, name in zip(
                 params_in(saved_groups),
                 params_in(self.param_groups),
+                [its for its, group in zip(bits, groups, strict=True) for _ in group["params"]],
                 names_in(self.param_groups),
                 strict=True,
             ):
                 if key in saved_state:
                     saved_state[param] = _state.adopted(
-                        param, saved_state.pop(key), self.state.get(param, {}), name
+                        param, saved_state.pop(key), self.state.get(param, {}), its_bits, name
                     )
             return {**loaded, "state": saved_state, "param_groups": groups}
 

@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _options
+from .._bits import Bits, read_bits
 from ..kernels.protocol import Clipping
 from ..kernels.tables import Group
 
 _CLIPS = ("clip_value", "clip_tensor_norm", "clip_global_norm")
 # One step has one norm and one skip, so the groups must agree on these.
 SHARED = (*_CLIPS, "skip_nonfinite")
+BITS = ("master_bits", "moment_bits")
 _KEYS = (
     "eps",
     "weight_decay",
     "amsgrad",
     "maximize",
     "differentiable",
-    "master_bits",
-    "moment_bits",
     "seed",
+    *BITS,
     *SHARED,
 )
 
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     """Everything but the rates."""
 
     groups: list[Group]
+    bits: list[Bits]
     clipping: Clipping
     skip_nonfinite: bool
 
@@ -45,13 +47,13 @@ class Settings(NamedTuple):
 def _read_group(group: Mapping[str, Any]) -> Group:
     if group["differentiable"]:
         raise ValueError("differentiable=True is not supported: the fused step records no graph")
-    _options.check_bits(group["master_bits"], group["moment_bits"], has_float64=False)
-    _options.seed(group["seed"])
     base = _options.base_group(
         list(map(number, group["betas"])), number(group["eps"]), "torch", bool(group["amsgrad"])
     )
     weight_decay = _options.non_negative("weight_decay", number(group["weight_decay"]))
-    return base._replace(weight_decay=weight_decay, maximize=bool(group["maximize"]))
+    return base._replace(
+        weight_decay=weight_decay, maximize=bool(group["maximize"]), seed=_options.seed(group["seed"])
+    )
 
 
 def read(param_groups: ParamGroups) -> Settings:
@@ -66,6 +68,7 @@ def read(param_groups: ParamGroups) -> Settings:
                 )
     return Settings(
         list(map(_read_group, param_groups)),
+        [read_bits(*(group[key] for key in BITS)) for group in param_groups],
         clipping,
         _options.flag("skip_nonfinite", first["skip_nonfinite"]),
     )

@@ -43,6 +43,24 @@ def placed_like(param: Any, tensor: Any, label: str) -> Any:
     )
 
 
+def element_offset(tensor: Any) -> int:
+    """Where the local part starts in the whole tensor's C order, if it is one run of that.
+
+    Other parts get numbers that no other part has, so that only replicas share their random rounding.
+    """
+    if not is_dtensor(tensor):
+        return 0
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    lengths, starts = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    return sum(
+        math.prod(lengths[:axis]) * start * math.prod(tensor.shape[axis + 1 :])
+        for axis, start in enumerate(starts)
+    )
+
+
 def refuse_hidden_shards(tensors: Sequence[Any]) -> None:
     if any(getattr(tensor, "_fsdp_flattened", False) for tensor in tensors):
         raise ValueError(

@@ -7,22 +7,24 @@ from typing import Any
 
 import torch
 
-from . import _threads
+from .._bits import Bits
+from . import _compact, _threads
+from ._compact import CODES, RESIDUAL_BYTE, SCALES
 from ._sharding import is_dtensor, local, placed_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-# For each 16-bit dtype, the key and dtype of its master.
-MASTERS = {torch.bfloat16: ("residual", torch.int16), torch.float16: ("master", torch.float32)}
-_MASTER_DTYPES = dict(MASTERS.values())
-_RESIDUAL_DTYPES = (torch.int16, torch.int32)
+MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": torch.float32}
+_MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
+_RESIDUAL_DTYPES = {"residual": (torch.int16, torch.int32), RESIDUAL_BYTE: (torch.int8,)}
 _HUGE_PAGE = 2 << 20
 # In elements. PyTorch fills no more than this without its threads, so it is safe in a forked child too.
 _SMALL = 1 << 14
 
 
-def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """With the parameter's order of axes, and in huge pages, for which PyTorch's allocator does not ask."""
-    tensor = torch.empty_like(param, dtype=dtype, requires_grad=False)
+def _empty_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool = False) -> torch.Tensor:
+    """In the parameter's order of axes or C's, and in huge pages, which PyTorch does not ask for."""
+    order = torch.contiguous_format if c_order else torch.preserve_format
+    tensor = torch.empty_like(param, dtype=dtype, requires_grad=False, memory_format=order)
     part = local(tensor)
     if part.nbytes >= _HUGE_PAGE and part.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         lead = -part.data_ptr() % mmap.PAGESIZE
@@ -33,8 +35,8 @@ def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
-def _zeros_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    tensor = _empty_like(param, dtype)
+def _zeros_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool) -> torch.Tensor:
+    tensor = _empty_like(param, dtype, c_order)
     if not _threads.in_forked_child():
         return tensor.zero_()
     ctypes.memset(local(tensor).data_ptr(), 0, local(tensor).nbytes)
@@ -82,10 +84,10 @@ def _check_shape(param: torch.Tensor, value: Any, label: str) -> None:
         )
 
 
-def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, label: str) -> torch.Tensor:
+def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, label: str) -> torch.Tensor:
     """`value` itself if it can serve as it is, or else a copy that can."""
     if value is None:
-        return _zeros_like(param, dtype)
+        return _zeros_like(param, dtype, c_order)
     _check_shape(param, value, label)
     if (
         is_dtensor(value)
@@ -94,9 +96,41 @@ def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, label: str) -> tor
     ):
         value = value.int()  # see `exported`
     value = placed_like(param, value, label)
-    if value.dtype == dtype and value.device == param.device and _same_order(local(value), local(param)):
+    in_order = local(value).is_contiguous() if c_order else _same_order(local(value), local(param))
+    if value.dtype == dtype and value.device == param.device and in_order:
         return value  # type: ignore[no-any-return]
-    return _empty_like(param, dtype).copy_(value)
+    return _empty_like(param, dtype, c_order).copy_(value)
+
+
+def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits, name: str) -> None:
+    """Gives the moment `key` the format of `bits`. A plain one wins over codes: a host put it there."""
+    code, label = _compact.dtype_code(param.dtype), f"state[{name!r}][{key!r}]"
+    dtype = _compact.torch_dtype(bits.moment_dtype(code, second=key != MOMENTS[0]))
+    c_order, value, scales = bits.rounds_at_random(code), entry.pop(key, None), None
+    if value is None and (value := entry.get(key + CODES)) is not None:
+        _check_shape(param, value, label)
+        scales = _compact.checked_scales(entry, key, name)
+    entry.pop(key + CODES, None)
+    entry.pop(key + SCALES, None)
+    if bits.moment != 8 and scales is None:
+        entry[key] = _fit(param, value, dtype, c_order, label)
+        return
+
+    _compact.refuse_shards(param, name)
+    if bits.moment != 8:
+        plain = _empty_like(param, torch.float32 if dtype == torch.float64 else dtype, c_order)
+        _compact.convert(value, scales, plain, None)
+        entry[key] = plain.to(dtype)
+    elif scales is not None:
+        entry[key + CODES], entry[key + SCALES] = (
+            _fit(param, value, dtype, True, label),
+            scales.to(param.device),
+        )
+    else:
+        entry[key + CODES], entry[key + SCALES] = _zeros_like(param, dtype, True), _compact.new_scales(param)
+        if value is not None:
+            _check_shape(param, value, label)
+            _compact.convert(placed_like(param, value, label), None, entry[key + CODES], entry[key + SCALES])
 
 
 def _count(value: Any, label: str) -> torch.Tensor:
@@ -111,58 +145,84 @@ def _count(value: Any, label: str) -> torch.Tensor:
 
 
 def _check_keys(entry: Mapping[str, Any], name: str) -> None:
-    if missing := [key for key in ("step", *MOMENTS[:2]) if entry.get(key) is None]:
+    if missing := [
+        key for key in ("step", *MOMENTS[:2]) if entry.get(key) is None and key + CODES not in entry
+    ]:
         raise ValueError(f"state[{name!r}] lacks {', '.join(missing)}, so it is not AdamW's")
 
 
 def _usable_master(entry: Mapping[str, Any], key: str) -> Any:
     """PyTorch's own loader casts every entry to the parameter's dtype, which ruins a residual."""
     master = entry.get(key)
-    return None if key == "residual" and getattr(master, "dtype", None) not in _RESIDUAL_DTYPES else master
+    ruined = key in _RESIDUAL_DTYPES and getattr(master, "dtype", None) not in _RESIDUAL_DTYPES[key]
+    return None if ruined else master
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def fitted(param: torch.Tensor, entry: Mapping[str, Any], amsgrad: bool, name: str) -> dict[str, Any]:
+def fitted(
+    param: torch.Tensor, entry: Mapping[str, Any], amsgrad: bool, bits: Bits, name: str
+) -> dict[str, Any]:
     """What `entry` must hold for a step on `param` as it is now. It may be empty, and is not changed."""
-    if any(key in entry for key in ("step", *MOMENTS)):
+    if any(key in entry for key in ("step", *MOMENTS, MOMENTS[0] + CODES, MOMENTS[1] + CODES)):
         _check_keys(entry, name)
-    new = {key: value for key, value in entry.items() if key not in _MASTER_DTYPES}
+    code = _compact.dtype_code(param.dtype)
+    bits.check(code, repr(name))
+    new = {key: value for key, value in entry.items() if key not in MASTER_DTYPES}
     new["step"] = _count(entry.get("step", 0), f"state[{name!r}]['step']")
-    dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
     for key in MOMENTS[: 2 + amsgrad]:
-        new[key] = _fit(param, entry.get(key), dtype, f"state[{name!r}][{key!r}]")
-    if param.dtype in MASTERS:
-        key, dtype = MASTERS[param.dtype]
-        new[key] = _fit(param, _usable_master(entry, key), dtype, f"state[{name!r}][{key!r}]")
+        _fit_moment(param, new, key, bits, name)
+    if master_code := bits.master_dtype(code):
+        dtype = _compact.torch_dtype(master_code)
+        key = _MASTER_KEYS[dtype]
+        if key in _RESIDUAL_DTYPES:
+            master = _compact.residual_as(dtype, *(_usable_master(entry, key) for key in _RESIDUAL_DTYPES))
+        else:
+            master = entry.get(key)
+        new[key] = _fit(param, master, dtype, bits.rounds_at_random(code), f"state[{name!r}][{key!r}]")
     return new
+
+
+def _adopted_dtype(key: str, dtype: torch.dtype, bits: Bits) -> torch.dtype:
+    if key in MOMENTS:
+        return torch.bfloat16 if bits.moment == 16 else torch.promote_types(dtype, torch.float32)
+    return MASTER_DTYPES.get(key, dtype)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def adopted(
-    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], name: str
+    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], bits: Bits, name: str
 ) -> dict[str, Any]:
-    """A saved entry for our own, with nothing rounded and no memory shared with its source.
+    """A saved entry for our own, rounded no further than `bits`, with no memory shared with its source.
 
     The weights may be loaded, converted or sharded after this, so fitting it to them waits for the step.
     """
     if not saved:
         return {}
     _check_keys(saved, name)
-    entry = dict(saved)
+    entry, lazy = dict(saved), torch.nn.parameter.is_lazy(param)
     entry["step"] = _count(saved["step"], f"state[{name!r}]['step']").clone()
-    for key in (*MOMENTS, *_MASTER_DTYPES):
+    for key in (*MOMENTS, *(key + CODES for key in MOMENTS), *MASTER_DTYPES):
         if (value := _usable_master(saved, key)) is None:
             entry.pop(key, None)
             continue
-        if not torch.nn.parameter.is_lazy(param):
+        if not lazy:
             _check_shape(param, value, f"state[{name!r}][{key!r}]")
-        dtype = _MASTER_DTYPES.get(key) or torch.promote_types(value.dtype, torch.float32)
+        device = value.device if param.is_meta or is_dtensor(value) else param.device
+        if key.endswith(CODES):
+            moment = key.removesuffix(CODES)
+            entry[moment + SCALES] = _compact.checked_scales(saved, moment, name).to(device, copy=True)
+        if (
+            key in MOMENTS
+            and bits.moment == 8
+            and not (lazy or param.is_meta or param.dtype == torch.float64)
+        ):
+            # Waiting would keep a float32 copy of it all.
+            _fit_moment(param, entry, key, bits, name)
         # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
-        if value is not live.get(key):
-            device = value.device if param.is_meta or is_dtensor(value) else param.device
-            entry[key] = _empty_like(value.to(device), dtype).copy_(value)
+        elif value is not live.get(key):
+            entry[key] = _empty_like(value.to(device), _adopted_dtype(key, value.dtype, bits)).copy_(value)
     return entry
 
 

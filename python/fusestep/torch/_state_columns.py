@@ -3,21 +3,26 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from .._arrays import Column, read_entries
 from .._structure import Structure
+from ._compact import CODES, SCALES
 from ._sharding import local
-from ._state import MASTERS
+from ._state import MASTER_DTYPES, MOMENTS
 
 Entries = Sequence[dict[str, Any]]
 
 
-def _keys(params: Sequence[torch.Tensor], amsgrad: Sequence[bool]) -> Mapping[str, Sequence[Any]]:
-    """For each column, each row's key in its entry, or None."""
-    keys: dict[str, Sequence[Any]] = {key: [key] * len(params) for key in ("step", "exp_avg", "exp_avg_sq")}
-    keys["max_exp_avg_sq"] = ["max_exp_avg_sq" if flag else None for flag in amsgrad]
-    keys["master"] = [MASTERS[param.dtype][0] if param.dtype in MASTERS else None for param in params]
+def _keys(entries: Entries, amsgrad: Sequence[bool]) -> Mapping[str, Sequence[Any]]:
+    """For each column, each row's key in its fitted entry, or None."""
+    keys: dict[str, Sequence[Any]] = {"step": ["step"] * len(entries)}
+    for name in MOMENTS:
+        used = amsgrad if name == "max_exp_avg_sq" else [True] * len(entries)
+        keys[name] = [
+            (name if name in entry else name + CODES) if flag else None
+            for entry, flag in zip(entries, used, strict=True)
+        ]
+        keys[name + SCALES] = [None if key in (None, name) else name + SCALES for key in keys[name]]
+    keys["master"] = [next(filter(entry.__contains__, MASTER_DTYPES), None) for entry in entries]
     return {name: column for name, column in keys.items() if any(column)}
 
 
@@ -26,13 +31,13 @@ class StateColumns:
 
     def __init__(
         self,
-        params: Sequence[torch.Tensor],
         amsgrad: Sequence[bool],
         entries: Entries,
         structure: Structure,
         sharded: bool,
     ) -> None:
-        self._keys, self._sharded = _keys(params, amsgrad), sharded
+        self._keys, self._sharded = _keys(entries, amsgrad), sharded
+        self._coded_rows = [row for row, key in enumerate(self._keys["exp_avg"]) if key != "exp_avg"]
         # No graph depends on the state, so its version counters are left alone.
         self._columns = {
             name: read_entries(name, structure, self._tensors(name, entries))._replace(
@@ -49,6 +54,9 @@ class StateColumns:
 
     def over(self, entries: Entries) -> dict[str, Column] | None:
         """Columns that hold the tensors in `entries`, or None if any is not where it was."""
+        # A host that resets a moment sets the plain key.
+        if any("exp_avg" in entries[row] or "exp_avg_sq" in entries[row] for row in self._coded_rows):
+            return None
         live = {}
         for name, column in self._columns.items():
             if not column.describes(tensors := self._tensors(name, entries)):

@@ -14,7 +14,7 @@ from .._structure import Structure
 from ..kernels.tables import Descriptor, Groups, Rows
 from . import _state
 from ._settings import ParamGroups, Settings
-from ._sharding import Sharding, local, placed_like, refuse_hidden_shards
+from ._sharding import Sharding, element_offset, local, placed_like, refuse_hidden_shards
 from ._state_columns import Entries, StateColumns
 
 State = MutableMapping[Any, dict[str, Any]]
@@ -46,6 +46,7 @@ def _outline(param_groups: ParamGroups, settings: Settings) -> tuple[object, ...
     return (
         [len(group["params"]) for group in param_groups],
         amsgrad,
+        settings.bits,
         settings.clipping.max_norm is None,
         settings.skip_nonfinite,
     )
@@ -100,15 +101,20 @@ class Table:
         self._structure = Structure("params", len(names), tuple(names))
         self._param_column = self._read_params()
         amsgrad = [settings.groups[index].amsgrad for index in group_of_row]
-        first_entries = _state.first_entries([param for param in self._params if not state.get(param)])
-        self._entries = [
-            _state.fitted(param, state.get(param) or first_entries.get(param, {}), flag, name)
-            for param, flag, name in zip(self._params, amsgrad, names, strict=True)
-        ]
-        self._state_columns = StateColumns(
-            self._params, amsgrad, self._entries, self._structure, bool(self.sharding)
+        bits = [settings.bits[index] for index in group_of_row]
+        first_entries = _state.first_entries(
+            [p for p, its in zip(self._params, bits, strict=True) if its.moment == 32 and not state.get(p)]
         )
+        self._entries = [
+            _state.fitted(param, state.get(param) or first_entries.get(param, {}), flag, its, name)
+            for param, flag, its, name in zip(self._params, amsgrad, bits, names, strict=True)
+        ]
+        self._state_columns = StateColumns(amsgrad, self._entries, self._structure, bool(self.sharding))
         self.rows = Rows(Groups(settings.groups, group_of_row), self._state_columns.steps)
+        self.compact = any(its.compact for its in settings.bits)
+        self.rows.records["position"][: len(places)] = places
+        if self.compact and self.sharding:
+            self.rows.records["offset"] = list(map(element_offset, self._params))
         self._state_keys: tuple[object, ...] = ()
         self._state_places: list[int] = []
 
@@ -135,6 +141,9 @@ class Table:
             state["exp_avg_sq"],
             state.get("max_exp_avg_sq"),
             state.get("master"),
+            m_scales=state.get("exp_avg_scales"),
+            v_scales=state.get("exp_avg_sq_scales"),
+            v_max_scales=state.get("max_exp_avg_sq_scales"),
         )
         return Operands(columns, state["step"])
 

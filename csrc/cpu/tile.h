@@ -1,0 +1,138 @@
+/* Loads and stores of the compact formats. Their kernels take a tile through several short loops, which the
+ * processor overlaps far better than one long one. For FS_BITS 32 only. */
+#pragma once
+
+#include "cpu/pack.h"
+#include "math/compact.h"
+
+_Static_assert((int)FS_GROUP == (int)FUSESTEP_BLOCK, "a group of the walk is a block of the 8-bit formats");
+
+enum { TILE = 256, WIDE = FS_LANES * FS_WIDE_PARTS, WIDES_PER_GROUP = FS_GROUP / WIDE };
+
+#define FS_EACH_WIDE_PART(k) for (int k = 0; k < FS_WIDE_PARTS; k++)
+/* `n` counts the tile's wides, and `group` is the first of each group's. */
+#define FS_EACH_GROUP(group, wides) for (int group = 0; group < (wides); group += WIDES_PER_GROUP)
+#define FS_EACH_WIDE(n, group) for (int at_ = 0, n = group; at_ < WIDES_PER_GROUP; at_++, n++)
+
+/* WIDE elements, in the order that w16_join gives. */
+typedef struct {
+    vf32 part[FS_WIDE_PARTS];
+} wide;
+
+typedef struct {
+    vu32 part[FS_WIDE_PARTS];
+} wide_bits;
+
+FS_INLINE wide join(vw16 high, vw16 low) {
+    wide x;
+    w16_join(x.part, high, low);
+    return x;
+}
+
+FS_INLINE vw16 load_w16(fs_array array, int64_t i) {
+    vw16 x;
+    memcpy(&x, array.data + 2 * i, sizeof x);
+    return x;
+}
+
+FS_INLINE void store_w16(fs_array array, int64_t i, vw16 x) { memcpy(array.data + 2 * i, &x, sizeof x); }
+
+/* A float of any dtype, with a master of full precision or none. */
+FS_INLINE wide load_wide(fs_array array, fs_array master, int64_t i) {
+    if (array.dtype == FUSESTEP_BFLOAT16 && !master.dtype) return join(load_w16(array, i), w16_splat(0));
+    wide x;
+    FS_EACH_WIDE_PART (k) x.part[k] = load_weight(array, master, i + k * FS_LANES).part[0];
+    f32_reorder(x.part);
+    return x;
+}
+
+FS_INLINE void store_wide(fs_array array, fs_array master, int64_t i, wide x) {
+    f32_reorder(x.part);
+    FS_EACH_WIDE_PART (k) store_weight(array, master, i + k * FS_LANES, from_f32(x.part[k]));
+}
+
+FS_INLINE wide_bits dither(wide x, wide_bits noise, int dropped) {
+    FS_EACH_WIDE_PART (k) noise.part[k] = fs_dither(x.part[k], noise.part[k], dropped);
+    return noise;
+}
+
+/* ---- Weights ---- */
+
+FS_INLINE wide load_wide_weight(fs_array weight, fs_array master, int64_t i) {
+    if (master.dtype != FUSESTEP_INT8) return load_wide(weight, master, i);
+    vw16 visible = load_w16(weight, i);
+    vw16 low = fs_master_low(visible, (vw16)(w16_load_u8(master.data + i) << 8));
+    return join(fs_master_high(visible, low), low);
+}
+
+/* Stores the group that starts at element i. A bfloat16 weight is rounded by `noise`, unless its master is
+ * whole. */
+FS_INLINE void store_weights(fs_array weight, fs_array master, int64_t i, const wide *x,
+                             const wide_bits *noise) {
+    vw16 residuals[WIDES_PER_GROUP];
+    FS_EACH_WIDE (n, 0) {
+        if (master.dtype == FUSESTEP_INT8) {
+            wide_bits bits = dither(x[n], noise[n], 8);
+            vw16 low = w16_low(bits.part);
+            store_w16(weight, i + n * WIDE, fs_nearest_weight(w16_high(bits.part), low));
+            residuals[n] = low >> 8;
+        } else if (weight.dtype == FUSESTEP_BFLOAT16 && !master.dtype) {
+            store_w16(weight, i + n * WIDE, w16_high(dither(x[n], noise[n], 16).part));
+        } else {
+            store_wide(weight, master, i + n * WIDE, x[n]);
+        }
+    }
+    if (master.dtype == FUSESTEP_INT8) w16_store_bytes(master.data + i, residuals, false);
+}
+
+/* ---- Moments ---- */
+
+/* Of the group that starts at element i. */
+FS_INLINE vw16 load_base(fs_array moment, const uint8_t *scales, int64_t i) {
+    return fs_block_base(fs_is_8_bits(moment.dtype) ? scales[(uint64_t)i / FS_GROUP] : 0);
+}
+
+FS_INLINE wide load_moment(fs_array moment, vw16 base, int64_t i) {
+    if (moment.dtype == FUSESTEP_INT8)
+        return join(fs_decode_signed(w16_load_i8(moment.data + i), base), w16_splat(0));
+    if (moment.dtype == FUSESTEP_UINT8)
+        return join(fs_decode_unsigned(w16_load_u8(moment.data + i), base), w16_splat(0));
+    return load_wide(moment, (fs_array){0}, i);
+}
+
+/* Dithers a group into `highs`, and returns its scale. */
+FS_INLINE uint8_t dither_block(bool is_signed, vw16 *highs, const wide *x, const wide_bits *noise) {
+    vw16 largest = w16_splat(0);
+    FS_EACH_WIDE (n, 0) {
+        wide_bits bits;
+        FS_EACH_WIDE_PART (k)
+            bits.part[k] = is_signed ? fs_dither_signed(x[n].part[k], noise[n].part[k])
+                                     : fs_dither_unsigned(x[n].part[k], noise[n].part[k]);
+        highs[n] = w16_high(bits.part);
+        vw16 magnitude = is_signed ? fs_high_magnitude(highs[n]) : highs[n];
+        largest = n ? w16_max(largest, magnitude) : magnitude;
+    }
+    return fs_block_scale(w16_largest(largest), is_signed ? FS_SIGNED_SPAN : FS_UNSIGNED_SPAN);
+}
+
+FS_INLINE void store_codes(bool is_signed, char *to, const vw16 *highs, uint8_t scale) {
+    vw16 codes[WIDES_PER_GROUP], base = fs_block_base(scale);
+    FS_EACH_WIDE (n, 0)
+        codes[n] = is_signed ? fs_encode_signed(highs[n], base) : fs_encode_unsigned(highs[n], base);
+    w16_store_bytes(to, codes, is_signed);
+}
+
+/* Stores the tile that starts at element i, as float32, bfloat16 or codes. */
+FS_INLINE void store_moments(fs_array moment, uint8_t *scales, int64_t i, int wides, const wide *x,
+                             const wide_bits *noise) {
+    if (!fs_is_8_bits(moment.dtype)) {
+        FS_EACH_GROUP (n, wides) store_weights(moment, (fs_array){0}, i + n * WIDE, x + n, noise + n);
+        return;
+    }
+    const bool is_signed = moment.dtype == FUSESTEP_INT8;
+    vw16 highs[TILE / WIDE];
+    uint8_t *scale = scales + i / FS_GROUP;
+    FS_EACH_GROUP (n, wides) *scale++ = dither_block(is_signed, highs + n, x + n, noise + n);
+    scale = scales + i / FS_GROUP;
+    FS_EACH_GROUP (n, wides) store_codes(is_signed, moment.data + i + n * WIDE, highs + n, *scale++);
+}

@@ -1,0 +1,182 @@
+/* The pass of update.c, for rows with any state that is rounded at random. */
+#include "cpu/tile.h"
+
+#include "math/adamw.h"
+#include "math/noise.h"
+
+/* Bytes to read ahead in a 16-bit array. */
+enum { AHEAD = 1024 };
+
+typedef struct {
+    int64_t first; /* in the span */
+    int wides;
+    wide m[TILE / WIDE], v[TILE / WIDE]; /* the new moments, before they are rounded */
+    wide_bits noise[TILE / WIDE];
+} tile;
+
+/* fs_noise by finite differences, which are exact for a quadratic. */
+typedef struct {
+    wide_bits words, slopes;
+    vu32 curvature;
+} noise_stream;
+
+FS_INLINE noise_stream start_noise(uint32_t counter) {
+    uint32_t counters[WIDE];
+    for (uint32_t lane = 0; lane < WIDE; lane++) counters[lane] = counter + lane;
+    wide in_order = load_wide((fs_array){(char *)counters, FUSESTEP_FLOAT32}, (fs_array){0}, 0);
+    noise_stream s;
+    FS_EACH_WIDE_PART (k) {
+        vu32 x = f32_bits(in_order.part[k]);
+        s.words.part[k] = fs_noise(x);
+        s.slopes.part[k] = fs_noise(x + WIDE) - fs_noise(x);
+        s.curvature = fs_noise(x + 2 * WIDE) - fs_noise(x + WIDE) - s.slopes.part[k];
+    }
+    return s;
+}
+
+FS_INLINE wide_bits next_noise(noise_stream *s) {
+    wide_bits words = s->words;
+    FS_EACH_WIDE_PART (k) {
+        s->words.part[k] += s->slopes.part[k];
+        s->slopes.part[k] += s->curvature;
+    }
+    return words;
+}
+
+FS_INLINE vf32 flushed_for(int32_t dtype, vf32 moment) {
+    return fs_is_8_bits(dtype) ? moment : fs_flush(moment);
+}
+
+FS_INLINE uint8_t *scales_of(const fs_span *span, const fs_compact_args *args, int operand) {
+    uint8_t *scales = args->scales[operand];
+    return scales ? scales + span->first / FS_GROUP : NULL;
+}
+
+FS_INLINE void fetch(const fs_span *span, fs_array array, int64_t i) {
+    prefetch(array, i, AHEAD / 2 * fs_dtype_bytes(array.dtype), span->reads_past_cache);
+}
+
+FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype,
+                               int32_t grad_dtype, bool clamps) {
+    const fs_array grad = in_place(grad_dtype, span->arrays[FS_GRAD]);
+    const fs_array first = in_place(m_dtype, span->arrays[FS_M]);
+    const fs_array second = in_place(fs_second_moment_dtype(m_dtype), span->arrays[FS_V]);
+    const uint8_t *m_scales = scales_of(span, args, FS_M), *v_scales = scales_of(span, args, FS_V);
+    const fs_scaling scaling = args->update->scaling;
+    const fs_coefficients c = args->update->coefficients;
+    const int64_t start = t->first;
+    const int wides = t->wides;
+    FS_EACH_GROUP (group, wides) {
+        const int64_t at = start + group * WIDE;
+        fetch(span, grad, at);
+        fetch(span, first, at);
+        fetch(span, second, at);
+        const vw16 m_base = load_base(first, m_scales, at), v_base = load_base(second, v_scales, at);
+        FS_EACH_WIDE (n, group) {
+            const int64_t i = at + (n - group) * WIDE;
+            wide g = load_wide(grad, (fs_array){0}, i);
+            wide m = load_moment(first, m_base, i), v = load_moment(second, v_base, i);
+            FS_EACH_WIDE_PART (k) {
+                vf32 clipped = fs_clip(g.part[k], &scaling, clamps);
+                t->m[n].part[k] = flushed_for(m_dtype, fs_raw_first_moment(m.part[k], clipped, &c));
+                t->v[n].part[k] = flushed_for(m_dtype, fs_raw_second_moment(v.part[k], clipped, &c));
+            }
+        }
+    }
+}
+
+/* Leaves the maximum in place of `v`. One word rounds both, so the stored maximum is never the smaller. */
+FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args, tile *t, int32_t dtype) {
+    const fs_array maximum = in_place(dtype, span->arrays[FS_V_MAX]);
+    uint8_t *scales = scales_of(span, args, FS_V_MAX);
+    FS_EACH_GROUP (group, t->wides) {
+        const vw16 base = load_base(maximum, scales, t->first + group * WIDE);
+        fetch(span, maximum, t->first + group * WIDE);
+        FS_EACH_WIDE (n, group) {
+            wide old = load_moment(maximum, base, t->first + n * WIDE);
+            FS_EACH_WIDE_PART (k)
+                t->v[n].part[k] = flushed_for(dtype, fs_raw_running_max(old.part[k], t->v[n].part[k]));
+        }
+    }
+    store_moments(maximum, scales, t->first, t->wides, t->v, t->noise);
+}
+
+FS_INLINE void step_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype) {
+    const int32_t grad = span->arrays[FS_GRAD].dtype;
+    const bool clamps = isfinite(args->update->scaling.limit);
+    if (!clamps && grad == FUSESTEP_BFLOAT16)
+        advance_moments(span, args, t, m_dtype, FUSESTEP_BFLOAT16, false);
+    else if (!clamps && grad == FUSESTEP_FLOAT32)
+        advance_moments(span, args, t, m_dtype, FUSESTEP_FLOAT32, false);
+    else
+        advance_moments(span, args, t, m_dtype, grad, true);
+    store_moments(in_place(m_dtype, span->arrays[FS_M]), scales_of(span, args, FS_M), t->first, t->wides,
+                  t->m, t->noise);
+    store_moments(in_place(fs_second_moment_dtype(m_dtype), span->arrays[FS_V]), scales_of(span, args, FS_V),
+                  t->first, t->wides, t->v, t->noise);
+    if (span->arrays[FS_V_MAX].data) advance_maximum(span, args, t, fs_second_moment_dtype(m_dtype));
+}
+
+FS_INLINE void advance_weights(const fs_span *span, const fs_compact_args *args, const tile *t,
+                               int32_t param_dtype, int32_t master_dtype) {
+    const fs_array param = in_place(param_dtype, span->arrays[FS_PARAM]);
+    const fs_array master = in_place(master_dtype, span->arrays[FS_MASTER]);
+    const fs_coefficients c = args->update->coefficients;
+    const int64_t start = t->first;
+    const int wides = t->wides;
+    FS_EACH_GROUP (group, wides) {
+        const int64_t at = start + group * WIDE;
+        fetch(span, param, at);
+        if (master_dtype) fetch(span, master, at);
+        wide p[WIDES_PER_GROUP];
+        FS_EACH_WIDE (n, 0) {
+            p[n] = load_wide_weight(param, master, at + n * WIDE);
+            FS_EACH_WIDE_PART (k)
+                p[n].part[k] =
+                    fs_new_weight(p[n].part[k], t->m[group + n].part[k], t->v[group + n].part[k], &c);
+        }
+        store_weights(param, master, at, p, t->noise + group);
+    }
+}
+
+FS_INLINE void step_weights(const fs_span *span, const fs_compact_args *args, const tile *t) {
+    const int32_t param = span->arrays[FS_PARAM].dtype, master = span->arrays[FS_MASTER].dtype;
+    if (master == FUSESTEP_INT8)
+        advance_weights(span, args, t, FUSESTEP_BFLOAT16, FUSESTEP_INT8);
+    else if (master == FUSESTEP_INT16)
+        advance_weights(span, args, t, FUSESTEP_BFLOAT16, FUSESTEP_INT16);
+    else if (param == FUSESTEP_BFLOAT16)
+        advance_weights(span, args, t, FUSESTEP_BFLOAT16, FUSESTEP_ABSENT);
+    else if (param == FUSESTEP_FLOAT16)
+        advance_weights(span, args, t, FUSESTEP_FLOAT16, FUSESTEP_FLOAT32);
+    else
+        advance_weights(span, args, t, FUSESTEP_FLOAT32, FUSESTEP_ABSENT);
+}
+
+static void finish_tile(const fs_span *span, const fs_compact_args *args, int64_t first, int64_t length) {
+    const fs_array param = span->arrays[FS_PARAM], grad = span->arrays[FS_GRAD];
+    const fs_array cast_out = span->arrays[FS_CAST_OUT];
+    for (int64_t i = first; cast_out.data && i < first + length; i += FS_LANES)
+        store(cast_out, i, load(param, i));
+    if (args->update->zeroes_grad)
+        memset(address(grad, first), 0, (size_t)length * fs_dtype_bytes(grad.dtype));
+}
+
+void FS_NAME(update_compact)(const fs_span *span, void *untyped) {
+    const fs_compact_args *args = untyped;
+    noise_stream noise = start_noise(args->first_counter + (uint32_t)span->first);
+    tile t;
+    for (t.first = 0; t.first < span->length; t.first += TILE) {
+        const int length = span->length - t.first < TILE ? (int)(span->length - t.first) : TILE;
+        t.wides = length / WIDE;
+        for (int n = 0; n < t.wides; n++) t.noise[n] = next_noise(&noise);
+        switch (span->arrays[FS_M].dtype) {
+        case FUSESTEP_INT8: step_moments(span, args, &t, FUSESTEP_INT8); break;
+        case FUSESTEP_BFLOAT16: step_moments(span, args, &t, FUSESTEP_BFLOAT16); break;
+        default: step_moments(span, args, &t, FUSESTEP_FLOAT32);
+        }
+        if (args->update->coefficients.moves_weights) step_weights(span, args, &t);
+        finish_tile(span, args, t.first, length);
+    }
+    if (span->arrays[FS_CAST_OUT].streams) stream_fence();
+}
