@@ -1,5 +1,6 @@
 """Private module: IndexedSlices, and the checks on indices."""
 
+import math
 import operator
 from typing import Any
 
@@ -68,7 +69,7 @@ def coordinates_in(label: str, indices: Any, shape: Shape) -> Any:
         raise ValueError(f"the indices into {label} need a last axis, which holds the coordinates")
     if (depth := indices.shape[-1]) > len(shape):
         raise ValueError(f"{label} has shape {shape}, with too few axes to be indexed along {depth}")
-    coordinates = indices.reshape(int(np.prod(indices.shape[:-1])), depth)
+    coordinates = indices.reshape(math.prod(indices.shape[:-1]), depth)
     if values.is_traced(coordinates):
         return coordinates
     if (wrong := (coordinates < 0) | (coordinates >= shape[:depth])).any():
