@@ -227,6 +227,15 @@ def test_a_partial_read_casts_only_what_it_returns(read):
             tracemalloc.stop()
 
 
+@pytest.mark.parametrize("width", [96, 100, 4128])
+def test_a_gather_is_right_where_a_row_straddles_two_chunks(width, compiled_backend):
+    rng = np.random.default_rng(0)
+    table, rows = rng.standard_normal((50, width), F32), rng.integers(0, 50, 200_000 // width)
+    with fs.enable_auto_cast_variables(BF16):
+        actual = wrapped(table, backend=compiled_backend).sparse_read(rows)
+    assert_same_bits(actual, table[rows].astype(BF16))
+
+
 def test_reprs_show_what_a_read_gives():
     variable = wrapped([1.0001], name="w")
     with fs.enable_auto_cast_variables("float16"):

@@ -17,11 +17,11 @@ Transform = Callable[[Iterable[Pair]], Iterable[Pair]]
 def as_pairs(grads_and_vars: Iterable[Pair]) -> list[Pair]:
     pairs = list(grads_and_vars)
     for position, pair in enumerate(pairs):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
                 f"entry {position} is not a (gradient, variable) pair; pass zip(grads, variables)"
             )
-    return [(grad, variable) for grad, variable in pairs]
+    return list(map(tuple, pairs))
 
 
 def threshold(name: str, value: Any) -> float | None:
