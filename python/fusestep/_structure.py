@@ -12,7 +12,9 @@ def is_array(value: object) -> bool:
 
 
 def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not is_array(value) and not isinstance(value, str | bytes)
+    # A variable iterates over copies of its rows, and writing to those in place would do nothing.
+    is_one_thing = is_array(value) or isinstance(value, str | bytes) or hasattr(value, "read_value")
+    return isinstance(value, Iterable) and not is_one_thing
 
 
 def _some(keys: Iterable[object]) -> str:

@@ -89,7 +89,7 @@ def test_slots_and_the_rate_can_be_set():
     optimizer.apply_gradients([(ONES, w)])
     assert (w == 1).all()
     optimizer.get_slot(w, "m").assign(-ONES)
-    optimizer.learning_rate = schedule = mock.Mock(return_value=0.1)
+    optimizer.learning_rate = schedule = mock.Mock(return_value=fs.Variable(0.1))
     optimizer.apply_gradients([(0 * ONES, w)])
     schedule.assert_called_once_with(1)
     assert (w > 1).all() and optimizer.learning_rate is schedule

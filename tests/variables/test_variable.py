@@ -125,6 +125,7 @@ BAD_CALLS = {
     "NumPy's out": (F32, lambda v: np.add(v, 1, out=v), TypeError, "assign"),
     "NumPy's at": (F32, lambda v: np.add.at(v, 0, 1), TypeError, "assign"),
     "item assignment": (F32, lambda v: v.__setitem__(0, 1), AttributeError, "__setitem__"),
+    "a function that works in place": (F32, lambda v: fs.clip_by_value_(v, 0.5), TypeError, "not Variable"),
     "hashing": (F32, hash, TypeError, "unhashable"),
 }
 

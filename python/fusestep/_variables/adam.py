@@ -15,6 +15,7 @@ from ..kernels.protocol import Clipping
 from ..kernels.tables import RESULT, Group, new_records
 from . import replicas, schedules, values
 from .gradients import Pair, as_pairs, filter_empty_gradients, threshold
+from .reads import read_if_variable
 from .schedules import PolynomialDecay, Schedule, WarmUp
 from .selection import Selection, patterns
 from .slots import Slots, new_slots
@@ -145,7 +146,8 @@ class AdamWeightDecay:
 
     def _rate_at(self, step: Any) -> Any:
         """For a step that may be traced."""
-        rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
+        rate = self._learning_rate
+        rate = read_if_variable(rate(step)) if callable(rate) else rate
         if not values.is_traced(step):
             rate = _options.non_negative(f"learning_rate({step})", rate)
         return rate / (1 + self._decay * step) if self._decay else rate
