@@ -14,9 +14,10 @@ from ._functions import (
 from ._optimizer import AdamW
 from ._runtime import get_include, get_library_dir, get_num_threads, info, set_num_threads
 from ._variables.accumulator import GradientAccumulator
-from ._variables.adam import AdamWeightDecay, create_optimizer
+from ._variables.adam import AdamWeightDecay
 from ._variables.autocast import AutoCastVariable, create_autocast_variable, enable_auto_cast_variables
 from ._variables.enums import VariableAggregation, VariableSynchronization
+from ._variables.factory import create_optimizer
 from ._variables.gradients import (
     all_reduce_sum_gradients,
     filter_empty_gradients,
