@@ -27,16 +27,39 @@ static void fill(const fs_producer *self, int64_t first, int64_t length, char *b
     }
 }
 
+/* Dense slices of whole groups need no buffer, whose filling could not overlap the kernel's writes. */
+static void cast_in_runs(const chosen_slices *chosen, const fusestep_tensor *target, const fs_chunk *chunk,
+                         fs_kernel *cast) {
+    const fs_slices *source = &chosen->source;
+    const int32_t from = source->tensor->dtype, to = target->dtype;
+    fs_span span = {0};
+    int64_t k = chunk->first / source->width, at = chunk->first % source->width;
+    for (int64_t first = chunk->first; first < chunk->end; first += span.length, k++, at = 0) {
+        int64_t index = chosen->indices[k];
+        int64_t later = chosen->indices[fs_least(k + chosen->lookahead, chosen->count - 1)];
+        span.length = fs_least(source->width - at, chunk->end - first);
+        span.jump = (later - index) * source->stride;
+        span.arrays[FS_SOURCE] =
+            (fs_array){fs_slice_data(source, index) + at * fs_dtype_bytes(from), from, false};
+        span.arrays[FS_TARGET] = (fs_array){(char *)target->data + first * fs_dtype_bytes(to), to, false};
+        cast(&span, NULL);
+    }
+}
+
 static void gather_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_gather_args *args = job->args;
     const fusestep_tensor *source = fs_tensor(job, args->sources, chunk->row);
     const fusestep_tensor *target = fs_tensor(job, args->targets, chunk->row);
     chosen_slices chosen = {{fill}, fs_slices_of(source), args->indices[chunk->row], target->shape[0], 0};
     chosen.lookahead = fs_slices_ahead(&chosen.source);
+    fs_kernel *cast = fs_kernels_for(job, fs_is_single(source) && fs_is_single(target))->cast;
+    if (chosen.source.dense && chosen.source.width % FS_GROUP == 0 && fs_is_contiguous(target)) {
+        cast_in_runs(&chosen, target, chunk, cast);
+        return;
+    }
     const fs_operand operands[] = {[FS_SOURCE] = {source, FS_READ, &chosen.producer},
                                    [FS_TARGET] = {target, FS_WRITE}};
-    bool single = fs_is_single(source) && fs_is_single(target);
-    fs_walk_ordered(job, chunk, operands, 2, fs_kernels_for(job, single)->cast, NULL, FS_C_ORDER);
+    fs_walk_ordered(job, chunk, operands, 2, cast, NULL, FS_C_ORDER);
 }
 
 static fusestep_status run(fs_job *job, const void *unused) {

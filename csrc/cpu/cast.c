@@ -6,9 +6,10 @@ FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_mast
     const fs_array source = as(from, span->arrays[FS_SOURCE]), target = as(to, span->arrays[FS_TARGET]);
     const fs_array source_master = has_masters ? span->arrays[FS_SOURCE_MASTER] : none;
     const fs_array target_master = has_masters ? span->arrays[FS_TARGET_MASTER] : none;
+    const int64_t ahead = span->jump ? span->jump : FAR;
     const bool past_cache = span->reads_past_cache;
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(source, group, FAR, past_cache);
+        prefetch(source, group, ahead, past_cache);
         for (int n = 0; n < FS_GROUP; n += FS_LANES)
             store_weight(target, target_master, group + n, load_weight(source, source_master, group + n));
     }

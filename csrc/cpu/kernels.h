@@ -19,6 +19,7 @@ typedef struct {
     int64_t length;
     int64_t first;         /* its place in the walk */
     bool reads_past_cache; /* prefetches should not displace what the outer caches hold */
+    int64_t jump;          /* for a cast: bytes from its source to a later one, or 0 if it just goes on */
     fs_array arrays[FS_MAX_OPERANDS];
 } fs_span;
 

@@ -30,7 +30,7 @@ enum { NEAR = 2048, FAR = 4096 };
 
 /* Asks for the group that a kernel will reach a memory latency from now. The processor's own prefetcher
  * stops at each page and runs too little ahead to fill the memory bus from a few cores. */
-FS_INLINE void prefetch(fs_array array, int64_t i, int ahead, bool past_cache) {
+FS_INLINE void prefetch(fs_array array, int64_t i, int64_t ahead, bool past_cache) {
     for (int line = 0; line < FS_GROUP * fs_dtype_bytes(array.dtype); line += 64) {
         const void *target = (const void *)((uintptr_t)address(array, i) + ahead + line);
         if (past_cache)
