@@ -1,5 +1,6 @@
 /* Queues a call on XLA's stream, with scratch memory from XLA's allocator. Nothing here waits for the device.
  */
+#include "fusestep_cuda.h"
 #include "xla/call.h"
 
 enum { WORKSPACE_ALIGNMENT = 16 };

@@ -156,11 +156,10 @@ def update(step: Step) -> Outcome:
     attributes = {} if traced else {"settings": np.array(settings, np.float64)}
     results = buffers.call("update", rows, pointers, options=_options(step), **attributes)
     result = results(pointers.result)
-    grad_norm = jnp.nan if step.clipping.max_norm is None else _result_field(result, "grad_norm")
     return Outcome(
         results(leaves),
         jnp.minimum(results(pointers.counts), np.iinfo(step.steps.dtype).max).astype(step.steps.dtype),
-        jnp.asarray(grad_norm).astype(widest(tuple(leaf.param for leaf in step.leaves))),
+        _result_field(result, "grad_norm").astype(widest(tuple(leaf.param for leaf in step.leaves))),
         _result_field(result, "steps") == 0,
     )
 

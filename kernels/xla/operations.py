@@ -73,7 +73,8 @@ def _run(call: Call, replicas: bool, *operands: jax.Array) -> Sequence[jax.Array
     results: list[jax.Array] = jax.shard_map(
         local,
         mesh=mesh,
-        axis_names=set(mesh.explicit_axes),
+        # The default leaves out an axis that an enclosing vmap has taken.
+        axis_names=set() if mesh.are_all_axes_explicit else set(mesh.explicit_axes),
         in_specs=tuple(specs(call.leaf_of)),
         out_specs=specs(call.leaf_of_results),
     )(*placed)

@@ -57,7 +57,8 @@ _compiled = jax.jit(bind, static_argnames="call")
 
 
 def _run(*operands: jax.Array, call: Call) -> Any:
-    with jax.disable_jit(False):
+    # Each of these would have jit call us again. JAX still checks what we return.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _compiled(*operands, call=call)
 
 

@@ -39,6 +39,10 @@ class Leaf(NamedTuple):
     v: jax.Array
     v_max: jax.Array | None = None  # turns AMSGrad on
     master: jax.Array | None = None  # int16 low halves for bfloat16, float32 for float16
+    # Beside 8-bit moments: uint8, one for each block in C order, in any shape.
+    m_scales: jax.Array | None = None
+    v_scales: jax.Array | None = None
+    v_max_scales: jax.Array | None = None
 
 
 class Group(NamedTuple):
@@ -64,6 +68,14 @@ class Clipping(NamedTuple):
         return self.tensor_norm if self.global_norm is None else self.global_norm
 
 
+class Noise(NamedTuple):
+    """What compact formats round with. A leaf's position is its index in the step."""
+
+    seed_low: int | jax.Array  # 32 bits each: static, or 0-d uint32
+    seed_high: int | jax.Array
+    offsets: jax.Array | None = None  # uint32: each shard's first element in its whole leaf; None for zeros
+
+
 class Step(NamedTuple):
     """One AdamW step, as docs/numerics.md defines it."""
 
@@ -79,6 +91,7 @@ class Step(NamedTuple):
     # At most one of these two, which save measuring.
     known_norm: Scalar | None = None  # as in fusestep_adamw_args
     measures: jax.Array | None = None  # of `measuring`, summed over shards; a global norm may use any rows
+    noise: Noise | None = None  # allows compact formats, which each leaf's dtypes then select
 
     @property
     def needs_measures(self) -> bool:
@@ -94,7 +107,7 @@ class Outcome(NamedTuple):
 
     leaves: tuple[Leaf, ...]
     steps: jax.Array
-    grad_norm: jax.Array  # 0-d, in the parameters' `widest` dtype; NaN without a clip by norm
+    grad_norm: jax.Array  # 0-d, in the parameters' `widest` dtype; meaningless without a clip by norm
     skipped: jax.Array  # 0-d boolean
 
 

@@ -30,6 +30,8 @@ class Shards(NamedTuple):
 
 def on_path(path: Any, kernel: str, request: Request) -> Any:
     """A path of `protocol` takes its measures whole."""
+    if isinstance(request, Step) and request.noise is not None:
+        raise ValueError("master_bits and moment_bits need the C library's custom call, on the CPU or CUDA")
     if isinstance(request, Step) and request.measures is not None:
         request = request._replace(measures=measures.whole(request.measures))
     return getattr(path, kernel)(request)
@@ -53,4 +55,6 @@ def run(call: Call, shards: Shards, operands: Sequence[jax.Array]) -> list[jax.A
         outcome = outcome._replace(measures=shards.total(outcome.measures, call.pooled))
     elif call.kernel == "norm":
         outcome = shards.total(outcome, call.pooled)
+    elif request.clipping.max_norm is None:  # a NaN here would trip jax.debug_nans
+        outcome = outcome._replace(grad_norm=jnp.zeros_like(outcome.grad_norm))
     return jax.tree.leaves(outcome)

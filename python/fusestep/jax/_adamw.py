@@ -56,9 +56,8 @@ class _AdamW:
         lr, decay = self.learning_rate, self.weight_decay
         if callable(decay):
             decay = _scalars.operand("weight_decay(count)", decay(count), _options.non_negative)
-        if callable(lr):
-            lr = _scalars.real("learning_rate(count)", lr(count), _options.non_negative)
-        group = Group(jnp.asarray(lr), self.b1, self.b2, self.eps, decay)
+        name, rate = ("learning_rate(count)", lr(count)) if callable(lr) else ("learning_rate", lr)
+        group = Group(_scalars.operand(name, rate, _options.non_negative), self.b1, self.b2, self.eps, decay)
         return group, group._replace(weight_decay=0.0)
 
     def _step_at_once(self, step: Step, state: AdamWState) -> tuple[Outcome, AdamWState]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import _options
 from ..kernels.xla.protocol import Clipping, Scalar
@@ -41,7 +42,10 @@ def real(name: str, value: Any, check: Callable[[str, Any], Any]) -> Scalar:
 
 def operand(name: str, value: Any, check: Callable[[str, Any], Any]) -> jax.Array:
     """For the rate and the multiplier, which change from step to step, and which a step rounds anyway."""
-    return jnp.asarray(real(name, value, check))
+    scalar, dtype = real(name, value, check), jax.dtypes.canonicalize_dtype(float)
+    if isinstance(scalar, float) and abs(scalar) > float(np.finfo(dtype).max):
+        raise ValueError(f"{name} is too large for {dtype}: {scalar}")
+    return jnp.asarray(scalar)
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int | jax.Array:

@@ -1,0 +1,60 @@
+"""What the tests of fusestep.jax share."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from support.compare import assert_same_bits
+from support.floats import BF16, F16, F32, values
+
+# The first is long enough for several threads.
+MIXED = {
+    "big": ((300, 501), F32),
+    "brain": ((7, 5), BF16),
+    "empty": ((0, 3), F32),
+    "half": ((33,), F16),
+    "scalar": ((), F32),
+}
+
+
+def draw(kinds, seed, flavour="ordinary"):
+    rng = np.random.default_rng(seed)
+    return {name: values(rng, shape, dtype, flavour) for name, (shape, dtype) in kinds.items()}
+
+
+def on_device(tree):
+    return jax.tree.map(jnp.array, tree)
+
+
+def in_place(step):
+    return jax.jit(step, donate_argnums=(0, 2))
+
+
+def assert_same_trees(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, leaf), other in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        assert_same_bits(np.asarray(leaf), np.asarray(other), jax.tree_util.keystr(path))
+
+
+def sizes_of(hlo, operation):
+    """The elements in each result of the instructions that match this pattern."""
+    results = re.findall(rf"= (.*?) (?:{operation})\(", hlo)
+    shapes = [shape for result in results for shape in re.findall(r"\w\[([\d,]*)\]", result)]
+    return [math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes]
+
+
+def handlers_in(hlo):
+    return re.findall(r'custom_call_target="fusestep_(\w+)"', hlo)
+
+
+def assert_works_in_place(compiled, donated, smallest_leaf, *, temporaries=False):
+    """Every donated byte is aliased, and nothing as large as a leaf is copied, moved or made."""
+    hlo, memory = compiled.as_text(), compiled.memory_analysis()
+    assert max(sizes_of(hlo, "copy|transpose"), default=0) < smallest_leaf
+    assert sizes_of(hlo, "all-gather|all-to-all|collective-permute|reduce-scatter") == []
+    local_bytes = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(donated))
+    assert local_bytes - smallest_leaf < memory.alias_size_in_bytes <= local_bytes
+    assert temporaries or memory.temp_size_in_bytes < 2 * smallest_leaf
