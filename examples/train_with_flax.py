@@ -28,7 +28,7 @@ class FusedTrainState(train_state.TrainState):  # type: ignore[no-untyped-call]
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **changes)
 
 
-class Classifier(nn.Module):  # type: ignore[no-untyped-call]
+class Classifier(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for _ in range(2):

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from support import backends
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 # The fixtures only choose a back end, so examples may share them.
 settings.register_profile(

@@ -52,6 +52,8 @@ static int32_t dtype_of(const XLA_FFI_Buffer *buffer) {
     case XLA_FFI_DataType_F16: return FUSESTEP_FLOAT16;
     case XLA_FFI_DataType_BF16: return FUSESTEP_BFLOAT16;
     case XLA_FFI_DataType_S16: return FUSESTEP_INT16;
+    case XLA_FFI_DataType_S8: return FUSESTEP_INT8;
+    case XLA_FFI_DataType_U8: return FUSESTEP_UINT8;
     default: return -1; /* which the ABI refuses */
     }
 }

@@ -11,7 +11,18 @@
 #include "fusestep.h"
 
 /* The first is the table's first column: parameters, sums, or the tensors of a norm. */
-enum { FS_XLA_FIRST, FS_XLA_GRAD, FS_XLA_M, FS_XLA_V, FS_XLA_V_MAX, FS_XLA_MASTER, FS_XLA_COLUMNS };
+enum {
+    FS_XLA_FIRST,
+    FS_XLA_GRAD,
+    FS_XLA_M,
+    FS_XLA_V,
+    FS_XLA_V_MAX,
+    FS_XLA_MASTER,
+    FS_XLA_M_SCALES,
+    FS_XLA_V_SCALES,
+    FS_XLA_V_MAX_SCALES,
+    FS_XLA_COLUMNS
+};
 
 enum {
     FS_XLA_MEASURES,   /* float64: every row's sum of squares, then every row's largest magnitude */

@@ -4,9 +4,9 @@
 
 #include "xla/call.h"
 
-/* What a step takes by value: an attribute, unless some of it is traced. */
+/* What a step takes by value: an attribute, unless some of it is traced. Each row's offset follows. */
 typedef struct {
-    double max_value, max_norm;
+    double max_value, max_norm, seed_low, seed_high;
     struct {
         double beta1, beta2, eps, weight_decay;
     } groups[];
@@ -40,6 +40,8 @@ static const step_settings *settings_of(const fs_xla_call *call) {
 
 static fusestep_status step(fs_xla_call *call, const step_options *options, const step_settings *settings,
                             fusestep_group *groups, fusestep_row *rows) {
+    const uint64_t seed = (uint64_t)settings->seed_high << 32 | (uint64_t)settings->seed_low;
+    const double *offsets = (const double *)&settings->groups[options->group_count];
     for (int64_t i = 0; i < options->group_count; i++)
         groups[i] = (fusestep_group){.size = sizeof *groups,
                                      .flags = (uint32_t)options->rest[i],
@@ -47,11 +49,14 @@ static fusestep_status step(fs_xla_call *call, const step_options *options, cons
                                      .beta1 = settings->groups[i].beta1,
                                      .beta2 = settings->groups[i].beta2,
                                      .eps = settings->groups[i].eps,
-                                     .weight_decay = settings->groups[i].weight_decay};
+                                     .weight_decay = settings->groups[i].weight_decay,
+                                     .seed = seed};
     for (int64_t i = 0; i < call->count; i++)
         rows[i] = (fusestep_row){.size = sizeof *rows,
                                  .group = (int32_t)options->rest[options->group_count + i],
-                                 .steps = call->pointers[FS_XLA_COUNTS]};
+                                 .steps = call->pointers[FS_XLA_COUNTS],
+                                 .position = i,
+                                 .offset = (int64_t)offsets[i]};
     const fusestep_adamw_args args = {.size = sizeof args,
                                       .flags = (uint32_t)options->flags,
                                       .count = call->count,
@@ -62,6 +67,9 @@ static fusestep_status step(fs_xla_call *call, const step_options *options, cons
                                       .v = column(call, FS_XLA_V),
                                       .v_max = column(call, FS_XLA_V_MAX),
                                       .masters = column(call, FS_XLA_MASTER),
+                                      .m_scales = column(call, FS_XLA_M_SCALES),
+                                      .v_scales = column(call, FS_XLA_V_SCALES),
+                                      .v_max_scales = column(call, FS_XLA_V_MAX_SCALES),
                                       .rows = rows,
                                       .row_stride = sizeof *rows,
                                       .groups = groups,

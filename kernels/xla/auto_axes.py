@@ -1,62 +1,103 @@
 """Private: partitions a custom call over Auto mesh axes, where XLA would otherwise gather its operands."""
 
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
 from jax.interpreters import mlir
 
+from ..tables import BLOCK
 from . import primitives, shards
 from .requests import Call
 
 _AXIS = "fusestep_devices"
 
 
+def _scaled_leaves(call: Call, operands: Sequence[Any]) -> set[int]:
+    """Those with 8-bit moments, which can be split only into whole blocks."""
+    leaves = call.request(operands).leaves if call.kernel == "update" else ()
+    return {index for index, leaf in enumerate(leaves) if leaf.m_scales is not None}
+
+
 def _sharding_rule(call: Call, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
     """The tensors of a leaf share their axes, and nothing else is split."""
+    leaders, scaled = call.leaders(operands), _scaled_leaves(call, operands)
     unsplit: list[str] = []
+    block_sizes: dict[str, Any] = {}
 
-    def mapping(name: str, leaf: int | None, rank: int) -> ArrayMapping:
-        factors = [f"{name if leaf is None else f'leaf{leaf}'}_{axis}" for axis in range(rank)]
-        unsplit.extend(factors if leaf is None else ())
+    def own(name: str) -> str:
+        unsplit.append(name)
+        return name
+
+    def mapping(name: str, leaf: int | None, shape: tuple[int, ...]) -> ArrayMapping:
+        if leaf is None or len(shape) != leaders[leaf].ndim:
+            return ArrayMapping(*(own(f"{name}_{axis}") for axis in range(len(shape))))
+        factors: list[Any] = [f"leaf{leaf}_{axis}" for axis in range(len(shape))]
+        if leaf in scaled and shape:
+            length = leaders[leaf].shape[-1]
+            if length % BLOCK or length <= BLOCK:
+                factors[-1] = own(f"{name}_last") if shape[-1] != length else factors[-1]
+            elif shape[-1] == length:
+                block_sizes[f"block{leaf}"] = BLOCK
+                factors[-1] = CompoundFactor(factors[-1], f"block{leaf}")
         return ArrayMapping(*factors)
 
     def mappings(name: str, leaves: Sequence[int | None], types: Sequence[Any]) -> tuple[ArrayMapping, ...]:
-        return tuple(mapping(f"{name}{i}", leaves[i], each.ndim) for i, each in enumerate(types))
+        return tuple(mapping(f"{name}{i}", leaves[i], each.shape) for i, each in enumerate(types))
 
     return SdyShardingRule(
         (*mappings("operand", call.leaf_of, operands), ArrayMapping()),
         mappings("result", call.leaf_of_results, results),
         need_replication_factors=tuple(unsplit),
+        **block_sizes,
     )
 
 
-def _pieces(tensor: Any) -> int:
-    """How many different shards it has."""
-    tiling = tensor.sharding._to_xla_hlo_sharding(tensor.ndim)
-    return 1 if tiling.is_replicated() else math.prod(tiling.tile_assignment_dimensions()[: tensor.ndim])
+def _shard_numbers(tensor: Any, mesh: Any) -> list[int]:
+    """Which shard each device has, in C order. Nothing if they are uneven, and so padded."""
+    try:
+        tensor.sharding.shard_shape(tensor.shape)
+    except ValueError:
+        return []
+    indices = tensor.sharding.devices_indices_map(tensor.shape)
+    corners = [tuple(part.start or 0 for part in indices[device]) for device in mesh.devices.flat]
+    number_of = {corner: number for number, corner in enumerate(sorted(set(corners)))}
+    return [number_of[corner] for corner in corners]
 
 
 def _partition(call: Call, mesh: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
+    whole = jax.NamedSharding(mesh, jax.P())
+    leaders = call.leaders(operands[:-1])
     # A leaf follows its most finely split tensor, to which the others can be cut without being gathered.
-    leaders: dict[int | None, Any] = {}
+    chosen: list[Any] = [whole] * len(leaders)
+    numbers = np.zeros((len(leaders), mesh.size), np.uint32)
     for operand, leaf in zip(operands[:-1], call.leaf_of, strict=True):
-        if leaf is not None and (leaf not in leaders or _pieces(operand) > _pieces(leaders[leaf])):
-            leaders[leaf] = operand
-    for leader in leaders.values():
-        leader.sharding.shard_shape(leader.shape)  # raises if shards are uneven, and so padded
-    copies = tuple(mesh.size // _pieces(leaders[leaf]) for leaf in range(len(leaders)))
-    layout = shards.Shards((_AXIS,), copies) if min(copies) < mesh.size else shards.Shards()
+        if leaf is not None and operand.shape == leaders[leaf].shape and operand.sharding != chosen[leaf]:
+            own = _shard_numbers(operand, mesh)
+            if max(own, default=0) > numbers[leaf].max():
+                chosen[leaf], numbers[leaf] = operand.sharding, own
+    for leaf in _scaled_leaves(call, operands[:-1]):
+        if numbers[leaf].any():
+            shards.require_whole_blocks(f"leaf {leaf}", chosen[leaf].shard_shape(leaders[leaf].shape))
 
     def shardings(leaves: Sequence[int | None]) -> tuple[Any, ...]:
-        whole = jax.NamedSharding(mesh, jax.P())
-        return tuple(whole if leaf is None else leaders[leaf].sharding for leaf in leaves)
+        return tuple(whole if leaf is None else chosen[leaf] for leaf in leaves)
+
+    def number(leaf: int) -> Any:
+        return jnp.asarray(numbers[leaf])[jax.lax.axis_index(_AXIS)] if numbers[leaf].any() else 0
 
     def on_each_device(*local: jax.Array) -> tuple[jax.Array, ...]:
+        copies = tuple(mesh.size // (int(last) + 1) for last in numbers.max(axis=1))
+        layout = shards.Shards((_AXIS,) if numbers.any() else (), copies, number)
         return tuple(shards.run(call, layout, local[:-1]))
 
     return mesh, on_each_device, shardings(call.leaf_of_results), shardings((*call.leaf_of, None))

@@ -13,7 +13,18 @@ import numpy as np
 from ..library import load
 from ..tables import AMSGRAD, KERAS_EPS, RESULT
 from . import handlers, measures
-from .protocol import NONFINITE, Accumulated, Accumulation, Measuring, Outcome, Scalar, Step, widest
+from .protocol import (
+    NONFINITE,
+    Accumulated,
+    Accumulation,
+    Leaf,
+    Measuring,
+    Noise,
+    Outcome,
+    Scalar,
+    Step,
+    widest,
+)
 
 
 class _Row(NamedTuple):
@@ -25,6 +36,9 @@ class _Row(NamedTuple):
     v: Any = None
     v_max: Any = None
     master: Any = None
+    m_scales: Any = None
+    v_scales: Any = None
+    v_max_scales: Any = None
 
 
 class _Pointers(NamedTuple):
@@ -90,7 +104,9 @@ def _float64(scalar: Scalar) -> jax.Array:
 def _settings(step: Step) -> list[Scalar]:
     """The struct step_settings."""
     thresholds = [0.0 if x is None else x for x in (step.clipping.value, step.clipping.max_norm)]
-    return [*thresholds, *(x for g in step.groups for x in (g.beta1, g.beta2, g.eps, g.weight_decay))]
+    seed_low, seed_high, offsets = step.noise or Noise(0, 0)
+    groups = [x for group in step.groups for x in (group.beta1, group.beta2, group.eps, group.weight_decay)]
+    return [*thresholds, seed_low, seed_high, *groups, *(offsets or [0] * len(step.leaves))]
 
 
 def has_traced_settings(step: Step) -> bool:
@@ -114,6 +130,7 @@ def _options(step: Step) -> np.ndarray[Any, Any]:
         | abi.FUSESTEP_CLIP_TENSOR_NORM * (step.clipping.tensor_norm is not None)
         | abi.FUSESTEP_CLIP_GLOBAL_NORM * (step.clipping.global_norm is not None)
         | abi.FUSESTEP_SKIP_NONFINITE * step.skip_nonfinite
+        | abi.FUSESTEP_COMPACT * (step.noise is not None)
     )
     phases = abi.FUSESTEP_STEP if step.measures is None else abi.FUSESTEP_STEP & ~abi.FUSESTEP_MEASURE
     group_flags = [KERAS_EPS * group.keras_eps for group in step.groups]
@@ -128,12 +145,16 @@ def _result_field(words: jax.Array, name: str) -> jax.Array:
     return jax.lax.bitcast_convert_type(words[offset // words.itemsize], dtype)
 
 
+def _with_flat_scales(leaf: Leaf) -> Leaf:
+    scales = {name: getattr(leaf, name) for name in ("m_scales", "v_scales", "v_max_scales")}
+    return leaf._replace(**jax.tree.map(jnp.ravel, scales))
+
+
 def update(step: Step) -> Outcome:
     step, buffers = _split_by_amsgrad(step), _Buffers()
-    leaves = jax.tree.map(buffers.modify, step.leaves)
+    leaves = jax.tree.map(buffers.modify, tuple(map(_with_flat_scales, step.leaves)))
     rows = [
-        _Row(leaf.param, buffers.read(grad), leaf.m, leaf.v, leaf.v_max, leaf.master)
-        for leaf, grad in zip(leaves, step.grads, strict=True)
+        _Row(leaf.param, buffers.read(grad), *leaf[1:]) for leaf, grad in zip(leaves, step.grads, strict=True)
     ]
     skip, known_measures = jnp.asarray(step.skip), None
     if step.measures is not None:
@@ -157,7 +178,7 @@ def update(step: Step) -> Outcome:
     results = buffers.call("update", rows, pointers, options=_options(step), **attributes)
     result = results(pointers.result)
     return Outcome(
-        results(leaves),
+        jax.tree.map(lambda new, old: new.reshape(old.shape), results(leaves), step.leaves),
         jnp.minimum(results(pointers.counts), np.iinfo(step.steps.dtype).max).astype(step.steps.dtype),
         _result_field(result, "grad_norm").astype(widest(tuple(leaf.param for leaf in step.leaves))),
         _result_field(result, "steps") == 0,

@@ -55,10 +55,33 @@ def _automatic_devices(ctx: Any) -> int:
     return int(context.num_devices)
 
 
+def _over_explicit_axes(ctx: Any, operands: Sequence[Any], call: Call, mesh: Any) -> Any:
+    """Here, and not when tracing, since JAX would gather a `shard_map` under a `vmap` of a sharded axis."""
+    batch_axes = jax.tree.leaves(tuple(ctx.avals_in[0].sharding.spec[: call.batch_rank]))
+    axes = [axis for axis in mesh.explicit_axes if axis not in batch_axes]
+    member = call._replace(batch_rank=0)
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        return shards.run(member, shards.in_shard_map(member, arrays, axes), arrays)
+
+    for _ in range(call.batch_rank):
+        function = jax.vmap(function)
+    mapped = jax.shard_map(
+        function,
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=tuple(each.sharding.spec for each in ctx.avals_in),
+        out_specs=[each.sharding.spec for each in ctx.avals_out],
+    )
+    return mlir.lower_fun(mapped)(ctx, *operands)
+
+
 def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     request = call.request(ctx.avals_in)
     if platform == "cuda" and call.kernel == "update" and custom_calls.has_traced_settings(request):
-        return _jnp_instead(ctx, operands, call, "on CUDA with traced betas, eps, weight decay or thresholds")
+        return _jnp_instead(
+            ctx, operands, call, "on CUDA with traced betas, eps, decay or thresholds, or compact shards"
+        )
     if (count := _automatic_devices(ctx)) > 1:
         devices = handlers.devices_of(platform)[:count]
         if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext) or call.batch_rank:
@@ -84,11 +107,15 @@ def _lower_elsewhere(ctx: Any, *operands: Any, call: Call) -> Any:
     return _jnp_instead(ctx, operands, call, "on this platform")
 
 
+def _lower(rule: Callable[..., Any], ctx: Any, *operands: Any, call: Call) -> Any:
+    if mesh := shards.explicit_mesh(ctx.avals_in):
+        return _over_explicit_axes(ctx, operands, call, mesh)
+    return rule(ctx, *operands, call=call)
+
+
 def register() -> None:
+    rules: dict[str | None, Callable[..., Any]] = {None: _lower_elsewhere, "tpu": _lower_for_tpu}
+    rules |= {platform: functools.partial(_lower_to_handler, platform) for platform in handlers.PLATFORMS}
     for primitive in primitives.PRIMITIVES.values():
-        mlir.register_lowering(primitive, _lower_elsewhere)
-        mlir.register_lowering(primitive, _lower_for_tpu, platform="tpu")
-        for platform in handlers.PLATFORMS:
-            mlir.register_lowering(
-                primitive, functools.partial(_lower_to_handler, platform), platform=platform
-            )
+        for platform, rule in rules.items():
+            mlir.register_lowering(primitive, functools.partial(_lower, rule), platform=platform)

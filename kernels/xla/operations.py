@@ -6,7 +6,6 @@ each device holds a whole leaf of its own. Measures cover all shards, and may ha
 """
 
 import functools
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -23,20 +22,19 @@ BACKENDS = (None, "custom_call", "jnp")
 lowering.register()
 
 
-def _leaders(call: Call, operands: Sequence[Any]) -> list[Any]:
-    """The type of each leaf's first tensor."""
-    first: dict[int | None, Any] = {}
-    for operand, leaf in zip(operands, call.leaf_of, strict=True):
-        first.setdefault(leaf, operand)
-    return [jax.typeof(operand) for leaf, operand in first.items() if leaf is not None]
+def _placed(call: Call, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Over Explicit axes, cuts each leaf's tensors to the shards of its first."""
+    types = [jax.typeof(operand) for operand in operands]
+    if (mesh := shards.explicit_mesh(types)) is None:
+        return operands
+    leaders = call.leaders(types)
 
+    def spec(own: Any, leaf: int | None) -> Any:
+        # The scales of a leaf that cannot be split are flat.
+        return jax.P() if leaf is None or own.ndim != leaders[leaf].ndim else leaders[leaf].sharding.spec
 
-def _on_shards(call: Call, whole_along: frozenset[Any], *operands: jax.Array) -> list[jax.Array]:
-    split = [varying_axes(leader) - whole_along for leader in _leaders(call, operands)]
-    mesh = jax.sharding.get_abstract_mesh()
-    axes = tuple(axis for axis in mesh.manual_axes if any(axis in own for own in split))
-    copies = tuple(math.prod(mesh.shape[axis] for axis in axes if axis not in own) for own in split)
-    return shards.run(call, shards.Shards(axes, copies), operands)
+    shardings = [jax.NamedSharding(mesh, spec(*each)) for each in zip(types, call.leaf_of, strict=True)]
+    return list(jax.reshard(list(operands), shardings))
 
 
 def _warn_of_unknown_shards(mesh: Any) -> None:
@@ -54,31 +52,8 @@ def _run(call: Call, replicas: bool, *operands: jax.Array) -> Sequence[jax.Array
     mesh = jax.sharding.get_abstract_mesh()
     if not replicas and measures_itself(call.request(operands)):
         _warn_of_unknown_shards(mesh)
-    local = functools.partial(_on_shards, call, frozenset(mesh.manual_axes if replicas else ()))
-    if mesh.empty:
-        meshes = (jax.typeof(operand).sharding.mesh for operand in operands)
-        mesh = next((each for each in meshes if not each.empty), mesh)
-    if not mesh.explicit_axes:
-        return local(*operands)
-
-    leaders = _leaders(call, operands)
-
-    def specs(leaves: Sequence[int | None]) -> list[jax.P]:
-        return [jax.P() if leaf is None else leaders[leaf].sharding.spec for leaf in leaves]
-
-    placed = [
-        jax.reshard(operand, jax.NamedSharding(mesh, spec))
-        for operand, spec in zip(operands, specs(call.leaf_of), strict=True)
-    ]
-    results: list[jax.Array] = jax.shard_map(
-        local,
-        mesh=mesh,
-        # The default leaves out an axis that an enclosing vmap has taken.
-        axis_names=set() if mesh.are_all_axes_explicit else set(mesh.explicit_axes),
-        in_specs=tuple(specs(call.leaf_of)),
-        out_specs=specs(call.leaf_of_results),
-    )(*placed)
-    return results
+    layout = shards.in_shard_map(call, operands, () if replicas else mesh.manual_axes)
+    return shards.run(call, layout, _placed(call, operands))
 
 
 def _submit(request: Request, backend: str | None, pooled: bool, replicas: bool) -> Any:

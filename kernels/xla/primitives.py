@@ -27,8 +27,11 @@ def _varying(original: Any, axes: frozenset[Any]) -> Any:
 def _result_types(*operands: Any, call: Call) -> list[Any]:
     request = call.request(operands)
     _, read = tensors_of(request)
-    shared = varying_axes(*(x for x, leaf in zip(operands, call.leaf_of, strict=True) if leaf is None))
-    overall = varying_axes(*operands) if measures_itself(request) else shared
+    # Offsets come last, and each varies only as its own leaf does.
+    offsets = request.noise.offsets if call.kernel == "update" and request.noise else None
+    others = operands[: len(operands) - sum(not isinstance(offset, int) for offset in offsets or ())]
+    shared = varying_axes(*others[call.written + len(read) :])
+    overall = varying_axes(*others) if measures_itself(request) else shared
     axes = [(overall if call.kernel == "update" else shared) for _ in read]
     for operand, leaf in zip(operands, call.leaf_of, strict=True):
         if leaf is not None:

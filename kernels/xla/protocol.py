@@ -73,7 +73,7 @@ class Noise(NamedTuple):
 
     seed_low: int | jax.Array  # 32 bits each: static, or 0-d uint32
     seed_high: int | jax.Array
-    offsets: jax.Array | None = None  # uint32: each shard's first element in its whole leaf; None for zeros
+    offsets: tuple[int | jax.Array, ...] | None = None  # likewise: where each leaf's shard starts; None for 0
 
 
 class Step(NamedTuple):

@@ -51,10 +51,18 @@ class Call(NamedTuple):
     def leaf_of_results(self) -> tuple[int | None, ...]:
         return self.leaf_of[: self.written] + (None,) * (3 if self.kernel == "update" else 1)
 
+    def leaders(self, operands: Sequence[Any]) -> list[Any]:
+        """Each leaf's first tensor: its parameter, if it has one."""
+        first: dict[int | None, Any] = {}
+        for operand, leaf in zip(operands, self.leaf_of, strict=True):
+            first.setdefault(leaf, operand)
+        return [operand for leaf, operand in first.items() if leaf is not None]
+
     def outcome(self, operands: Sequence[Any], results: Sequence[jax.Array]) -> Any:
         if self.kernel == "norm":
             return results[0]
-        written = jax.tree.structure(tensors_of(self.request(operands))[0]).unflatten(results[: self.written])
+        structure = jax.tree.structure(tensors_of(self.request(operands))[0])
+        written = jax.tree.unflatten(structure, results[: self.written])
         return (Outcome if self.kernel == "update" else Accumulated)(written, *results[self.written :])
 
     def __repr__(self) -> str:
@@ -62,6 +70,7 @@ class Call(NamedTuple):
 
 
 def flatten(request: Request, backend: str | None, pooled: bool) -> tuple[Call, list[jax.Array]]:
+    structure: Any
     entries, structure = jax.tree.flatten(request)
     statics = tuple(entry if type(entry) in (float, int, bool) else None for entry in entries)
     operands = [entry for entry, static in zip(entries, statics, strict=True) if static is None]

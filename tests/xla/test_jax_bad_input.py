@@ -47,13 +47,13 @@ def test_gradients_that_do_not_fit_are_named(grads, error, words):
         (
             lambda _: TX.init(tree(b=((3,), F32))),
             ValueError,
-            "state.masters has no array for params['layer']['b']",
+            "state.master has no array for params['layer']['b']",
         ),
-        (lambda _: TX.init(tree(b=((3,), F16))), TypeError, "state.masters['layer']['b'] must be int16"),
+        (lambda _: TX.init(tree(b=((3,), F16))), TypeError, "state.master['layer']['b'] must be int16"),
         (
             lambda _: TX.init(tree(w=((2, 3), BF16))),
             ValueError,
-            "state.masters['layer']['w'] has no parameter",
+            "state.master['layer']['w'] has no parameter",
         ),
         (
             lambda state: state._replace(v=tree()),
@@ -124,6 +124,13 @@ def test_hyperparameters_injected_as_bfloat16_are_refused():
     params = {"w": jnp.ones(2, BF16)}
     with raises(TypeError, "hyperparam_dtype=jnp.float32"):
         optax.inject_hyperparams(adamw)(learning_rate=0.1).init(params)
+
+
+def test_bits_that_do_not_suit_a_parameter_name_it():
+    with raises(ValueError, "master_bits=24 is not supported for params['layer']['b'], which is float16"):
+        adamw(0.1, master_bits=24).init(tree(b=((3,), F16)))
+    with raises(TypeError, "state.m['layer']['b'] must be int8, not float32"):
+        adamw(0.1, moment_bits=8).step(tree(), tree(), TX.init(tree()))
 
 
 def test_update_needs_the_parameters():

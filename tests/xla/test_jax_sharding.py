@@ -56,6 +56,35 @@ def test_the_jnp_back_end_gathers_nothing_either(mode):
     assert handlers_in(compiled.as_text()) == [] == sizes_of(compiled.as_text(), "all-gather|all-to-all")
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_compact_shards_round_as_on_one_device_or_with_noise_of_their_own(mode):
+    options = {"master_bits": 24, "moment_bits": 8, "clip_global_norm": 1.0}
+    params, state, compiled = sharded.run(mode, **options)
+    assert_works_in_place(compiled, (params, state), SHARD)
+    expected_params, expected = on_one_device(**options)
+    for name in "rows", "whole":
+        ours, theirs = (
+            [tree[name] for tree in trees]
+            for trees in ((params, *state[3:8]), (expected_params, *expected[3:8]))
+        )
+        assert_same_trees(ours, theirs)
+
+    tx = adamw(0.01, moment_bits=16)
+    ones = place({"columns": np.ones(KINDS["columns"][0], np.float32)}, mesh_for(mode))
+    m = np.asarray(tx.step(ones, ones, tx.init(ones))[1].m["columns"])
+    assert not np.array_equal(*np.split(m, 2, axis=1))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_shards_that_would_cut_blocks_are_refused(mode):
+    tx, whole = adamw(0.01, moment_bits=8), {"w": np.ones((2, 32), np.float32)}
+    params = place(whole, mesh_for(mode), {"w": P(None, "x")})
+    with pytest.raises(ValueError, match=r"params\['w'\] has shards of shape \(2, 16\)"):
+        tx.init(params)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="has shards of shape"):
+        jax.jit(tx.step)(params, params, tx.init(whole))
+
+
 def test_two_processes_match_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -116,9 +145,12 @@ def test_a_whole_training_step_over_auto_axes_keeps_its_weights_sharded():
     assert_same_trees(compiled(*arguments), train(params, batch, CLIPPED.init(params)))
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit"])
-def test_a_vmap_over_a_sharded_axis_gathers_nothing(mode):
-    def first_norm(grads, tx=CLIPPED):
+@pytest.mark.parametrize(
+    ("mode", "backend"), [("auto", None), ("explicit", "custom_call"), ("explicit", "jnp")]
+)
+def test_a_vmap_over_a_sharded_axis_gathers_nothing(mode, backend):
+    def first_norm(grads, backend=backend):
+        tx = adamw(0.01, clip_global_norm=1.0, backend=backend)
         return tx.step(grads, grads, tx.init(grads))[1].grad_norm
 
     grads = place(
@@ -128,9 +160,8 @@ def test_a_vmap_over_a_sharded_axis_gathers_nothing(mode):
     assert sizes_of(compiled.as_text(), "all-gather") == []
     assert compiled(grads).tolist() == [5, 10, 20, 40]
     if mode == "auto":
-        strict = adamw(0.01, clip_global_norm=1.0, backend="custom_call")
         with pytest.raises(ValueError, match="cannot run under vmap"):
-            jax.jit(jax.vmap(functools.partial(first_norm, tx=strict))).lower(grads)
+            jax.jit(jax.vmap(functools.partial(first_norm, backend="custom_call"))).lower(grads)
 
 
 def test_a_shard_map_over_some_axes_leaves_the_rest_to_the_compiler():

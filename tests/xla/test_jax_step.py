@@ -1,5 +1,7 @@
 """What fusestep.jax.adamw computes."""
 
+import math
+
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -38,14 +40,16 @@ def follow_adamw(kinds, options, flavours, accumulate_steps=1, multiplier=1.0):
             params, state = step(params, grads, state, grad_multiplier=multiplier)
             opt.accumulate(grads)
         result = opt.step(grad_multiplier=multiplier / accumulate_steps)
-        assert_same_trees((params, state.m, state.v), (host, *opt.moments()))
+        assert_same_trees(params, host)
+        if "moment_bits" not in options:
+            assert_same_trees((state.m, state.v), opt.moments())
         assert (state.count, state.skipped) == (opt.steps, result.skipped)
         if result.grad_norm is None:
             assert state.grad_norm is None
         else:
             with np.errstate(over="ignore"):
                 assert_same_bits(state.grad_norm, np.array(result.grad_norm, state.grad_norm.dtype))
-    return opt
+    return opt, state
 
 
 @pytest.mark.parametrize(
@@ -65,6 +69,17 @@ def test_step_has_the_bits_of_adamw(options, accumulate_steps, multiplier):
     extreme = "any exponent" if accumulate_steps == 1 else "ordinary"
     flavours = ["ordinary", "tiny", extreme, "non-finite", "ordinary"]
     follow_adamw(MIXED, options, flavours, accumulate_steps, multiplier)
+
+
+@pytest.mark.parametrize(
+    "bits", [{"master_bits": 24, "moment_bits": 8}, {"master_bits": 16, "moment_bits": 16}]
+)
+def test_compact_state_has_the_bits_and_the_size_of_adamw(bits):
+    kinds = {"brain": ((7, 5), BF16), "blocks": ((3, 64), BF16), "empty": ((0, 3), F32), "scalar": ((), F32)}
+    options = {"clip_global_norm": 1.0, "seed": 2**63 + 5, **bits}
+    opt, state = follow_adamw(kinds, options, ["ordinary", "non-finite", "ordinary", "tiny", "ordinary"])
+    sums = 4 * sum(math.prod(shape) for shape, _ in kinds.values())
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(state[3:8])) == opt.state_nbytes - sums
 
 
 @pytest.mark.parametrize("accumulate_steps", [1, 2])
@@ -146,13 +161,15 @@ def test_update_gives_the_difference_of_the_visible_weights_last_in_a_chain():
 
 def test_injected_hyperparameters_are_traced_and_can_change():
     settings = {"b1": 0.75, "b2": 0.875, "eps": 2.0**-20, "weight_decay": 0.125, "clip_global_norm": 1.0}
-    injected = optax.inject_hyperparams(adamw)(learning_rate=1.0, **settings)
+    settings |= {"moment_bits": 16, "seed": 3}
+    injected = optax.inject_hyperparams(adamw, static_args="moment_bits")(learning_rate=1.0, **settings)
     params, grads = on_device(draw(SMALL, 0)), draw(SMALL, 1)
     for state in injected.init(params), jax.jit(injected.init)(params):
         state.hyperparams["learning_rate"] = jnp.float32(0.25)
         updates, state = jax.jit(injected.update)(grads, state, params)
         plain = adamw(0.25, **settings)
-        assert_same_trees(updates, plain.update(grads, plain.init(params), params)[0])
+        expected, plain_state = plain.update(grads, plain.init(params), params)
+        assert_same_trees((updates, state.inner_state.m), (expected, plain_state.m))
         assert state.inner_state.count == 1
 
 
@@ -241,17 +258,15 @@ def test_a_traced_scalar_out_of_range_skips_the_step(accumulate_steps):
 
 
 def test_a_checkpoint_in_mid_accumulation_resumes_with_the_same_bits():
-    tx = adamw(0.1, accumulate_steps=2, clip_global_norm=1.0, seed=2**40 + 5)
+    tx = adamw(0.1, accumulate_steps=2, clip_global_norm=1.0)
     step, params = jax.jit(tx.step), on_device(draw(MIXED, 0))
     state = fresh = tx.init(params)
     for seed in 1, 2, 3:
         params, state = step(params, draw(MIXED, seed), state)
     loaded = flax.serialization.from_bytes(fresh, flax.serialization.to_bytes(state))
     assert_same_trees(tx.step(params, draw(MIXED, 4), loaded), step(params, draw(MIXED, 4), state))
-    assert loaded.seed.tolist() == [5, 256]
-    assert state._fields[:9] == (
-        *("count", "grad_norm", "skipped", "m", "v", "masters", "sums", "micro_batches", "seed"),
-    )
+    layout = "count grad_norm skipped m v master m_scales v_scales sums micro_batches"
+    assert list(flax.serialization.to_state_dict(state)) == layout.split()
 
 
 def test_the_count_stops_at_its_largest_value():

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from .. import _options
+from .._bits import Bits, read_bits
 from ..kernels.xla import operations, ranges
-from ..kernels.xla.protocol import Accumulation, Clipping, Group, Outcome, Scalar, Step, widest
+from ..kernels.xla.protocol import Accumulation, Clipping, Group, Noise, Outcome, Scalar, Step, widest
 from . import _scalars, _state
 from ._state import AdamWState
 from ._trees import Parameters
@@ -21,6 +21,13 @@ Schedule = Callable[[jax.Array], Any]
 
 def _scheduled(name: str, value: Any) -> Scalar | Schedule:
     return value if callable(value) else _scalars.real(name, value, _options.non_negative)
+
+
+def _noise(seed: int | jax.Array) -> Noise:
+    if isinstance(seed, int):
+        return Noise(seed % 2**32, seed >> 32)
+    # In two shifts, since an int32 cannot be shifted by its whole width.
+    return Noise(seed.astype(jnp.uint32), (seed >> 16 >> 16).astype(jnp.uint32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +42,18 @@ class _AdamW:
     backend: str | None
     clipping: Clipping
     skip_nonfinite: bool
-    master_bits: Any
-    moment_bits: Any
+    bits: Bits
     seed: int | jax.Array
 
     def init(self, params: Any) -> AdamWState:
         """The first state, laid out over the devices as `params` are."""
         parameters = Parameters(params)
         parameters.chosen_by(self.mask)
-        _options.check_bits(self.master_bits, self.moment_bits, widest(parameters.arrays) == np.float64)
         return _state.initial(
             parameters,
+            self.bits,
             has_norm=self.clipping.max_norm is not None,
             accumulates=not isinstance(self.accumulate_steps, int) or self.accumulate_steps > 1,
-            seed=self.seed,
         )
 
     def _groups(self, count: jax.Array) -> tuple[Group, Group]:
@@ -72,7 +77,7 @@ class _AdamW:
         self, step: Step, state: AdamWState, params: Parameters
     ) -> tuple[Outcome, AdamWState]:
         """No branch is needed: on all but the last micro-batch, the update is told to skip."""
-        sums = params.match("state.sums", state.sums, _state.full_precision)
+        sums = params.match("state.sums", state.sums, _state.sum_kind)
         valid = ranges.is_finite(step.grad_multiplier, sums)
         scale = jnp.where(valid, step.grad_multiplier, 0)
         accumulation = Accumulation(sums, step.grads, scale, overwrite=state.micro_batches == 0)
@@ -105,8 +110,8 @@ class _AdamW:
     ) -> tuple[Any, AdamWState]:
         """The new parameters and state. Under `jit`, donate `params` and `state` and it works in place."""
         parameters = Parameters(params)
-        gradients = parameters.match("grads", grads, _state.gradient_dtypes)
-        state, leaves = _state.read(parameters, state)
+        gradients = parameters.match("grads", grads, _state.gradient_kind)
+        state, leaves = _state.read(parameters, self.bits, state)
         step = Step(
             leaves,
             gradients,
@@ -116,6 +121,7 @@ class _AdamW:
             self.clipping,
             self.skip_nonfinite,
             _scalars.operand("grad_multiplier", grad_multiplier, _options.finite),
+            noise=_noise(self.seed) if self.bits.compact else None,
         )
         if not leaves:
             return params, state
@@ -123,7 +129,7 @@ class _AdamW:
             outcome, state = self._step_at_once(step, state)
         else:
             outcome, state = self._accumulate_and_step(step, state, parameters)
-        state = _state.holding(parameters, state, outcome.leaves)._replace(
+        state = _state.holding(parameters, self.bits, state, outcome.leaves)._replace(
             count=outcome.steps,
             grad_norm=None if self.clipping.max_norm is None else outcome.grad_norm,
             skipped=outcome.skipped,
@@ -189,9 +195,6 @@ def adamw(
     """
     if backend not in operations.BACKENDS:
         raise ValueError(f'backend must be None, "custom_call" or "jnp", not {backend!r}')
-    master_bits = _scalars.static("master_bits", master_bits)
-    moment_bits = _scalars.static("moment_bits", moment_bits)
-    _options.check_bits(master_bits, moment_bits, has_float64=False)
     optimizer = _AdamW(
         learning_rate=_scheduled("learning_rate", learning_rate),
         b1=_scalars.real("b1", b1, _scalars.beta),
@@ -203,8 +206,9 @@ def adamw(
         backend=backend,
         clipping=_scalars.clipping(clip_value, clip_tensor_norm, clip_global_norm),
         skip_nonfinite=_options.flag("skip_nonfinite", _scalars.static("skip_nonfinite", skip_nonfinite)),
-        master_bits=master_bits,
-        moment_bits=moment_bits,
+        bits=read_bits(
+            _scalars.static("master_bits", master_bits), _scalars.static("moment_bits", moment_bits)
+        ),
         seed=_scalars.integer("seed", seed, 0, 2**64 - 1),
     )
     return FusedTransformation(optimizer.init, optimizer.update)

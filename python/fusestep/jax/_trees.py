@@ -1,7 +1,8 @@
 """Private: matches pytrees with the parameters at trace time, and names the leaf that does not fit."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,13 @@ import numpy as np
 from ..kernels.xla.primitives import varying_axes
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float64, jnp.float16, jnp.bfloat16)))
+
+
+class Kind(NamedTuple):
+    """What an array that goes with a parameter may be."""
+
+    shape: tuple[int, ...]
+    dtypes: tuple[np.dtype[Any], ...]
 
 
 def _array(label: str, value: Any, dtypes: Sequence[np.dtype[Any]]) -> jax.Array:
@@ -30,7 +38,7 @@ def _labels(tree: Any) -> list[str]:
 def _check_placement(label: str, array: Any, param_label: str, param: Any) -> None:
     """A tensor may be cut to its parameter's shards, but is never gathered."""
     spec, param_spec = array.sharding.spec, param.sharding.spec
-    if any(axes not in (None, param_axes) for axes, param_axes in zip(spec, param_spec, strict=True)) or (
+    if any(axes not in (None, param_axes) for axes, param_axes in zip(spec, param_spec, strict=False)) or (
         spec.unreduced
     ):
         raise ValueError(
@@ -43,15 +51,24 @@ def _check_placement(label: str, array: Any, param_label: str, param: Any) -> No
         )
 
 
+def _fitting(label: str, entry: Any, kind: Kind, param_label: str, param: jax.Array) -> jax.Array:
+    array = _array(label, entry, kind.dtypes)
+    if array.shape != kind.shape:
+        raise ValueError(f"{label} has shape {array.shape}, but {param_label} needs {kind.shape}")
+    _check_placement(label, jax.typeof(array), param_label, jax.typeof(param))
+    return array
+
+
 class Parameters:
     """The leaves of `params`, against which other trees are read."""
 
     def __init__(self, params: Any) -> None:
         self._tree = params
-        self._labels = _labels(params)
+        self.labels = _labels(params)
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(params)
         self.arrays = tuple(
-            _array(f"params{label}", leaf, FLOATS) for label, leaf in zip(self._labels, leaves, strict=True)
+            _array(f"params{label}", leaf, FLOATS) for label, leaf in zip(self.labels, leaves, strict=True)
         )
 
     def pack(self, leaves: Sequence[Any]) -> Any:
@@ -70,23 +87,14 @@ class Parameters:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is not structured like params: {error}") from None
 
-    def match(self, name: str, tree: Any, dtypes_for: Callable[[Any], Sequence[np.dtype[Any]]]) -> Any:
-        """An array for each parameter, of its shape and one of `dtypes_for` it; None where those are none."""
-        allowed = list(map(dtypes_for, self.arrays))
-        expected = [label for label, dtypes in zip(self._labels, allowed, strict=True) if dtypes]
-        matched: list[jax.Array | None] = []
-        for label, param, dtypes, entry in zip(
-            self._labels, self.arrays, allowed, self._entries(name, tree, expected), strict=True
-        ):
-            array = _array(name + label, entry, dtypes) if dtypes else None
-            if array is not None:
-                if array.shape != param.shape:
-                    raise ValueError(
-                        f"{name}{label} has shape {array.shape}, but params{label} {param.shape}"
-                    )
-                _check_placement(name + label, jax.typeof(array), f"params{label}", jax.typeof(param))
-            matched.append(array)
-        return tuple(matched)
+    def match(self, name: str, tree: Any, kind_of: Callable[[jax.Array], Kind | None]) -> Any:
+        """For each parameter an array of its kind, or None if it has none."""
+        kinds = list(map(kind_of, self.arrays))
+        entries = self._entries(name, tree, list(itertools.compress(self.labels, kinds)))
+        return tuple(
+            kind and _fitting(name + label, entry, kind, f"params{label}", param)
+            for label, entry, kind, param in zip(self.labels, entries, kinds, self.arrays, strict=True)
+        )
 
     def chosen_by(self, mask: Any) -> list[bool]:
         """`mask` is as in optax: a tree of booleans, a prefix of one, or a function of the parameters."""
@@ -99,7 +107,7 @@ class Parameters:
             entries = self._structure.flatten_up_to(jax.tree.broadcast(mask, self._tree))
         except (TypeError, ValueError) as error:
             raise ValueError(f"mask is not structured like params, or a prefix of them: {error}") from None
-        for label, entry in zip(self._labels, entries, strict=True):
+        for label, entry in zip(self.labels, entries, strict=True):
             is_flag = getattr(entry, "shape", None) == () and entry.dtype == bool
             if not isinstance(entry, bool) and (isinstance(entry, jax.core.Tracer) or not is_flag):
                 raise TypeError(f"mask{label} must be True or False, not {entry!r}")
