@@ -4,14 +4,30 @@
 #include "cuda/submit.h"
 #include "runtime/validate.h"
 
-#define KNOWN_FLAGS                                                                                          \
-    (FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS |                   \
-     FUSESTEP_FLOAT_STEPS)
-
 static fs_scalar rate_of(const fs_job *job, int64_t row) {
     const fusestep_adamw_args *args = job->args;
     return fs_scalar_at(job, fs_group(args, fs_row(args, row)->group)->lr, FUSESTEP_HOST_RATES, 0);
 }
+
+/* The common kernels have no strides, clamp, AMSGrad, copy out or zeroing. */
+static uint8_t update_variant(const fusestep_adamw_args *args, const fs_device_row *row) {
+#define LISTED(param, master, grad, m) {FUSESTEP_##param, FUSESTEP_##master, FUSESTEP_##grad, FUSESTEP_##m},
+    static const struct {
+        int32_t param, master, grad, m;
+    } common[] = {FS_COMMON_DTYPES(LISTED)};
+    const fs_device_tensor *t = row->tensors;
+    if (!row->packed || t[FS_V_MAX].dtype || t[FS_CAST_OUT].dtype ||
+        args->flags & (FUSESTEP_CLIP_VALUE | FUSESTEP_ZERO_GRADS))
+        return row->variant;
+    /* A row with no gradient has no work, and so can go with the others. */
+    for (int i = 0; i < FS_VARIANTS - FS_FIRST_COMMON; i++)
+        if (t[FS_PARAM].dtype == common[i].param && t[FS_MASTER].dtype == common[i].master &&
+            t[FS_M].dtype == common[i].m && (t[FS_GRAD].dtype == common[i].grad || !t[FS_GRAD].dtype))
+            return (uint8_t)(FS_FIRST_COMMON + i);
+    return row->variant;
+}
+
+static bool is_compact(const fs_job *job, int64_t row) { return fs_row_is_compact(job->args, row); }
 
 static void describe_row(const fs_job *job, int64_t index, fs_device_row *row) {
     const fusestep_adamw_args *args = job->args;
@@ -20,13 +36,19 @@ static void describe_row(const fs_job *job, int64_t index, fs_device_row *row) {
     row->group = *fs_group(args, fs_row(args, index)->group);
     row->group.lr = rate.address;
     row->lr = rate.value;
+    row->position = fs_row(args, index)->position;
+    row->offset = fs_row(args, index)->offset;
+    row->tensors[FS_M].scales = fs_scales(job, args->m_scales, index);
+    row->tensors[FS_V].scales = fs_scales(job, args->v_scales, index);
+    row->tensors[FS_V_MAX].scales = fs_scales(job, args->v_max_scales, index);
     if (job->context->device->flags & FUSESTEP_HOST_STEPS)
         row->steps_taken = fs_steps_taken(args, index);
     else
         row->steps = fs_row(args, index)->steps;
     /* Without a clamp, a gradient is measured at its own precision. */
     if (grad != FUSESTEP_ABSENT && !(args->flags & FUSESTEP_CLIP_VALUE))
-        row->measures_single = grad != FUSESTEP_FLOAT64;
+        row->measure_variant = grad == FUSESTEP_FLOAT64 ? FS_DOUBLE : FS_SINGLE;
+    row->variant = update_variant(args, row);
 }
 
 static fs_work work_of(const fs_job *job) {
@@ -90,7 +112,7 @@ static fusestep_status run_phases(fs_job *job, const void *detail) {
     if (!phases || !fs_phases_in_order(args, job->plan->phases, phases) || collects_nothing)
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
 
-    fs_request request = {work_of(job), .describe_row = describe_row};
+    fs_request request = {work_of(job), .describe_row = describe_row, .is_compact = is_compact};
     if (phases & FUSESTEP_DECIDE) FS_TRY(check_scalars(job, &request.work));
     const uint32_t done =
         fs_needs_measure(args) ? phases : phases & ~(uint32_t)(FUSESTEP_MEASURE | FUSESTEP_COLLECT);
@@ -104,5 +126,5 @@ static fusestep_status run_phases(fs_job *job, const void *detail) {
 
 fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uint32_t phases,
                                const fusestep_context *context) {
-    return fs_enter(args, sizeof *args, KNOWN_FLAGS, context, run_phases, &phases);
+    return fs_enter(args, sizeof *args, FS_STEP_FLAGS, context, run_phases, &phases);
 }

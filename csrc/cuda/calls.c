@@ -65,14 +65,22 @@ fusestep_status fusestep_scale(const fusestep_scale_args *args, const fusestep_c
 }
 
 static void describe_cast(const fs_job *job, int64_t index, fs_device_row *row) {
-    (void)job, (void)index;
-    row->single &= row->tensors[FS_TARGET].dtype != FUSESTEP_FLOAT64;
+    const fusestep_cast_args *args = job->args;
+    row->tensors[FS_SOURCE].scales = fs_scales(job, args->source_scales, index);
+    row->tensors[FS_TARGET].scales = fs_scales(job, args->target_scales, index);
+    bool single = row->single && row->tensors[FS_TARGET].dtype != FUSESTEP_FLOAT64;
+    row->variant = single || fs_cast_is_compact(job, index) ? FS_SINGLE : FS_DOUBLE;
 }
 
 static fusestep_status cast(fs_job *job, const void *unused) {
     (void)unused;
     FS_TRY(fs_check_cast(job));
-    return fs_submit(job, &(fs_request){.kernels = FS_KERNEL(CAST), .describe_row = describe_cast});
+    /* The scales are checked as columns, but are not walked. */
+    for (int column = FS_TARGET_MASTER + 1; column < FS_MAX_OPERANDS; column++)
+        job->columns[column].rows = NULL;
+    return fs_submit(job, &(fs_request){.kernels = FS_KERNEL(CAST),
+                                        .describe_row = describe_cast,
+                                        .is_compact = fs_cast_is_compact});
 }
 
 fusestep_status fusestep_cast(const fusestep_cast_args *args, const fusestep_context *context) {

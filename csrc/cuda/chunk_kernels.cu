@@ -1,7 +1,9 @@
-/* The kernels that touch tensors, a block for each chunk. Compiled once for each precision; a block whose row
- * is of the other returns at once. Like the CPU's, they give only the common dtypes a loop of their own. */
+/* The kernels for tensors of any dtype and layout, a block for each chunk. Compiled once for each precision.
+ */
 #include "cuda/update.cuh"
 #include "math/clip.h"
+
+constexpr int BLOCKS = SINGLE ? 4 : 2;
 
 /* ---- Measuring ---- */
 
@@ -15,10 +17,10 @@ FS_DEVICE void add_square(squares &s, real stored, real measured) {
     s.sum += (double)measured * (double)measured;
 }
 
-FS_DEVICE void finish_chunk(const fs_work &work, squares s) {
+FS_DEVICE void finish_chunk(const fs_work &work, const walk &w, squares s) {
     const double sum = block_sum(s.sum);
     const double largest = block_max(s.sum != s.sum ? (real)INFINITY : s.largest);
-    if (threadIdx.x == 0) work.partials[blockIdx.x] = fs_measure{sum, largest};
+    if (threadIdx.x == 0) work.partials[work.first_chunk[w.index] + w.chunk] = fs_measure{sum, largest};
 }
 
 FS_DEVICE void measure_packet(const fs_device_tensor &tensor, place at, squares &s, const fs_scaling &scaling,
@@ -30,9 +32,8 @@ FS_DEVICE void measure_packet(const fs_device_tensor &tensor, place at, squares 
     }
 }
 
-KERNEL measure(const fs_work work) {
+FS_KERNEL_OF(BLOCKS) measure(const fs_work work) {
     walk w(work);
-    if (w.row->measures_single != SINGLE) return;
     const fs_device_tensor tensor = w.row->tensors[work.measured_column];
     const fs_scaling scaling = fs_make_scaling(SINGLE, fs_value_of(work.multiplier), work.limit, 0, 1);
     squares s = {};
@@ -45,7 +46,7 @@ KERNEL measure(const fs_work work) {
         if (plain && tensor.dtype == FUSESTEP_BFLOAT16) common(FUSESTEP_BFLOAT16);
         w.the_rest([&](place at) { measure_packet(tensor, at, s, scaling, work.clamps); });
     }
-    finish_chunk(work, s);
+    finish_chunk(work, w, s);
 }
 
 /* ---- Accumulating ---- */
@@ -63,9 +64,8 @@ FS_DEVICE void accumulate_packet(const fs_device_tensor &sum, const fs_device_te
     deposit(sum, at, sums);
 }
 
-KERNEL accumulate(const fs_work work) {
+FS_KERNEL_OF(BLOCKS) accumulate(const fs_work work) {
     walk w(work);
-    if (w.row->single != SINGLE) return;
     const fs_device_tensor sum = typed(FS_REAL_DTYPE, w.row->tensors[FS_SUM]), term = w.row->tensors[FS_TERM];
     const bool overwrites = work.terms ? work.terms[w.index] == 0 : work.flags & FUSESTEP_OVERWRITE;
     const real scale = (real)fs_value_of(work.multiplier);
@@ -84,7 +84,7 @@ KERNEL accumulate(const fs_work work) {
     } else if (!work.terms) {
         w.the_rest([&](place at) { measure_packet(sum, at, s, fs_scaling{}, false); });
     }
-    finish_chunk(work, s);
+    finish_chunk(work, w, s);
 }
 
 /* ---- Clipping and casting ---- */
@@ -97,9 +97,8 @@ FS_DEVICE fs_scaling clip_scaling(const fs_work &work, int64_t row) {
                            &work.largest[row]);
 }
 
-KERNEL clip(const fs_work work) {
+FS_KERNEL_OF(BLOCKS) clip(const fs_work work) {
     walk w(work);
-    if (w.row->single != SINGLE) return;
     const fs_device_tensor tensor = w.row->tensors[0];
     const fs_scaling scaling = clip_scaling(work, w.index);
     if (scaling.factor == 1 && scaling.multiplier == 1 && !isfinite(scaling.limit)) return;
@@ -110,20 +109,51 @@ KERNEL clip(const fs_work work) {
     });
 }
 
-KERNEL cast(const fs_work work) {
+FS_KERNEL_OF(BLOCKS) cast(const fs_work work) {
     walk w(work);
-    if (w.row->single != SINGLE) return;
     const fs_device_tensor *t = w.row->tensors;
     const fs_device_tensor source = t[FS_SOURCE], source_master = t[FS_SOURCE_MASTER];
     const fs_device_tensor target = t[FS_TARGET], target_master = t[FS_TARGET_MASTER];
     w.the_rest([&](place at) {
-        packet from = fetch(source, at), from_master = fetch(source_master, at), to = {}, to_master = {};
-        FS_EACH_ITEM(k) {
-            const pack x = load_weight(items_of(from, source), items_of(from_master, source_master), k);
-            store_weight(items_of(to, target), items_of(to_master, target_master), k, x);
+        moments stored = fetch_moments(source, at);
+        weights from = {stored.codes, fetch(source_master, at)}, to = {};
+        values x;
+        FS_EACH_ITEM(k)
+        x.of[k] = has_codes(source) ? decode(stored, source, k) : weight_of(from, source, source_master, k);
+        if (has_codes(target))
+            return deposit_codes(target, at, x, noise{{FS_NO_NOISE, FS_NO_NOISE, FS_NO_NOISE, FS_NO_NOISE}});
+        FS_EACH_ITEM(k) set_weight(to, target, target_master, k, x.of[k], FS_NO_NOISE);
+        deposit(target, at, to.visible);
+        deposit(target_master, at, to.master);
+    });
+}
+
+/* ---- Updating, where no common kernel does ---- */
+
+FS_KERNEL_OF(2) update(const fs_work work) {
+    walk w(work);
+    const fs_device_tensor *all = w.row->tensors, &cast_out = all[FS_CAST_OUT];
+    const fs_decision &decision = work.decisions[w.index];
+    const bool updates = decision.updates, casts = cast_out.dtype != FUSESTEP_ABSENT,
+               zeroes = work.flags & FUSESTEP_ZERO_GRADS;
+    if (!updates && !casts && !zeroes) return;
+    const fs_update_args args = decision.update;
+    const uint32_t counter = first_counter(*w.row, decision);
+    w.the_rest([&](place at) {
+        /* Read afresh from the table, since holding them all would take too many registers. */
+        const update_tensors t = tensors_for_update(
+            *w.row, SINGLE ? all[FS_PARAM].dtype : FUSESTEP_FLOAT64,
+            SINGLE ? all[FS_MASTER].dtype : FUSESTEP_ABSENT, all[FS_GRAD].dtype,
+            SINGLE ? all[FS_M].dtype : FUSESTEP_FLOAT64, all[FS_V_MAX].dtype != FUSESTEP_ABSENT);
+        packet param = updates ? update_packet(t, at, args, counter, true)
+                       : casts ? fetch(t.param, at)
+                               : packet{};
+        if (casts) {
+            packet copy = {};
+            FS_EACH_ITEM(k) set_item(copy, cast_out, k, item(param, t.param, k));
+            deposit(cast_out, at, copy);
         }
-        deposit(target, at, to);
-        deposit(target_master, at, to_master);
+        if (zeroes) deposit(t.grad, at, packet{});
     });
 }
 

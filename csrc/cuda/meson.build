@@ -25,6 +25,7 @@ scalar_isa = '-DFS_ISA_HEADER="simd/scalar.h"'
 cuda_kernels = {
   'chunk_kernels_f32': [files('chunk_kernels.cu'), [scalar_isa, '-DFS_BITS=32', '-DFS_VARIANT=f32']],
   'chunk_kernels_f64': [files('chunk_kernels.cu'), [scalar_isa, '-DFS_BITS=64', '-DFS_VARIANT=f64']],
+  'common_kernels': [files('common_kernels.cu'), [scalar_isa, '-DFS_BITS=32']],
   'row_kernels': [files('row_kernels.cu'), []],
 }
 

@@ -9,20 +9,25 @@ typedef void fs_row_fn(const fs_job *job, int64_t index, fs_device_row *row);
 
 typedef struct {
     fs_work work;
-    uint32_t kernels;        /* FS_KERNEL bits */
-    fs_row_fn *describe_row; /* optional */
+    uint32_t kernels;                                     /* FS_KERNEL bits */
+    fs_row_fn *describe_row;                              /* optional */
+    bool (*is_compact)(const fs_job *job, int64_t index); /* optional: such a row is walked in C order */
 } fs_request;
 
-/* The device's workspace: scratch, then the table, which ends with the routes of strided tensors. */
+/* The device's workspace: scratch, then the table. Routes and lists of first blocks follow each other from
+ * `routes` on, as far as they are needed. */
 typedef struct {
-    int64_t chunks;
     size_t sum_squares, largest, norm, decisions, partials, rows, first_chunk, routes, end; /* offsets */
 } fs_device_layout;
 
+/* A step's: two to measure, collect, decide, and each variant of the update. */
+enum { FS_MAX_LAUNCHES = 4 + FS_VARIANTS };
+
 typedef struct {
     fs_kernel_id kernel;
-    bool single;
+    int variant;
     uint32_t blocks;
+    const int64_t *first_block;
 } fs_launch;
 
 typedef struct {
@@ -30,7 +35,7 @@ typedef struct {
     char *table; /* where on the device the image goes */
     size_t table_bytes;
     int launch_count;
-    fs_launch launches[2 * FS_KERNEL_COUNT];
+    fs_launch launches[FS_MAX_LAUNCHES];
 } fs_schedule;
 
 /* From the shapes of a checked first column. False if a grid would be too large. */

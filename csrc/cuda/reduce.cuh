@@ -7,6 +7,10 @@
 
 #define FS_DEVICE static __device__ __forceinline__
 
+/* `blocks` of it must fit on a multiprocessor, which caps its registers. With four, a kernel that has one
+ * packet of each operand in flight asks for more than its share of the bus. */
+#define FS_KERNEL_OF(blocks) static __global__ __launch_bounds__(FS_THREADS, blocks) void
+
 enum { WARP = 32 };
 
 /* Every thread of the block must call it, and each gets the result. `combine` is commutative. */

@@ -1,10 +1,9 @@
 /* The small kernels between the passes over tensors: from chunks to rows to the table, and the decision. */
 #include "cuda/reduce.cuh"
 
-#define KERNEL static __global__ __launch_bounds__(FS_THREADS) void
 #define EACH_ROW(i) for (int64_t i = threadIdx.x; i < work.count; i += FS_THREADS)
 
-KERNEL collect(const fs_work work) {
+FS_KERNEL_OF(1) collect(const fs_work work) {
     const int64_t row = blockIdx.x;
     double sum_squares = 0, largest = 0;
     for (int64_t chunk = work.first_chunk[row] + threadIdx.x; chunk < work.first_chunk[row + 1];
@@ -24,7 +23,7 @@ KERNEL collect(const fs_work work) {
     work.largest[row] = largest;
 }
 
-KERNEL total(const fs_work work) {
+FS_KERNEL_OF(1) total(const fs_work work) {
     double sum_squares = 0;
     EACH_ROW(i) sum_squares += work.sum_squares[i];
     sum_squares = block_sum(sum_squares);
@@ -79,7 +78,7 @@ FS_DEVICE fs_decision decide_row(const fs_work &work, const fs_policy &policy, f
     return decision;
 }
 
-KERNEL decide(const fs_work work) {
+FS_KERNEL_OF(1) decide(const fs_work work) {
     const fs_policy policy = policy_of(work);
     const bool measured = work.flags & (FS_NORM_CLIPS | FUSESTEP_SKIP_NONFINITE) && !work.knows_norm;
     fs_evidence evidence = {};

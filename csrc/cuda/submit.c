@@ -32,7 +32,8 @@ fusestep_status fusestep_device_count(int32_t *count, fusestep_fault *fault) {
 
 static const void *kernel_of(const fs_launch *launch) {
     if (!fs_takes_chunks(launch->kernel)) return fs_row_kernel(launch->kernel);
-    return (launch->single ? fs_chunk_kernel_f32 : fs_chunk_kernel_f64)(launch->kernel);
+    if (launch->variant >= FS_FIRST_COMMON) return fs_common_update_kernel(launch->variant);
+    return (launch->variant == FS_SINGLE ? fs_chunk_kernel_f32 : fs_chunk_kernel_f64)(launch->kernel);
 }
 
 static fusestep_status enqueue(const fs_job *job, const fs_request *request, const fs_device_layout *layout) {
@@ -45,6 +46,7 @@ static fusestep_status enqueue(const fs_job *job, const fs_request *request, con
     void *arguments[] = {&schedule.work};
     for (const fs_launch *launch = schedule.launches; launch < schedule.launches + schedule.launch_count;
          launch++) {
+        schedule.work.first_block = launch->first_block;
         const dim3 grid = {launch->blocks, 1, 1}, block = {FS_THREADS, 1, 1};
         FS_TRY(FS_CUDA(context->fault, cudaLaunchKernel, kernel_of(launch), grid, block, arguments, 0,
                        context->device->stream));

@@ -1,91 +1,66 @@
-/* The kernel that clips, updates, casts and zeroes. */
+/* The update of one packet, which the common and the general kernels share. */
 #pragma once
 
-#include "cuda/packet.cuh"
-
+#include "cuda/state.cuh"
 #include "math/adamw.h"
+#include "math/noise.h"
+#include "math/noise_key.h"
 
 struct update_tensors {
     fs_device_tensor param, master, grad, m, v, v_max;
 };
 
 FS_DEVICE update_tensors tensors_for_update(const fs_device_row &row, int32_t param, int32_t master,
-                                            int32_t grad, bool amsgrad) {
+                                            int32_t grad, int32_t m, bool amsgrad) {
     const fs_device_tensor *t = row.tensors;
-    return {typed(param, t[FS_PARAM]),     typed(master, t[FS_MASTER]),
-            typed(grad, t[FS_GRAD]),       typed(FS_REAL_DTYPE, t[FS_M]),
-            typed(FS_REAL_DTYPE, t[FS_V]), typed(amsgrad ? FS_REAL_DTYPE : FUSESTEP_ABSENT, t[FS_V_MAX])};
+    const int32_t v = fs_second_moment_dtype(m);
+    return {typed(param, t[FS_PARAM]), typed(master, t[FS_MASTER]),
+            typed(grad, t[FS_GRAD]),   typed(m, t[FS_M]),
+            typed(v, t[FS_V]),         typed(amsgrad ? v : FUSESTEP_ABSENT, t[FS_V_MAX])};
+}
+
+FS_DEVICE uint32_t first_counter(const fs_device_row &row, const fs_decision &decision) {
+    return fs_noise_key(row.group.seed, row.position, decision.step) + (uint32_t)row.offset;
+}
+
+/* Encoding flushes by itself. */
+FS_DEVICE real flushed_for(const fs_device_tensor &tensor, real moment) {
+    return has_codes(tensor) ? moment : fs_flush(moment);
 }
 
 /* Returns the parameter as it is now stored. */
-FS_DEVICE packet update_packet(const update_tensors &t, place at, const fs_update_args &args, bool clamps) {
+FS_DEVICE packet update_packet(const update_tensors &t, place at, const fs_update_args &args,
+                               uint32_t counter, bool clamps) {
     const fs_coefficients *c = &args.coefficients;
-    packet param = fetch(t.param, at), master = fetch(t.master, at), grad = fetch(t.grad, at);
-    packet first = fetch(t.m, at), second = fetch(t.v, at), maximum = fetch(t.v_max, at);
+    const bool amsgrad = t.v_max.dtype != FUSESTEP_ABSENT;
+    weights w = {fetch(t.param, at), fetch(t.master, at)};
+    packet grad = fetch(t.grad, at);
+    moments old_m = fetch_moments(t.m, at), old_v = fetch_moments(t.v, at),
+            old_max = fetch_moments(t.v_max, at);
+    values m, v;
+    noise words;
     FS_EACH_ITEM(k) {
         const real g = fs_clip(item(grad, t.grad, k), &args.scaling, clamps);
-        const real m = fs_first_moment(item(first, t.m, k), g, c);
-        real v = fs_second_moment(item(second, t.v, k), g, c);
-        set_item(first, t.m, k, m);
-        set_item(second, t.v, k, v);
-        if (t.v_max.dtype != FUSESTEP_ABSENT) {
-            v = fs_running_max(item(maximum, t.v_max, k), v);
-            set_item(maximum, t.v_max, k, v);
-        }
-        if (!c->moves_weights) continue;
-        const fs_array weights = items_of(param, t.param), masters = items_of(master, t.master);
-        store_weight(weights, masters, k,
-                     pack{{fs_new_weight(load_weight(weights, masters, k).part[0], m, v, c)}});
+        m.of[k] = flushed_for(t.m, fs_raw_first_moment(moment_of(old_m, t.m, k), g, c));
+        v.of[k] = flushed_for(t.v, fs_raw_second_moment(moment_of(old_v, t.v, k), g, c));
+        words.of[k] = fs_noise(counter + (uint32_t)at.first + k);
     }
-    deposit(t.m, at, first);
-    deposit(t.v, at, second);
-    deposit(t.v_max, at, maximum);
-    if (c->moves_weights) {
-        deposit(t.param, at, param);
-        deposit(t.master, at, master);
+    deposit_moments(t.m, at, m, words);
+    deposit_moments(t.v, at, v, words);
+    if (amsgrad) {
+        FS_EACH_ITEM(k)
+        v.of[k] = flushed_for(t.v_max, fs_raw_running_max(moment_of(old_max, t.v_max, k), v.of[k]));
+        deposit_moments(t.v_max, at, v, words);
     }
-    return param;
-}
-
-/* Takes the whole packets of a packed row, if it has one of the common sets of dtypes. */
-FS_DEVICE void update_common(walk &w, const fs_update_args &args) {
-    auto run = [&](int32_t param, int32_t master, int32_t grad) {
-        const update_tensors t = tensors_for_update(*w.row, param, master, grad, false);
-        w.whole_packets<1>([&](place at) { update_packet(t, at, args, false); });
-    };
-    const int32_t param = w.row->tensors[FS_PARAM].dtype, grad = w.row->tensors[FS_GRAD].dtype;
-    if (param == FUSESTEP_FLOAT32 && grad == FUSESTEP_FLOAT32)
-        run(FUSESTEP_FLOAT32, FUSESTEP_ABSENT, FUSESTEP_FLOAT32);
-    else if (param == FUSESTEP_BFLOAT16 && grad == FUSESTEP_BFLOAT16)
-        run(FUSESTEP_BFLOAT16, FUSESTEP_INT16, FUSESTEP_BFLOAT16);
-    else if (param == FUSESTEP_BFLOAT16 && grad == FUSESTEP_FLOAT32)
-        run(FUSESTEP_BFLOAT16, FUSESTEP_INT16, FUSESTEP_FLOAT32);
-}
-
-KERNEL update(const fs_work work) {
-    walk w(work);
-    const fs_device_row &row = *w.row;
-    if (row.single != SINGLE) return;
-    const fs_device_tensor &cast_out = row.tensors[FS_CAST_OUT];
-    const bool updates = work.decisions[w.index].updates, zeroes = work.flags & FUSESTEP_ZERO_GRADS;
-    const bool casts = cast_out.dtype != FUSESTEP_ABSENT,
-               amsgrad = row.tensors[FS_V_MAX].dtype != FUSESTEP_ABSENT;
-    if (!updates && !casts && !zeroes) return;
-    const fs_update_args args = work.decisions[w.index].update;
-    if (SINGLE && row.packed && !casts && !zeroes && !amsgrad && !isfinite(args.scaling.limit))
-        update_common(w, args);
-
-    w.the_rest([&](place at) {
-        /* Read afresh from the table, where holding them all would take too many registers. */
-        const update_tensors t = tensors_for_update(
-            row, SINGLE ? row.tensors[FS_PARAM].dtype : FUSESTEP_FLOAT64,
-            SINGLE ? row.tensors[FS_MASTER].dtype : FUSESTEP_ABSENT, row.tensors[FS_GRAD].dtype, amsgrad);
-        packet param = updates ? update_packet(t, at, args, true) : casts ? fetch(t.param, at) : packet{};
-        if (casts) {
-            packet copy = {};
-            FS_EACH_ITEM(k) set_item(copy, cast_out, k, item(param, t.param, k));
-            deposit(cast_out, at, copy);
-        }
-        if (zeroes) deposit(t.grad, at, packet{});
-    });
+    if (!c->moves_weights) return w.visible;
+    FS_EACH_ITEM(k) {
+        const real p = fs_new_weight(weight_of(w, t.param, t.master, k), m.of[k], v.of[k], c);
+        if (t.param.dtype == FUSESTEP_BFLOAT16 && t.master.dtype == FUSESTEP_ABSENT)
+            set_random_bfloat16(w.visible, t.param, k, p, words.of[k]);
+        else
+            set_weight(w, t.param, t.master, k, p, words.of[k]);
+    }
+    deposit(t.param, at, w.visible);
+    deposit(t.master, at, w.master);
+    return w.visible;
 }

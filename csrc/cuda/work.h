@@ -26,7 +26,19 @@ typedef enum {
 
 #define FS_KERNEL(name) (1u << FS_##name##_KERNEL)
 
-/* These take a block for each chunk, and come in both precisions. */
+/* The dtypes of the parameter, its master, the gradient and `m` that get an update kernel of their own. */
+#define FS_COMMON_DTYPES(X)                                                                                  \
+    X(FLOAT32, ABSENT, FLOAT32, FLOAT32)                                                                     \
+    X(BFLOAT16, INT16, BFLOAT16, FLOAT32)                                                                    \
+    X(BFLOAT16, INT16, FLOAT32, FLOAT32)                                                                     \
+    X(BFLOAT16, INT16, BFLOAT16, INT8)                                                                       \
+    X(BFLOAT16, INT8, BFLOAT16, INT8)
+
+/* Which copy of a kernel takes a row: that of its precision, or one of those above. */
+#define FS_COUNT_ONE(...) +1
+enum { FS_DOUBLE, FS_SINGLE, FS_FIRST_COMMON, FS_VARIANTS = FS_FIRST_COMMON FS_COMMON_DTYPES(FS_COUNT_ONE) };
+
+/* These come in variants, and take a block for each chunk of their rows. */
 static inline bool fs_takes_chunks(fs_kernel_id id) {
     return id < FS_COLLECT_KERNEL || id > FS_DECIDE_KERNEL;
 }
@@ -46,6 +58,7 @@ typedef struct {
 typedef struct {
     char *data;
     const fs_axis *route; /* innermost first; NULL if dense in the order of the walk */
+    uint8_t *scales;      /* of an 8-bit moment */
     int32_t dtype;
     uint8_t axes;
     bool packed; /* dense, and aligned for moving a packet at once */
@@ -54,13 +67,14 @@ typedef struct {
 typedef struct {
     fs_device_tensor tensors[FS_MAX_OPERANDS];
     int64_t elements;
-    bool packed;                  /* all of its tensors are */
-    bool single, measures_single; /* which precision's kernels take the row */
+    bool packed; /* all of its tensors are */
+    bool single; /* its arithmetic is float32 */
+    uint8_t variant, measure_variant;
     /* For a step. Where the group's lr or `steps` is NULL, the value came from the host. */
     fusestep_group group;
     double lr;
     void *steps;
-    int64_t steps_taken;
+    int64_t steps_taken, position, offset;
 } fs_device_row;
 
 typedef struct {
@@ -81,6 +95,7 @@ typedef struct {
     /* In the device's workspace. */
     const fs_device_row *rows;
     const int64_t *first_chunk; /* of each row */
+    const int64_t *first_block; /* of each row in this launch, which gives other variants' rows none */
     fs_measure *partials;       /* one for each chunk */
     fs_decision *decisions;
 } fs_work;
@@ -96,6 +111,7 @@ extern "C" {
 #endif
 /* The address to launch. */
 const void *fs_chunk_kernel_f32(fs_kernel_id id);
+const void *fs_common_update_kernel(int variant);
 const void *fs_chunk_kernel_f64(fs_kernel_id id);
 const void *fs_row_kernel(fs_kernel_id id);
 #ifdef __cplusplus

@@ -32,7 +32,7 @@ if get_option('tests')
   cuda_tests = executable(
     'cuda_tests',
     files('../../csrc/cuda/planner.c', '../../csrc/runtime/route.c', '../c/support/main.c'),
-    files('device.c', 'test_kernels.c', 'test_planner.c', 'test_queue.c'),
+    files('device.c', 'test_compact.c', 'test_kernels.c', 'test_planner.c', 'test_queue.c'),
     c_args: '-DEMULATED_LIBRARY="@0@"'.format(libfusestep_cuda_emulated.full_path()),
     include_directories: include_directories('../c'),
     link_with: libfusestep,

@@ -36,5 +36,7 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
     return value;
 }
 
+inline void __syncwarp() { exchange_in_warp(~0u, 0, 0); }
+
 /* Runs one block. A barrier or shuffle that some thread never reaches aborts. */
 void run_block(void (*body)(void *), void *argument, unsigned threads);
