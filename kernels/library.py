@@ -19,8 +19,19 @@ def shared_library_path(name: str) -> str:
 
 
 @functools.cache
-def load() -> Any:
+def _library() -> Any:
+    """The library, or a string that says why there is none."""
     try:
         return ffi.dlopen(shared_library_path("fusestep"))
     except OSError as error:
-        raise RuntimeError(f"fusestep's C library did not load; reinstall the package ({error})") from error
+        return f"fusestep's C library did not load; reinstall the package ({error})"
+
+
+def why_unavailable() -> str | None:
+    return library if isinstance(library := _library(), str) else None
+
+
+def load() -> Any:
+    if isinstance(library := _library(), str):
+        raise RuntimeError(library)
+    return library

@@ -24,7 +24,6 @@ SHARED = [
     ({"clip_tensor_norm": 1, "clip_global_norm": 1}, ValueError),
     ({"skip_nonfinite": "no"}, TypeError),
     ({"backend": "cuda"}, ValueError),
-    ({"backend": "numba"}, RuntimeError),
 ]
 AT_EACH_STEP = [
     *[({"grad_multiplier": x}, ValueError) for x in (NAN, INF, 1e39)],

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import fusestep as fs
+from support import backends
 from support.children import output_of
 from support.floats import BF16, F32
 from support.snapshots import snapshot
@@ -55,9 +56,9 @@ def grads(value=2):
     return [np.full(3, value, F32), np.full(3, value, BF16)]
 
 
-def prepared(pending):
+def prepared(pending, backend=None):
     params = [torch.ones(3), np.ones(3, BF16)]
-    opt = fs.AdamW(params, lambda t: 0.1 / (1 + t), clip_global_norm=1)
+    opt = fs.AdamW(params, lambda t: 0.1 / (1 + t), clip_global_norm=1, backend=backend)
     opt.step(grads(1))
     if pending:
         opt.accumulate(grads(3))
@@ -94,11 +95,11 @@ CALLS = {
 }
 
 
-def interrupted_runs(name):
+def interrupted_runs(name, backend=None):
     """Yields the place, the optimizer, its parameters and their version, for an interrupt at each line."""
     pending, call = CALLS[name]
     for position in itertools.count():
-        opt, params = prepared(pending)
+        opt, params = prepared(pending, backend)
         version = params[0]._version
         with interrupt_at(position) as place:
             call(opt)
@@ -108,14 +109,17 @@ def interrupted_runs(name):
         yield place[0], opt, params, version
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_an_interrupt_at_any_line_leaves_all_or_nothing(name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "c") for name in CALLS), ("step of a sum", "numba"), ("later accumulate", "numba")],
+)
+def test_an_interrupt_at_any_line_leaves_all_or_nothing(name, backend):
     pending, call = CALLS[name]
-    untouched, finished = prepared(pending)[0], prepared(pending)[0]
+    untouched, finished = prepared(pending, backend)[0], prepared(pending, backend)[0]
     call(finished)
     outcomes = [(visible(opt), visible_after_another_step(opt)) for opt in (untouched, finished)]
     assert outcomes[0] != outcomes[1]
-    for place, opt, _, _ in interrupted_runs(name):
+    for place, opt, _, _ in interrupted_runs(name, backend):
         assert is_unlocked(opt), place
         assert (visible(opt), visible_after_another_step(opt)) in outcomes, place
 
@@ -130,13 +134,14 @@ def test_an_interrupted_step_that_wrote_a_tensor_has_advanced_its_version():
     assert [place for place, advanced in written if not advanced] == []
 
 
-def test_ctrl_c_in_the_middle_of_the_kernel_lets_the_step_finish_and_be_counted():
+@pytest.mark.parametrize("backend", backends.COMPILED_NAMES)
+def test_ctrl_c_in_the_middle_of_the_kernel_lets_the_step_finish_and_be_counted(backend):
     code = """
-        import os, signal, threading
+        import os, signal, sys, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
         fs.set_num_threads(2)
         p, small = np.ones(2**22, np.float32), np.ones(1, np.float32)
-        opt, twin = fs.AdamW(p), fs.AdamW(small)
+        opt, twin = fs.AdamW(p, backend=sys.argv[1]), fs.AdamW(small)
 
         def interrupt_a_half_written_step():
             while not p[0] < p[-1]:
@@ -154,4 +159,4 @@ def test_ctrl_c_in_the_middle_of_the_kernel_lets_the_step_finish_and_be_counted(
         pairs = zip((p, *opt.moments()), (small, *twin.moments()))
         print(opt.steps > 0, all((ours == theirs).all() for ours, theirs in pairs))
     """
-    assert output_of(code) == "True True"
+    assert output_of(code, backend) == "True True"

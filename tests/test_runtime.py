@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 import fusestep as fs
 from support import backends
 from support.children import output_of, python
+from support.installs import copy_of_the_package
 
 ISAS = ("scalar", "avx2", "avx512", "neon")
 STEP = """
@@ -25,11 +25,6 @@ STEP = """
 
 def info_under(**variables):
     return json.loads(output_of("import json; print(json.dumps(fs.info()))", **variables))
-
-
-def copy_of_the_package(folder, without):
-    shutil.copytree(Path(fs.__file__).parent, folder / "fusestep", ignore=shutil.ignore_patterns(without))
-    return {"PYTHONPATH": str(folder)}
 
 
 def test_importing_and_stepping_load_no_framework():
@@ -120,15 +115,18 @@ def test_an_explicit_thread_count_wins():
         assert fs.info()["threads"] == 6
 
 
-def test_threads_are_started_only_for_large_work():
+@pytest.mark.parametrize("name", backends.COMPILED_NAMES)
+def test_threads_are_started_only_for_large_work(name):
     code = """
-        import os
+        import os, sys
+        # Numba's first use may import libraries that start threads of their own.
+        fs.global_norm([], backend=sys.argv[1])
         before = len(os.listdir("/proc/self/task"))
         for size in (100, 2**22):
-            fs.global_norm(np.ones(size, np.float32))
+            fs.global_norm(np.ones(size, np.float32), backend=sys.argv[1])
             print(len(os.listdir("/proc/self/task")) - before)
     """
-    assert output_of(code, FUSESTEP_NUM_THREADS="3").split() == ["0", "2"]
+    assert output_of(code, name, FUSESTEP_NUM_THREADS="3").split() == ["0", "2"]
 
 
 def test_info_shows_the_instruction_set_threads_back_ends_and_a_launchers_setting():
@@ -140,19 +138,10 @@ def test_info_shows_the_instruction_set_threads_back_ends_and_a_launchers_settin
         "instruction set +scalar",
         "threads +3",
         "back end c +available",
-        "back end numba +unavailable: .",
+        "back end numba +available",
         "OMP_NUM_THREADS +1",
     ):
         assert re.search(f"^{line}", shown.stdout, re.MULTILINE), shown.stdout
-
-
-def test_a_missing_c_library_gives_one_clear_message(tmp_path):
-    variables = copy_of_the_package(tmp_path, without="libfusestep.*")
-    child = python("-c", "import numpy, fusestep; fusestep.AdamW(numpy.ones(1))", **variables)
-    assert re.match("RuntimeError: .*C library.*reinstall.*libfusestep", child.stderr.splitlines()[-1])
-    shown = python("-m", "fusestep", "info", **variables)
-    assert (shown.returncode, shown.stderr) == (1, "")
-    assert re.search("back end c +unavailable.*C library", shown.stdout)
 
 
 def test_a_missing_batch_reader_is_reported_and_not_needed(tmp_path):

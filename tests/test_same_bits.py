@@ -30,24 +30,24 @@ def assert_same_outcome(actual, expected):
 
 @pytest.mark.parametrize("run", [run_function, run_optimizer])
 @given(layouts=strategies.layout_lists, data=st.data())
-def test_every_instruction_set_steps_to_the_same_bits(run, layouts, data):
+def test_every_instruction_set_and_numba_step_to_the_same_bits(run, layouts, data):
     problem = data.draw(strategies.problems(for_optimizer=run is run_optimizer))
     expected = stepped(problem, layouts, run)
-    for target in backends.INSTRUCTION_SETS:
+    for target in backends.COMPILED:
         with target.selected() as backend:
             assert_same_outcome(stepped(problem, layouts, run, backend), expected)
 
 
-def other_functions(tensors, layout=NAMED["dense"], convert=lambda x: x):
+def other_functions(tensors, layout=NAMED["dense"], convert=lambda x: x, backend=None):
     """Every output of the functions besides the step."""
-    outputs = [fs.global_norm([convert(place(x, layout)) for x in tensors])]
+    outputs = [fs.global_norm([convert(place(x, layout)) for x in tensors], backend=backend)]
     for dtype in (F32, F64):
         sums = [place(np.ones(x.shape, dtype), layout) for x in tensors]
         terms = [convert(place(x, layout)) for x in tensors]
-        outputs += [fs.accumulate(map(convert, sums), terms, scale=0.3), *sums]
+        outputs += [fs.accumulate(map(convert, sums), terms, scale=0.3, backend=backend), *sums]
     for clip in (fs.clip_by_value_, fs.clip_by_norm_, fs.clip_by_global_norm_):
         clipped = [place(x, layout) for x in tensors]
-        clip(map(convert, clipped), 0.7)
+        clip(map(convert, clipped), 0.7, backend=backend)
         outputs += clipped
     return outputs
 
@@ -58,26 +58,26 @@ def assert_all_same(actual, expected):
 
 
 @given(tensors=strategies.tensor_lists(), layout=strategies.layouts)
-def test_every_instruction_set_measures_accumulates_and_clips_to_the_same_bits(tensors, layout):
+def test_every_instruction_set_and_numba_measure_accumulate_and_clip_to_the_same_bits(tensors, layout):
     expected = other_functions(tensors, layout)
-    for target in backends.INSTRUCTION_SETS:
-        with target.selected():
-            assert_all_same(other_functions(tensors, layout), expected)
+    for target in backends.COMPILED:
+        with target.selected() as backend:
+            assert_all_same(other_functions(tensors, layout, backend=backend), expected)
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded rows"])
-def test_any_thread_count_on_any_instruction_set_gives_the_same_bits(layout):
+def test_any_thread_count_gives_the_same_bits(compiled_backend, layout):
     rng, layout = np.random.default_rng(0), NAMED[layout]
     shapes = {F32: (401, 1021), BF16: (2**17 + 3,), F64: (70_001,)}
     rows = [make_row(rng, shape, dtype) for dtype, shape in shapes.items()]
     problem = Problem(rows + [make_row(rng, (n,)) for n in range(40)], clip_global_norm=1.0)
     with backends.threads(1):
         expected = stepped(problem, [layout]), other_functions(problem.column("grad"), layout)
-    for turn, count in enumerate([2, 3, 7, 16]):
-        target = backends.INSTRUCTION_SETS[turn % len(backends.INSTRUCTION_SETS)]
-        with backends.threads(count), target.selected():
-            assert_same_outcome(stepped(problem, [layout]), expected[0])
-            assert_all_same(other_functions(problem.column("grad"), layout), expected[1])
+    for count in (2, 3, 16):
+        with backends.threads(count):
+            assert_same_outcome(stepped(problem, [layout], backend=compiled_backend), expected[0])
+            outputs = other_functions(problem.column("grad"), layout, backend=compiled_backend)
+            assert_all_same(outputs, expected[1])
 
 
 @given(problem=strategies.problems(), layouts=strategies.layout_lists)
@@ -146,7 +146,7 @@ def test_a_caller_that_flushes_subnormals_gets_the_same_bits_and_keeps_its_mode(
     with backends.threads(2):
         assert torch.set_flush_denormal(True)
         try:
-            actual, product = other_functions([x]), subnormal * np.float32(0.5)
+            actual, product = other_functions([x], backend=compiled_backend), subnormal * np.float32(0.5)
         finally:
             torch.set_flush_denormal(False)
     assert product[0] == 0

@@ -14,6 +14,8 @@ from support.snapshots import snapshot
 
 LARGE = 2**18  # enough for the pool to be used
 
+on_each_pool = pytest.mark.parametrize("name", backends.COMPILED_NAMES)
+
 
 def at_once(*jobs):
     start = threading.Barrier(len(jobs))
@@ -26,10 +28,10 @@ def at_once(*jobs):
         return list(pool.map(run, jobs))
 
 
-def model(seed=0):
+def model(seed=0, backend=None):
     rng = np.random.default_rng(seed)
     params, grads = ([values(rng, LARGE, F32), values(rng, 999, BF16)] for _ in range(2))
-    return fs.AdamW(params, lambda t: 0.1 / (1 + t), clip_global_norm=1), params, grads
+    return fs.AdamW(params, lambda t: 0.1 / (1 + t), clip_global_norm=1, backend=backend), params, grads
 
 
 @pytest.mark.parametrize("method", ["step", "accumulate"])
@@ -64,18 +66,20 @@ def test_a_reader_never_sees_half_a_step():
     assert not any(at_once(write, read)[1])
 
 
-def test_different_optimizers_and_the_functions_run_at_once():
+@on_each_pool
+def test_different_optimizers_and_the_functions_run_at_once(name):
     def train(seed):
-        opt, params, grads = model(seed)
-        norms = [(opt.step(grads).grad_norm, fs.global_norm(params)) for _ in range(20)]
+        opt, params, grads = model(seed, name)
+        norms = [(opt.step(grads).grad_norm, fs.global_norm(params, backend=name)) for _ in range(20)]
         return norms, snapshot([opt, params])
 
     assert at_once(*[lambda seed=seed: train(seed) for seed in range(3)]) == list(map(train, range(3)))
 
 
-def test_python_runs_while_a_kernel_does():
+@on_each_pool
+def test_python_runs_while_a_kernel_does(name):
     p, grad = np.ones(2**22, F32), np.ones(2**22, F32)
-    opt, done, seen = fs.AdamW(p, weight_decay=0), threading.Event(), threading.Event()
+    opt, done, seen = fs.AdamW(p, weight_decay=0, backend=name), threading.Event(), threading.Event()
 
     def watch():
         # Weights only fall, so the first is below the last, read later, only in the middle of a step.
@@ -94,19 +98,20 @@ def test_python_runs_while_a_kernel_does():
     assert seen.is_set()
 
 
+@on_each_pool
 @pytest.mark.parametrize("busy", [False, True], ids=["idle pool", "pool in use"])
-def test_a_forked_child_steps_like_its_parent(busy):
+def test_a_forked_child_steps_like_its_parent(name, busy):
     code = """
         import os, signal, sys, threading, zlib
         fs.set_num_threads(4)
         grad = np.linspace(-1, 1, 2**22, dtype=np.float32)
-        opt = fs.AdamW(p := np.ones_like(grad), clip_global_norm=1)
+        opt = fs.AdamW(p := np.ones_like(grad), clip_global_norm=1, backend=sys.argv[2])
         opt.step(grad)
         started, done = threading.Event(), threading.Event()
 
         def keep_the_pool_busy():
             while sys.argv[1] == "True" and not done.is_set():
-                fs.global_norm(grad)
+                fs.global_norm(grad, backend=sys.argv[2])
                 started.set()
             started.set()
 
@@ -119,7 +124,7 @@ def test_a_forked_child_steps_like_its_parent(busy):
         os.write(1, b"%d\\n" % zlib.crc32(p))
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
     """
-    first, second = output_of(code, busy).split()
+    first, second = output_of(code, busy, name).split()
     assert first == second
 
 

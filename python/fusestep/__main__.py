@@ -9,14 +9,13 @@ from . import _bench, info
 def _show_info(_: argparse.Namespace) -> int:
     report = info()
     limits = ", ".join(
-        f"{name.replace('_', ' ')} {limit or 'none'}"
-        for name, limit in (report["thread_limits"] or {}).items()
+        f"{name.replace('_', ' ')} {limit or 'none'}" for name, limit in report["thread_limits"].items()
     )
     supported = ", ".join(report["supported_isas"] or ["unknown"])
     lines = {
         "fusestep": report["version"],
         "instruction set": f"{report['isa'] or 'none'} (this CPU has {supported})",
-        "threads": f"{report['threads'] or 'none'} ({limits or 'limits unknown'})",
+        "threads": f"{report['threads'] or 'none'} ({limits})",
         **{f"back end {name}": state for name, state in report["backends"].items()},
         "batch reader": report["batch_reader"],
         **report["environment"],

@@ -1,14 +1,16 @@
 """Private module: threads, paths and diagnostics."""
 
+import contextlib
 import os
 from typing import Any
 
 from . import _options
 from ._arrays import batch
 from ._errors import explain_setting
-from .kernels import BACKENDS, UNAVAILABLE
-from .kernels.library import ffi, load, package_path
+from .kernels import thread_count, why_numba_is_unavailable
+from .kernels.library import ffi, load, package_path, why_unavailable
 from .kernels.native import new_struct, refusal
+from .kernels.protocol import Refusal
 
 _VARIABLES = (
     "FUSESTEP_ISA",
@@ -17,6 +19,8 @@ _VARIABLES = (
     "OMP_NUM_THREADS",
     "OMP_PROC_BIND",
     "GOMP_CPU_AFFINITY",
+    "NUMBA_CACHE_DIR",
+    "NUMBA_CPU_NAME",
 )
 
 
@@ -28,13 +32,23 @@ def _native_info() -> tuple[Any, Exception | None]:
 
 def set_num_threads(n: int | None) -> None:
     """Sets how many threads each call may use. None goes back to the default. Results never depend on it."""
-    load().fusestep_set_num_threads(
-        0 if n is None else _options.integer("n", n, 1, _native_info()[0].max_threads)
-    )
+    count = 0 if n is None else _options.integer("n", n, 1, thread_count.MAX_THREADS)
+    thread_count.choose(count)
+    if not why_unavailable():
+        load().fusestep_set_num_threads(count)
+
+
+def _numba_threads() -> int:
+    try:
+        return thread_count.current()
+    except Refusal as refused:
+        raise explain_setting(refused) from None
 
 
 def get_num_threads() -> int:
     """How many threads each call may use."""
+    if why_unavailable():
+        return _numba_threads()
     facts, problem = _native_info()
     if problem and not facts.num_threads:
         raise problem
@@ -51,31 +65,42 @@ def get_library_dir() -> str:
     return package_path("lib")
 
 
+def _describe_native(report: dict[str, Any]) -> Exception | None:
+    facts, problem = _native_info()
+    names = {
+        isa: ffi.string(load().fusestep_isa_name(isa)).decode()
+        for isa in range(32)
+        if facts.supported_isas >> isa & 1
+    }
+    report["isa"], report["supported_isas"] = names.get(facts.isa), list(names.values())
+    report["threads"] = facts.num_threads or None
+    return problem
+
+
+def _thread_limits() -> dict[str, int | None]:
+    local_ranks = 1
+    with contextlib.suppress(Refusal):
+        local_ranks = thread_count.local_ranks()
+    quota = thread_count.cgroup_quota() or None
+    return {"affinity": thread_count.affinity(), "cgroup_quota": quota, "local_ranks": local_ranks}
+
+
 def info() -> dict[str, Any]:
     """The instruction set, threads and back ends in use, and why any is missing. It never raises."""
     from importlib import metadata  # slow to import
 
-    report: dict[str, Any] = dict.fromkeys(("version", "isa", "supported_isas", "threads", "thread_limits"))
-    report["version"] = metadata.version("fusestep")
+    report: dict[str, Any] = dict.fromkeys(("version", "isa", "supported_isas", "threads"))
+    report["version"], report["thread_limits"] = metadata.version("fusestep"), _thread_limits()
+    numba_problem: object = why_numba_is_unavailable()
     try:
-        facts, problem = _native_info()
-    except RuntimeError as error:
-        problem = error
-    else:
-        names = {
-            isa: ffi.string(load().fusestep_isa_name(isa)).decode()
-            for isa in range(32)
-            if facts.supported_isas >> isa & 1
-        }
-        report["isa"], report["supported_isas"] = names.get(facts.isa), list(names.values())
-        report["threads"] = facts.num_threads or None
-        report["thread_limits"] = {
-            "affinity": facts.affinity,
-            "cgroup_quota": facts.quota or None,
-            "local_ranks": facts.local_ranks,
-        }
-    reasons = {**dict.fromkeys(BACKENDS, problem), **UNAVAILABLE}
-    report["backends"] = {name: _availability(reason) for name, reason in reasons.items()}
+        report["threads"] = _numba_threads()
+    except ValueError as error:
+        numba_problem = numba_problem or error
+    c_problem = why_unavailable() or _describe_native(report)
+    # The reference borrows its checks from C, or else from Numba.
+    reference_problem = why_numba_is_unavailable() if why_unavailable() else c_problem
+    problems = {"c": c_problem, "numba": numba_problem, "reference": reference_problem}
+    report["backends"] = {name: _availability(problem) for name, problem in problems.items()}
     report["batch_reader"] = _availability(batch.why_unavailable())
     report["environment"] = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return report

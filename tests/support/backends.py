@@ -5,7 +5,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import fusestep as fs
-from fusestep.kernels import BACKENDS
+from fusestep.kernels import NATIVE
 from fusestep.kernels.library import load
 
 
@@ -22,12 +22,14 @@ class Target(NamedTuple):
         with contextlib.ExitStack() as stack:
             if self.isa:
                 code = getattr(load(), f"FUSESTEP_ISA_{self.isa.upper()}")
-                stack.enter_context(mock.patch.object(BACKENDS[self.backend], "isa", code))
+                stack.enter_context(mock.patch.object(NATIVE, "isa", code))
             yield self.backend
 
 
 INSTRUCTION_SETS = [Target("c", isa) for isa in fs.info()["supported_isas"]]
-COMPILED = [*INSTRUCTION_SETS]
+COMPILED = [*INSTRUCTION_SETS, Target("numba")]
+# For tests of what the instruction sets share, such as a pool of threads.
+COMPILED_NAMES = ["c", "numba"]
 ALL = [*COMPILED, Target("reference")]
 
 

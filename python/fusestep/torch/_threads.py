@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from ..kernels.library import shared_library_path
+from ..kernels.library import shared_library_path, why_unavailable
 from ..kernels.protocol import Threads
 
 _IMPORTED_IN = os.getpid()
@@ -32,7 +32,8 @@ def in_forked_child() -> bool:
 
 def current() -> Threads:
     count = torch.get_num_threads()
-    if in_forked_child():
+    # Where the C library does not load, neither will this one, and the Numba back end has its own pool.
+    if in_forked_child() or why_unavailable():
         return Threads(count)
     function, pool = _hook()
     return Threads(count, function, ctypes.addressof(pool))

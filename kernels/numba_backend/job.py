@@ -1,0 +1,138 @@
+"""Private: one call over a table: its checks, its scratch memory, its threads and its sweeps."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import thread_count
+from ..protocol import Refusal, Status, Threads
+from ..tables import ABSENT, Array, Measures, Tensors, address_of
+from . import calls, pool, walk
+from .admit import admit
+from .compiling import compiled
+from .overlap import find_overlap, overlaps_itself
+from .records import WRITE, Call, Extent, Operand, Partial, Plan, Sweep
+
+_ELEMENTS_PER_THREAD = 1 << 16  # take about as long to update as a thread does to wake
+_PLAN, _EXTENT, _PARTIAL = map(np.dtype, (Plan, Extent, Partial))
+
+
+class Column(NamedTuple):
+    """`dtypes` has the bits `1 << dtype` that are allowed, for all rows or for each."""
+
+    name: str
+    tensors: Tensors | None
+    access: int
+    dtypes: int | Array
+
+
+def require(holds: Any, field: str, index: int = -1) -> None:
+    if not holds:
+        raise Refusal(Status.BAD_VALUE, field, index, "", -1, 0)
+
+
+def dtypes_in(tensors: Tensors | None, count: int) -> Array:
+    return np.full(count, ABSENT) if tensors is None else tensors.rows["dtype"]
+
+
+class Job:
+    """Making one checks the tensors. The first column's shapes cut the table into chunks."""
+
+    def __init__(self, *columns: Column) -> None:
+        assert columns[0].tensors is not None
+        self.columns, self.count = columns, len(columns[0].tensors)
+        self._owners: list[object] = []
+        self._plans = np.zeros(self.count + 1, _PLAN)
+        self.plans = self._plans[:-1]
+        allowed = np.empty((len(columns), self.count), np.int64)
+        extents = np.zeros(allowed.size, _EXTENT)
+        self._operands = (Operand * len(columns))()
+        for i, (_, tensors, access, dtypes) in enumerate(columns):
+            allowed[i] = dtypes
+            self._operands[i] = tensors.address if tensors else 0, access, address_of(allowed[i])
+        self.call = call = Call(count=self.count, operand_count=len(columns), multiplier=1.0, limit=np.inf)
+        call.operands, call.plans = ctypes.addressof(self._operands), address_of(self._plans)
+        call.extents = address_of(extents)
+        compiled(admit).call(ctypes.addressof(call))
+        if call.status:
+            raise self._refusal(Status(call.status), call.fault_field, call.fault_row, allowed)
+        self._check_overlap(extents)
+
+    def _refusal(self, status: Status, column: int, row: int, allowed: Array) -> Refusal:
+        other = (self.columns[0].name, row) if status == Status.SHAPE_MISMATCH else ("", -1)
+        dtypes = int(allowed[column, row]) if status in (Status.BAD_DTYPE, Status.MISSING_TENSOR) else 0
+        return Refusal(status, self.columns[column].name, row, *other, dtypes)
+
+    def _check_overlap(self, extents: Array) -> None:
+        """Tensors are numbered column by column."""
+
+        def view(number: int) -> Array:
+            tensors = self.columns[number // self.count].tensors
+            array = tensors.view(number % self.count) if tensors else None
+            assert array is not None, "it has an extent"
+            return array
+
+        def place(number: int) -> tuple[str, int]:
+            return self.columns[number // self.count].name, number % self.count
+
+        outputs = [column.access & WRITE != 0 for column in self.columns]
+        if not any(outputs):
+            return
+        written = np.array(outputs).repeat(self.count)
+        for number in (extents["tangled"] & written).nonzero()[0].tolist():
+            if status := overlaps_itself(view(number)):
+                raise Refusal(status, *place(number), *place(number), 0)
+        if clash := find_overlap(extents["low"], extents["high"], written, view):
+            raise Refusal(clash.status, *place(clash.output), *place(clash.other), 0)
+
+    def keep(self, array: Array) -> int:
+        """The address of an array, which now lives as long as the job."""
+        self._owners.append(array)
+        return address_of(array)
+
+    def use_threads(self, threads: Threads) -> None:
+        """Starts them, so that a refusal comes before anything is written."""
+        call, count = self.call, threads.num_threads
+        require(0 <= count <= thread_count.MAX_THREADS, "num_threads")
+        if threads.parallel_for and count < 2:
+            # For a host's pool the count only sizes the tasks.
+            count = thread_count.MAX_THREADS
+        call.threads = min(count or thread_count.current(), call.elements // _ELEMENTS_PER_THREAD)
+        call.run_sweep, call.run_chunks = compiled(walk.run_sweep).address, compiled(walk.run_chunks).address
+        if call.threads < 2:
+            return
+        call.run_task = compiled(walk.run_task).address
+        if threads.parallel_for:
+            call.parallel_for, call.pool = threads.parallel_for, threads.pool
+        else:
+            call.parallel_for, crew = pool.reserve(call.threads)
+            call.pool = ctypes.addressof(crew)
+            self._owners.append(crew)
+
+    def measure_into(self, measures: Measures | None) -> None:
+        measures = measures or Measures(self.count)
+        self.call.sum_squares, self.call.largest = (
+            self.keep(measures.sum_squares),
+            self.keep(measures.largest),
+        )
+        self.call.partials = self.keep(np.empty(self.call.chunks, _PARTIAL))
+
+    def sweep(self, loops: Sequence[int], *, measures: bool = False, only: int | None = None) -> int:
+        """The address of a pass with a loop for each row, over all columns or `only` one."""
+        sweep = Sweep(
+            job=ctypes.addressof(self.call),
+            operands=ctypes.addressof(self._operands) + ctypes.sizeof(Operand) * (only or 0),
+            operand_count=len(self.columns) if only is None else 1,
+            loops=self.keep(np.array(loops, np.int64)),
+            measures=measures,
+        )
+        self._owners.append(sweep)
+        return ctypes.addressof(sweep)
+
+    def run(self, body: Callable[[int], None]) -> None:
+        compiled(calls.enter).call(compiled(body).address, ctypes.addressof(self.call))
+
+    def run_sweep(self, sweep: int) -> None:
+        compiled(calls.enter).call(self.call.run_sweep, sweep)

@@ -1,0 +1,144 @@
+"""Private: LLVM vectors with Python's operators, so that a formula reads as one while it emits code.
+
+Numba's own vectoriser may not reorder a sum or prefetch, and gives up on operands that might alias.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from .memory import I32, I64, call_named
+
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_WIDTHS = {F16: 16, F32: 32, F64: 64}
+_FLOATS = {width: kind for kind, width in _WIDTHS.items()}
+
+Operand: TypeAlias = "Vector | float"
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Floats round as IEEE says and are never fused. Integers wrap, shift as unsigned, compare as signed."""
+
+    builder: Any
+    value: Any
+
+    @staticmethod
+    def splat(builder: Any, scalar: Any, lanes: int) -> "Vector":
+        blank = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+        first = builder.insert_element(blank, scalar, I32(0))
+        return Vector(builder, builder.shuffle_vector(first, blank, ir.VectorType(I32, lanes)(None)))
+
+    @property
+    def element(self) -> Any:
+        return self.value.type.element
+
+    @property
+    def lanes(self) -> int:
+        return int(self.value.type.count)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _WIDTHS
+
+    @property
+    def width(self) -> int:
+        return _WIDTHS[self.element] if self.is_float else int(self.element.width)
+
+    def like(self, x: Operand) -> "Vector":
+        """`x`, or that constant in every lane."""
+        if isinstance(x, Vector):
+            return x
+        return Vector(self.builder, self.value.type([self.element(x)] * self.lanes))
+
+    def _binary(self, on_floats: str, on_integers: str, other: Operand) -> "Vector":
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return Vector(self.builder, emit(self.value, self.like(other).value))
+
+    def __add__(self, other: Operand) -> "Vector":
+        return self._binary("fadd", "add", other)
+
+    def __sub__(self, other: Operand) -> "Vector":
+        return self._binary("fsub", "sub", other)
+
+    def __mul__(self, other: Operand) -> "Vector":
+        return self._binary("fmul", "mul", other)
+
+    def __truediv__(self, other: Operand) -> "Vector":
+        return self._binary("fdiv", "", other)
+
+    def __and__(self, other: Operand) -> "Vector":
+        return self._binary("", "and_", other)
+
+    def __or__(self, other: Operand) -> "Vector":
+        return self._binary("", "or_", other)
+
+    def __xor__(self, other: Operand) -> "Vector":
+        return self._binary("", "xor", other)
+
+    def __lshift__(self, other: Operand) -> "Vector":
+        return self._binary("", "shl", other)
+
+    def __rshift__(self, other: Operand) -> "Vector":
+        return self._binary("", "lshr", other)
+
+    def __neg__(self) -> "Vector":
+        return Vector(self.builder, self.builder.fneg(self.value))
+
+    def __abs__(self) -> "Vector":
+        return self.apply("fabs")
+
+    def _compare(self, relation: str, other: Operand) -> "Vector":
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Vector(self.builder, emit(relation, self.value, self.like(other).value))
+
+    def __lt__(self, other: Operand) -> "Vector":
+        return self._compare("<", other)
+
+    def __gt__(self, other: Operand) -> "Vector":
+        return self._compare(">", other)
+
+    def equals(self, other: Operand) -> "Vector":
+        return self._compare("==", other)
+
+    def is_nan(self) -> "Vector":
+        return Vector(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
+
+    def unless(self, mask: "Vector", other: Operand) -> "Vector":
+        """These lanes, but `other` where `mask` is set."""
+        return Vector(self.builder, self.builder.select(mask.value, self.like(other).value, self.value))
+
+    def apply(self, function: str, *others: "Vector") -> "Vector":
+        """One of LLVM's functions of floats."""
+        name, values = f"llvm.{function}.v{self.lanes}f{self.width}", (x.value for x in (self, *others))
+        return Vector(self.builder, call_named(self.builder, name, self.value.type, *values))
+
+    def convert(self, how: str, element: Any) -> "Vector":
+        """`how` is one of LLVM's casts."""
+        return Vector(
+            self.builder, getattr(self.builder, how)(self.value, ir.VectorType(element, self.lanes))
+        )
+
+    def to(self, element: Any) -> "Vector":
+        """Rounds or widens a float; cuts an integer, or extends it with zeros."""
+        if element == self.element:
+            return self
+        if self.is_float:
+            return self.convert("fpext" if _WIDTHS[element] > self.width else "fptrunc", element)
+        return self.convert("zext" if element.width > self.width else "trunc", element)
+
+    @property
+    def bits(self) -> "Vector":
+        return self.convert("bitcast", ir.IntType(self.width))
+
+    def as_float(self) -> "Vector":
+        return self.convert("bitcast", _FLOATS[self.width])
+
+    def half(self, which: int) -> "Vector":
+        count = self.lanes // 2
+        places = ir.VectorType(I32, count)([I32(which * count + lane) for lane in range(count)])
+        return Vector(self.builder, self.builder.shuffle_vector(self.value, self.value, places))
+
+    def first(self) -> Any:
+        return self.builder.extract_element(self.value, I64(0))
