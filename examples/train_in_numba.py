@@ -18,7 +18,7 @@ MICRO_BATCHES, BATCH = 4, 16
 MAX_NORM = 1.0
 
 
-@njit
+@njit()
 def backward(weights: Floats, inputs: Floats, labels: NDArray[np.int64], grad: Floats) -> float:
     """Writes the gradient of the mean cross-entropy, and returns that loss."""
     grad.fill(0)
@@ -39,7 +39,7 @@ def backward(weights: Floats, inputs: Floats, labels: NDArray[np.int64], grad: F
     return loss / len(inputs)
 
 
-@njit
+@njit()
 def train(weights: Floats, inputs: Floats, labels: NDArray[np.int64], steps: int) -> NDArray[np.float64]:
     """Returns each step's loss."""
     m, v = np.zeros_like(weights), np.zeros_like(weights)

@@ -50,12 +50,6 @@ def _stand_in(reason: str, *, check_only: bool = False) -> "NumbaBackend":
     return _numba_backend(check_only=check_only)
 
 
-def _reference(checker: Backend) -> Backend:
-    backend = ReferenceBackend()
-    vars(backend)["_checker"] = checker
-    return backend
-
-
 def _warn_of_fallback(reason: str) -> None:
     """Once a process, and at the line that called into the package."""
     if next(_fallbacks):
@@ -75,7 +69,9 @@ def select_backend(name: str | None) -> Backend:
         return _numba_backend()
     reason = library.why_unavailable()
     if name == "reference":
-        return _reference(_stand_in(reason, check_only=True) if reason else NativeBackend(check_only=True))
+        return ReferenceBackend(
+            _stand_in(reason, check_only=True) if reason else NativeBackend(check_only=True)
+        )
     if reason is None:
         return NATIVE
     if name == "c":

@@ -7,7 +7,7 @@ from ..tables import READ_ONLY
 from .compiling import helper
 from .layout import chunk_length, dtype_in, item_bytes
 from .memory import call_at, extent_at, operand_at, plan_at, tensor_at, words
-from .records import MAX_NDIM, WRITE
+from .records import GROUP_LENGTH, MAX_NDIM, SLICES, WRITE
 
 _MAX_BYTES = 2.0**59  # far past any address space; sizes are tried as floats, which cannot wrap
 _MISSING, _BAD_DTYPE, _BAD_LAYOUT, _SHAPE_MISMATCH, _READ_ONLY = map(
@@ -58,14 +58,22 @@ def _admit_tensor(job: Any, column: int, row: int) -> int:
     elements = _count_elements(tensor)
     if elements < 0:
         return _BAD_LAYOUT
-    if tensor.ndim != first.ndim:
-        return _SHAPE_MISMATCH
-    for axis in range(tensor.ndim):
-        if words(tensor.shape)[axis] != words(first.shape)[axis]:
+    if column == 0:
+        plan.elements = elements
+    if operand.per_block:
+        if tensor.ndim != 1 or elements != (plan.elements + GROUP_LENGTH - 1) // GROUP_LENGTH:
             return _SHAPE_MISMATCH
+        if elements > 1 and words(tensor.strides)[0] != 1:
+            return _BAD_LAYOUT
+    else:
+        first_axis = words(operand.dtypes)[row] // SLICES
+        if tensor.ndim != first.ndim or tensor.ndim < first_axis:
+            return _SHAPE_MISMATCH
+        for axis in range(first_axis, tensor.ndim):
+            if words(tensor.shape)[axis] != words(first.shape)[axis]:
+                return _SHAPE_MISMATCH
     if operand.access & WRITE and tensor.flags & READ_ONLY:
         return _READ_ONLY
-    plan.elements = elements
     if elements and not _find_extent(tensor, extent_at(job.extents, column * job.count + row)):
         return _BAD_LAYOUT
     return 0

@@ -4,15 +4,17 @@ import math
 
 import numpy as np
 
-from ..protocol import Clipping, Context, Step
-from ..tables import ABSENT, FLOAT32, Measures, Tally, Tensors
-from . import calls, loops
-from .dtype_sets import FLOATS, MASTERS, OPTIONAL, WIDE_FLOATS
+from ..protocol import SCATTER_OPS, Clipping, Context, Step
+from ..tables import ABSENT, FLOAT32, FLOAT64, INT8, Array, Measures, Tally, Tensors
+from . import calls, loops, slices
+from .compiling import compiled
+from .dtype_sets import CODES, COMPACT_MASTERS, FLOATS, OPTIONAL, SCALES, WIDE_FLOATS
 from .job import Column, Job, dtypes_in, require
 from .loops import address_of_loop
-from .records import NORM_CLIPS, READ, READ_WRITE, WRITE
+from .records import NORM_CLIPS, READ, READ_WRITE, SLICES, WRITE
 from .step import check_scalars, plan_step, run_step, set_clipping
 
+_MAX_OWNERS = 16  # a scatter's tasks, each of which reads all the indices
 _FLOAT32_OVERFLOW = (2 - 2.0**-24) * 2.0**127  # the least that rounds to infinity
 
 
@@ -27,6 +29,31 @@ def _accumulating_loop(total: int, term: int, overwrites: bool, tallied: bool) -
         return address_of_loop(loops.accumulate, total, term, overwrites)
     # A tally already has the measures of a sum that stays as it is.
     return 0 if tallied else address_of_loop(loops.measure, total, ABSENT)
+
+
+def _side(
+    name: str, access: int, tensors: Tensors, masters: Tensors | None, scales: Tensors | None
+) -> tuple[Column, Column, Column]:
+    """The columns of a cast's source or target."""
+    dtypes = tensors.rows["dtype"]
+    allowed = FLOATS if scales is None else np.where(scales.rows["dtype"], CODES, FLOATS)
+    return (
+        Column(f"{name}s", tensors, access, allowed),
+        Column(f"{name}_masters", masters, access, COMPACT_MASTERS[dtypes] | OPTIONAL),
+        Column(f"{name}_scales", scales, access, SCALES[dtypes], f"{name}s"),
+    )
+
+
+def _dtype(column: Tensors) -> int:
+    return int(column.rows["dtype"][0])
+
+
+def _holds_zero(column: Tensors) -> bool:
+    """By its bits, as the caller's floating-point mode may take a subnormal for zero."""
+    x = column.view(0)
+    assert x is not None, "it was checked"
+    signed = x.view(f"i{x.itemsize}")
+    return bool(not signed.all() or signed.min() == np.iinfo(signed.dtype).min)
 
 
 class NumbaBackend:
@@ -107,18 +134,55 @@ class NumbaBackend:
         targets: Tensors,
         source_masters: Tensors | None,
         target_masters: Tensors | None,
+        source_scales: Tensors | None = None,
+        target_scales: Tensors | None = None,
     ) -> None:
-        job = Job(
-            Column("sources", sources, READ, FLOATS),
-            Column("targets", targets, WRITE, FLOATS),
-            Column("source_masters", source_masters, READ, MASTERS[sources.rows["dtype"]] | OPTIONAL),
-            Column("target_masters", target_masters, WRITE, MASTERS[targets.rows["dtype"]] | OPTIONAL),
-        )
+        source, source_master, source_scale = _side("source", READ, sources, source_masters, source_scales)
+        target, target_master, target_scale = _side("target", WRITE, targets, target_masters, target_scales)
+        if source_masters or source_scales:
+            # A compact source is decoded in float32.
+            compact = dtypes_in(source_scales, len(sources)) | (
+                dtypes_in(source_masters, len(sources)) == INT8
+            )
+            target = target._replace(dtypes=np.where(compact, target.dtypes & ~(1 << FLOAT64), target.dtypes))
+        job = Job(source, target, source_master, target_master, source_scale, target_scale)
         if self.check_only:
             return
-        variants = zip(
-            *(dtypes_in(column.tensors, job.count).tolist() for column in job.columns), strict=True
-        )
-        sweep = job.sweep([address_of_loop(loops.cast, *dtypes) for dtypes in variants])
+        formats = [dtypes_in(column.tensors, job.count).tolist() for column in job.columns[:4]]
+        job.plans["in_c_order"] = list(map(loops.is_compact_cast, *formats))
+        sweep = job.sweep([address_of_loop(loops.cast, *dtypes) for dtypes in zip(*formats, strict=True)])
         job.use_threads(context.threads)
         job.run_sweep(sweep)
+
+    def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:
+        job = Job(Column("targets", target, WRITE, FLOATS), Column("sources", source, READ, FLOATS | SLICES))
+        job.index(0, indices, target, source, "indices")
+        if self.check_only:
+            return
+        loop = address_of_loop(loops.cast, _dtype(source), _dtype(target), ABSENT, ABSENT)
+        sweep = job.sweep([loop], columns=[1, 0], fill=slices.fill_with_chosen_slices)
+        job.use_threads(context.threads)
+        job.run_sweep(sweep)
+
+    def scatter(self, context: Context, target: Tensors, indices: Array, updates: Tensors, op: str) -> None:
+        dtype = _dtype(target)
+        job = Job(
+            Column(
+                "updates", updates, READ, 1 << dtype if FLOATS >> dtype & 1 else FLOATS | 1 << _dtype(updates)
+            ),
+            Column("targets", target, READ_WRITE, FLOATS | SLICES),
+        )
+        job.index(0, indices, updates, target, "indices")
+        if not job.call.elements:
+            return
+        require(op != "div" or not _holds_zero(updates), "updates", 0)
+        if self.check_only:
+            return
+        if op != "update":
+            job.plans["combine"] = address_of_loop(loops.combine, dtype, dtype, SCATTER_OPS.index(op), False)
+        job.use_threads(context.threads, task=slices.scatter_task)
+        job.call.apply, job.call.owners = (
+            compiled(slices.scatter_share).address,
+            min(job.call.threads, _MAX_OWNERS),
+        )
+        job.run(slices.scatter)

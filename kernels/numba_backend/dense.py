@@ -14,9 +14,8 @@ from numba.extending import intrinsic
 
 from ..tables import GROUP
 from .compiling import helper
-from .frames import Frame
 from .layout import chunk_length
-from .loops import Emitter
+from .loops import Emitter, emit_loop
 from .memory import (
     I64,
     call,
@@ -30,9 +29,11 @@ from .memory import (
     stack,
     words,
 )
-from .records import GROUP_LENGTH, MAX_OPERANDS, Plan, fields
+from .records import GROUP_LENGTH, Plan, fields
 from .scalars import set_coefficients, set_scaling
 from .walk import new_addresses, new_lanes, new_span, start_chunk, sum_of_lanes
+
+_OPERANDS = 7  # those of an update without scales
 
 
 class _Request(ctypes.Structure):
@@ -46,11 +47,11 @@ class _Array(ctypes.Structure):
 request_at, _array_at = record_at(_Request), record_at(_Array)
 # A request is followed by its arrays, its plan and its group.
 _ARRAYS = ctypes.sizeof(_Request)
-_PLAN = _ARRAYS + MAX_OPERANDS * ctypes.sizeof(_Array)
+_PLAN = _ARRAYS + _OPERANDS * ctypes.sizeof(_Array)
 _GROUP = _PLAN + ctypes.sizeof(Plan)
 _BYTES = _GROUP + GROUP.itemsize
 _TAIL_BYTES = 8 * GROUP_LENGTH
-new_request, _new_tails = stack(_BYTES), stack(MAX_OPERANDS * _TAIL_BYTES)
+new_request, _new_tails = stack(_BYTES), stack(_OPERANDS * _TAIL_BYTES)
 
 
 def _local_function(builder: Any, arguments: int, emit: Callable[..., object]) -> Any:
@@ -66,10 +67,7 @@ def _local_function(builder: Any, arguments: int, emit: Callable[..., object]) -
 
 def local_loop(emit: Emitter, *variant: int) -> Any:
     """Gives `f()`, the address of the caller's own copy of a loop."""
-
-    def body(builder: Any, span: Any, plan: Any) -> None:
-        emit(functools.partial(Frame, builder, span, plan), *variant)
-
+    body = functools.partial(emit_loop, emit, variant)
     return primitive(types.int64, lambda builder: _local_function(builder, 2, body))
 
 
@@ -104,7 +102,7 @@ def add_array(address: int, operand: int, data: int, item: int, written: bool) -
     array.address, array.item, array.written = data, item, written
     for i in range(operand):
         other = _array_at(address + _ARRAYS, i)
-        meet = data < other.address + other.item * elements and other.address < data + item * elements
+        meet = -other.item * elements < other.address - array.address < item * elements
         if meet and (written or other.written):
             return False
     return True
@@ -123,7 +121,7 @@ def _run(address: int) -> None:
         while first < end:
             whole = (end - first) // GROUP_LENGTH * GROUP_LENGTH
             span.length, length = max(whole, GROUP_LENGTH), whole or end - first
-            for i in range(MAX_OPERANDS):
+            for i in range(_OPERANDS):
                 array = _array_at(address + _ARRAYS, i)
                 words(span.arrays)[i] = array.address + first * array.item
                 if array.address and not whole:
@@ -131,7 +129,7 @@ def _run(address: int) -> None:
                     clear(tail, _TAIL_BYTES)
                     copy(tail, array.address + first * array.item, length * array.item)
             call(request.loop, span_address, request.plan)
-            for i in range(MAX_OPERANDS):
+            for i in range(_OPERANDS):
                 array = _array_at(address + _ARRAYS, i)
                 if array.written and not whole:
                     copy(array.address + first * array.item, words(span.arrays)[i], length * array.item)

@@ -38,19 +38,19 @@ def from_bfloat16(x: Vector) -> Vector:
     return (x.to(I32) << 16).as_float()
 
 
-def _bits_with_one_nan(x: Vector) -> Vector:
+def bits_with_one_nan(x: Vector) -> Vector:
     """Rounding could carry a NaN's payload into infinity or zero."""
     return x.bits.unless(x.is_nan(), 0x7FC00000)
 
 
 def to_bfloat16(x: Vector) -> Vector:
-    bits = _bits_with_one_nan(x)
+    bits = bits_with_one_nan(x)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
 
 
 def split_master(master: Vector) -> tuple[Vector, Vector]:
     """The bfloat16 weight, with ties away from zero, and the residual."""
-    bits = _bits_with_one_nan(master)
+    bits = bits_with_one_nan(master)
     return ((bits + 0x8000) >> 16).to(I16), bits.to(I16)
 
 

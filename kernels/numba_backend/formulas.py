@@ -1,10 +1,22 @@
 """Private: the per-element formulas. The order of every operation is that of csrc/math/adamw.h."""
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .vectors import Vector
 
 _SMALLEST_NORMAL = {32: 2.0**-126, 64: 2.0**-1022}
+
+# What a scatter makes of an element and its update.
+COMBINATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "min": lambda x, update: x.unless(update < x, update),
+    "max": lambda x, update: x.unless(update > x, update),
+}
 
 
 class Scaling(NamedTuple):
@@ -39,15 +51,15 @@ def flush(moment: Vector) -> Vector:
 
 
 def first_moment(m: Vector, g: Vector, c: Coefficients) -> Vector:
-    return flush(c.beta1 * m + c.gain1 * g)
+    return c.beta1 * m + c.gain1 * g
 
 
 def second_moment(v: Vector, g: Vector, c: Coefficients) -> Vector:
-    return flush(c.beta2 * v + (c.gain2 * g) * g)
+    return c.beta2 * v + (c.gain2 * g) * g
 
 
 def running_max(v_max: Vector, v: Vector) -> Vector:
-    return flush(v_max.unless((v_max < v) | v.is_nan(), v))
+    return v_max.unless((v_max < v) | v.is_nan(), v)
 
 
 def new_weight(p: Vector, m: Vector, v: Vector, c: Coefficients) -> Vector:

@@ -7,27 +7,32 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT16
-from . import formats
+from ..tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8
+from . import compact, formats
 from .compiling import processor
 from .memory import I8, I16, I32, I64, call_named, pointer
 from .records import GROUP_LENGTH, Plan, Span
 from .vectors import F32, F64, Vector
 
-_STORED_AS = {FLOAT32: F32, FLOAT64: F64, FLOAT16: I16, BFLOAT16: I16, INT16: I16}
-_BYTES = {F32: 4, F64: 8, I16: 2}
+_STORED_AS = {FLOAT32: F32, FLOAT64: F64, FLOAT16: I16, BFLOAT16: I16, INT16: I16, INT8: I8, UINT8: I8}
+_BYTES = {F32: 4, F64: 8, I16: 2, I8: 1}
+_WIDENINGS = {FLOAT16: formats.from_float16, BFLOAT16: formats.from_bfloat16}
+_NARROWINGS = {FLOAT16: formats.to_float16, BFLOAT16: formats.to_bfloat16}
 _CACHE_LINE = 64
 _STREAM_ALIGNMENT = 16
 
 
 class Frame:
-    """One loop while it is emitted. Its arithmetic is float64 if any of `dtypes` is, and else float32."""
+    """One loop while it is emitted. Its arithmetic is float64 if any of `dtypes` is, and else float32.
 
-    def __init__(self, builder: Any, span: Any, plan: Any, *dtypes: int) -> None:
+    With `whole_blocks`, for the compact formats, one vector holds a group.
+    """
+
+    def __init__(self, builder: Any, span: Any, plan: Any, *dtypes: int, whole_blocks: bool = False) -> None:
         self.builder, self._span, self._plan = builder, span, plan
         self.real_dtype = FLOAT64 if FLOAT64 in dtypes else FLOAT32
         self.real = _STORED_AS[self.real_dtype]
-        self.lanes = 16 if "+avx512f" in processor()[2] else 8
+        self.lanes = GROUP_LENGTH if whole_blocks else 16 if "+avx512f" in processor()[2] else 8
         self._streams: Any = None
 
     def _field(self, base: Any, field: Any, kind: Any) -> Any:
@@ -48,15 +53,26 @@ class Frame:
         loaded = (self.builder.load(self._field(self._plan, getattr(Plan, name), F64)) for name in names)
         return [Vector.splat(self.builder, x, self.lanes).to(self.real) for x in loaded]
 
-    def array(self, operand: int, dtype: int, *, write_only: bool = False) -> "DenseArray":
+    def counters(self) -> Vector:
+        """For the noise of the span's first elements."""
+        first = self.builder.add(self.builder.load(self.span_field("first")), self.setting("offset"))
+        words = (*map(self.setting, ("seed", "position", "step")), first)
+        seed, position, step, start = (Vector.splat(self.builder, word, 1) for word in words)
+        counter = (compact.noise_key(seed, position, step) + start.to(I32)).first()
+        places = ir.VectorType(I32, self.lanes)([I32(lane) for lane in range(self.lanes)])
+        return Vector.splat(self.builder, counter, self.lanes) + Vector(self.builder, places)
+
+    def array(
+        self, operand: int, dtype: int, companion: "DenseArray | None" = None, *, write_only: bool = False
+    ) -> "DenseArray":
         builder = self.builder
         addresses = pointer(builder, builder.load(self.span_field("arrays")), I64)
         address, streams = builder.load(builder.gep(addresses, [I64(operand)])), None
-        if write_only:
+        if write_only and _STORED_AS.get(dtype) != I8:
             self._streams = cgutils.is_not_null(builder, builder.load(self.span_field("streams")))
             aligned = cgutils.is_null(builder, builder.and_(address, I64(_STREAM_ALIGNMENT - 1)))
             streams = builder.and_(self._streams, aligned)
-        return DenseArray(self, address, dtype, streams)
+        return DenseArray(self, address, dtype, companion, streams)
 
     @contextlib.contextmanager
     def each_group(self) -> Iterator[Any]:
@@ -66,6 +82,13 @@ class Frame:
         if self._streams is not None:
             with self.builder.if_then(self._streams):
                 self.builder.fence("seq_cst")
+
+    @contextlib.contextmanager
+    def each_vector(self) -> Iterator[Any]:
+        """For a span of any length, which it may overrun by less than a vector."""
+        length = self.builder.load(self.span_field("length"))
+        with cgutils.for_range_slice(self.builder, I64(0), length, I64(self.lanes)) as (i, _):
+            yield i
 
     def packs(self, group: Any) -> list[Any]:
         """Where each vector of a group starts."""
@@ -94,11 +117,17 @@ class Variable:
 
 
 class DenseArray:
-    """One operand, at any alignment. While `streams` is true, its stores go past the cache."""
+    """One operand, at any alignment. While `streams` is true, its stores go past the cache.
 
-    def __init__(self, frame: Frame, address: Any, dtype: int, streams: Any = None) -> None:
+    Its `companion` is a 16-bit weight's master, or an 8-bit moment's scales.
+    """
+
+    def __init__(
+        self, frame: Frame, address: Any, dtype: int, companion: "DenseArray | None", streams: Any
+    ) -> None:
         self._frame, self._builder, self._streams = frame, frame.builder, streams
         self._start = pointer(frame.builder, address)
+        self._companion = None if companion is None or companion.dtype == ABSENT else companion
         self.dtype = dtype
         self.is_present = cgutils.is_not_null(frame.builder, address)
 
@@ -139,31 +168,51 @@ class DenseArray:
         size = I64(GROUP_LENGTH * _BYTES[_STORED_AS[self.dtype]])
         cgutils.memset(self._builder, self._at(group), size, I8(0))
 
-    def load(self, i: Any, master: "DenseArray | None" = None) -> Vector:
-        """At the arithmetic's precision, and joined with its master if that has a dtype."""
-        x = self.load_stored(i)
-        rest = None if master is None or master.dtype == ABSENT else master.load_stored(i)
-        if self.dtype == BFLOAT16:
-            x = formats.from_bfloat16(x) if rest is None else formats.join_split(x, rest)
-        elif self.dtype == FLOAT16:
-            x = formats.from_float16(x)
-            x = x if rest is None else formats.join_float16(x, rest)
-        return x.to(self._frame.real)
+    def scale_of(self, i: Any) -> Any:
+        """Where scales keep that of the block at element `i`."""
+        return self._at(self._builder.udiv(i, I64(GROUP_LENGTH)))
 
-    def store(self, i: Any, x: Vector, master: "DenseArray | None" = None) -> None:
-        if self.dtype in (FLOAT32, FLOAT64):
-            self.store_stored(i, x.to(_STORED_AS[self.dtype]))
-        elif master is None or master.dtype == ABSENT:
-            single = (formats.round_to_odd(x) if x.element == F64 else x).to(F32)
-            self.store_stored(
-                i, (formats.to_float16 if self.dtype == FLOAT16 else formats.to_bfloat16)(single)
+    def load(self, i: Any) -> Vector:
+        """At the arithmetic's precision, and together with its companion."""
+        x, companion = self.load_stored(i), self._companion
+        if companion is None:
+            x = _WIDENINGS[self.dtype](x) if self.dtype in _WIDENINGS else x
+        elif self.dtype == FLOAT16:
+            x = formats.join_float16(formats.from_float16(x), companion.load_stored(i))
+        elif self.dtype == BFLOAT16:
+            residual = companion.load_stored(i)
+            x = formats.join_split(
+                x, compact.widen_residual(residual) if companion.dtype == INT8 else residual
             )
         else:
-            single = x.to(F32)
-            weight, rest = (
-                (formats.to_float16(single), single)
-                if self.dtype == FLOAT16
-                else formats.split_master(single)
-            )
-            self.store_stored(i, weight)
-            master.store_stored(i, rest)
+            scale = Vector.splat(self._builder, self._builder.load(companion.scale_of(i)), x.lanes)
+            x = compact.decode(x, scale, signed=self.dtype == INT8)
+        return x.to(self._frame.real)
+
+    def store(self, i: Any, x: Vector, noise: Vector | None = None) -> None:
+        """With `noise`, what cannot hold a float32 is rounded at random; float16 never is."""
+        if self._companion is not None:
+            self._store_with(self._companion, i, x.to(F32), noise)
+        elif self.dtype == BFLOAT16 and noise is not None:
+            self.store_stored(i, compact.to_random_bfloat16(x, noise))
+        elif self.dtype in _NARROWINGS:
+            single = (formats.round_to_odd(x) if x.element == F64 else x).to(F32)
+            self.store_stored(i, _NARROWINGS[self.dtype](single))
+        else:
+            self.store_stored(i, x.to(_STORED_AS[self.dtype]))
+
+    def _store_with(self, companion: "DenseArray", i: Any, x: Vector, noise: Vector | None) -> None:
+        noise = noise or x.bits.like(compact.NO_NOISE)
+        if self.dtype in (INT8, UINT8):
+            codes, scale = compact.encode(x, noise, signed=self.dtype == INT8)
+            self.store_stored(i, codes)
+            self._builder.store(scale.first(), companion.scale_of(i))
+            return
+        if self.dtype == FLOAT16:
+            weight, rest = formats.to_float16(x), x
+        elif companion.dtype == INT8:
+            weight, rest = compact.split_short_master(x, noise)
+        else:
+            weight, rest = formats.split_master(x)
+        self.store_stored(i, weight)
+        companion.store_stored(i, rest)

@@ -1,6 +1,7 @@
 """Private: one call over a table: its checks, its scratch memory, its threads and its sweeps."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from . import calls, pool, walk
 from .admit import admit
 from .compiling import compiled
 from .overlap import find_overlap, overlaps_itself
-from .records import WRITE, Call, Extent, Operand, Partial, Plan, Sweep
+from .records import SLICES, WRITE, Call, Extent, Operand, Partial, Plan, Sweep
 
 _ELEMENTS_PER_THREAD = 1 << 16  # take about as long to update as a thread does to wake
 _PLAN, _EXTENT, _PARTIAL = map(np.dtype, (Plan, Extent, Partial))
@@ -26,11 +27,17 @@ class Column(NamedTuple):
     tensors: Tensors | None
     access: int
     dtypes: int | Array
+    # The name of the column whose scales these are.
+    owner: str = ""
 
 
 def require(holds: Any, field: str, index: int = -1) -> None:
     if not holds:
         raise Refusal(Status.BAD_VALUE, field, index, "", -1, 0)
+
+
+def require_all(holds: Array, field: str) -> None:
+    require(holds.all(), field, int(holds.argmin()) if len(holds) else -1)
 
 
 def dtypes_in(tensors: Tensors | None, count: int) -> Array:
@@ -49,9 +56,11 @@ class Job:
         allowed = np.empty((len(columns), self.count), np.int64)
         extents = np.zeros(allowed.size, _EXTENT)
         self._operands = (Operand * len(columns))()
-        for i, (_, tensors, access, dtypes) in enumerate(columns):
+        for i, (_, tensors, access, dtypes, owner) in enumerate(columns):
             allowed[i] = dtypes
-            self._operands[i] = tensors.address if tensors else 0, access, address_of(allowed[i])
+            self._operands[i] = Operand(
+                tensors.address if tensors else 0, access, address_of(allowed[i]), bool(owner)
+            )
         self.call = call = Call(count=self.count, operand_count=len(columns), multiplier=1.0, limit=np.inf)
         call.operands, call.plans = ctypes.addressof(self._operands), address_of(self._plans)
         call.extents = address_of(extents)
@@ -61,8 +70,14 @@ class Job:
         self._check_overlap(extents)
 
     def _refusal(self, status: Status, column: int, row: int, allowed: Array) -> Refusal:
-        other = (self.columns[0].name, row) if status == Status.SHAPE_MISMATCH else ("", -1)
-        dtypes = int(allowed[column, row]) if status in (Status.BAD_DTYPE, Status.MISSING_TENSOR) else 0
+        other = (
+            (self.columns[column].owner or self.columns[0].name, row)
+            if status == Status.SHAPE_MISMATCH
+            else ("", -1)
+        )
+        dtypes = (
+            int(allowed[column, row]) % SLICES if status in (Status.BAD_DTYPE, Status.MISSING_TENSOR) else 0
+        )
         return Refusal(status, self.columns[column].name, row, *other, dtypes)
 
     def _check_overlap(self, extents: Array) -> None:
@@ -92,7 +107,22 @@ class Job:
         self._owners.append(array)
         return address_of(array)
 
-    def use_threads(self, threads: Threads) -> None:
+    def index(self, row: int, indices: Array, slices: Tensors, whole: Tensors, field: str) -> None:
+        """Checks the indices that tie `slices` to those of `whole`. A gradient's must be sorted."""
+        part, tensor = slices[row], whole[row]
+        assert part is not None and tensor is not None and indices.shape == part.shape[:1], (
+            "they were checked"
+        )
+        bad = (indices < 0) | (indices >= tensor.shape[0])
+        if field == "grad_indices":
+            bad[1:] |= indices[1:] < indices[:-1]
+        if bad.any():
+            raise Refusal(Status.BAD_INDEX, field, row, "", int(bad.argmax()), 0)
+        plan = self.plans[row]
+        plan["indexed"] = plan["in_c_order"] = 1
+        plan["indices"], plan["slice_elements"] = self.keep(indices), math.prod(part.shape)
+
+    def use_threads(self, threads: Threads, task: Callable[[int, int], None] = walk.run_task) -> None:
         """Starts them, so that a refusal comes before anything is written."""
         call, count = self.call, threads.num_threads
         require(0 <= count <= thread_count.MAX_THREADS, "num_threads")
@@ -100,10 +130,9 @@ class Job:
             # For a host's pool the count only sizes the tasks.
             count = thread_count.MAX_THREADS
         call.threads = min(count or thread_count.current(), call.elements // _ELEMENTS_PER_THREAD)
-        call.run_sweep, call.run_chunks = compiled(walk.run_sweep).address, compiled(walk.run_chunks).address
         if call.threads < 2:
             return
-        call.run_task = compiled(walk.run_task).address
+        call.run_task = compiled(task).address
         if threads.parallel_for:
             call.parallel_for, call.pool = threads.parallel_for, threads.pool
         else:
@@ -119,15 +148,30 @@ class Job:
         )
         self.call.partials = self.keep(np.empty(self.call.chunks, _PARTIAL))
 
-    def sweep(self, loops: Sequence[int], *, measures: bool = False, only: int | None = None) -> int:
-        """The address of a pass with a loop for each row, over all columns or `only` one."""
+    def sweep(
+        self,
+        loops: Sequence[int],
+        *,
+        columns: Sequence[int] | None = None,
+        measures: bool = False,
+        fill: Callable[..., None] | None = None,
+    ) -> int:
+        """The address of a pass with a loop for each row. `fill` makes the second column of indexed rows."""
+        self.call.run_sweep = compiled(walk.run_sweep).address
+        self.call.run_chunks = compiled(walk.run_chunks).address
+        operands = self._operands
+        if columns is not None:
+            operands = (Operand * len(columns))(*(operands[column] for column in columns))
+            self._owners.append(operands)
         sweep = Sweep(
             job=ctypes.addressof(self.call),
-            operands=ctypes.addressof(self._operands) + ctypes.sizeof(Operand) * (only or 0),
-            operand_count=len(self.columns) if only is None else 1,
+            operands=ctypes.addressof(operands),
+            operand_count=len(operands),
             loops=self.keep(np.array(loops, np.int64)),
             measures=measures,
         )
+        if fill is not None:
+            sweep.fill, sweep.produced = compiled(fill).address, 1 if columns is None else columns.index(1)
         self._owners.append(sweep)
         return ctypes.addressof(sweep)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..tables import ABSENT, FLOAT32, FLOAT64
+from ..tables import ABSENT, FLOAT32, FLOAT64, INT8, UINT8
 from .compiling import helper
 from .memory import tensor_at, words
 
@@ -12,13 +12,15 @@ _MAX_CHUNKS = 1 << 10  # a tensor
 
 @helper
 def item_bytes(dtype: int) -> int:
-    return 8 if dtype == FLOAT64 else 4 if dtype == FLOAT32 else 2
+    return (
+        8 if dtype == FLOAT64 else 4 if dtype == FLOAT32 else 1 if (dtype == INT8) | (dtype == UINT8) else 2
+    )
 
 
 @helper
 def dtype_in(column: int, row: int) -> int:
     """`column` is the address of its rows, or zero."""
-    return tensor_at(column, row).dtype if column else ABSENT  # type: ignore[no-any-return]
+    return tensor_at(column, row).dtype if column else ABSENT
 
 
 @helper
@@ -42,3 +44,24 @@ def find_memory_order(tensor: Any, order: Any) -> int:
             count += 1
         axis -= 1
     return count
+
+
+@helper
+def find_c_order(tensor: Any, first_axis: int, order: Any) -> int:
+    """Likewise from the last axis back to `first_axis`."""
+    count, axis = 0, tensor.ndim - 1
+    while axis >= first_axis:
+        order[count] = axis
+        count += words(tensor.shape)[axis] != 1
+        axis -= 1
+    return count
+
+
+@helper
+def is_dense(tensor: Any, order: Any, axes: int) -> bool:
+    dense = item_bytes(tensor.dtype)
+    for place in range(axes):
+        if words(tensor.strides)[order[place]] != dense:
+            return False
+        dense *= words(tensor.shape)[order[place]]
+    return True

@@ -7,16 +7,18 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from ..tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, INT16
-from . import formulas
+from ..protocol import SCATTER_OPS
+from ..tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, UINT8
+from . import compact, formulas
 from .compiling import Compiled, compile_as
 from .formulas import Coefficients, Scaling
-from .frames import Frame, Variable
-from .memory import I64, pointer, primitive
+from .frames import DenseArray, Frame, Variable
+from .memory import I32, I64, pointer, primitive
 from .records import GROUP_LENGTH
 from .vectors import F32, F64, Vector
 
-MASTER_DTYPES = {BFLOAT16: INT16, FLOAT16: FLOAT32}
+# The operands of an update. The other moments, and their scales, follow the first.
+_PARAM, _GRAD, _M, _MASTER, _CAST_OUT, _M_SCALES = 0, 1, 2, 5, 6, 7
 # Bytes to read ahead in each array: the fewer arrays a loop reads, the further.
 _NEAR, _FAR = 2048, 4096
 
@@ -57,31 +59,49 @@ def _larger(a: Vector, b: Vector) -> Vector:
     return a.unless(b > a, b)
 
 
-def update(new_frame: NewFrame, param_dtype: int, grad_dtype: int) -> None:
+def is_compact(param_dtype: int, m_dtype: int, master_dtype: int) -> bool:
+    """Whether any of a row's state is rounded at random."""
+    return m_dtype in (BFLOAT16, INT8) or (param_dtype == BFLOAT16 and master_dtype != INT16)
+
+
+def update(
+    new_frame: NewFrame, param_dtype: int, grad_dtype: int, m_dtype: int, master_dtype: int, clips: bool
+) -> None:
     """Clips, updates, casts and zeroes. Its branches go one way throughout, and cost next to nothing."""
-    frame = new_frame(param_dtype)
-    builder, master_dtype = frame.builder, MASTER_DTYPES.get(param_dtype, ABSENT)
-    dtypes = (param_dtype, grad_dtype, *[frame.real_dtype] * 3, master_dtype)
-    param, grad, first, second, maximum, master = (frame.array(*pair) for pair in enumerate(dtypes))
-    copies = [frame.array(len(dtypes), dtype, write_only=True) for dtype in (FLOAT16, BFLOAT16)]
-    scaling, c = (
-        Scaling(*frame.scalars(*Scaling._fields)),
-        Coefficients(*frame.scalars(*Coefficients._fields)),
+    at_random, coded = is_compact(param_dtype, m_dtype, master_dtype), m_dtype == INT8
+    frame = new_frame(param_dtype, whole_blocks=at_random)
+    builder, v_dtype = frame.builder, UINT8 if coded else m_dtype
+    grad, master = frame.array(_GRAD, grad_dtype), frame.array(_MASTER, master_dtype)
+    param, visible = frame.array(_PARAM, param_dtype, master), frame.array(_PARAM, param_dtype)
+    first, second, maximum = (
+        frame.array(_M + n, dtype, frame.array(_M_SCALES + n, UINT8) if coded else None)
+        for n, dtype in enumerate((m_dtype, v_dtype, v_dtype))
     )
+    copies = [frame.array(_CAST_OUT, dtype, write_only=True) for dtype in (FLOAT16, BFLOAT16)]
+    scaling = Scaling(*frame.scalars(*Scaling._fields))
+    c = Coefficients(*frame.scalars(*Coefficients._fields))
     updates, moves_weights, zeroes_grad = map(frame.flag, ("updates", "moves_weights", "zeroes_grad"))
-    cast_dtype = frame.setting("cast_dtype")
+    cast_dtype, counters = frame.setting("cast_dtype"), frame.counters() if at_random else None
 
     def update_pack(i: Any) -> None:
-        g = formulas.clip(grad.load(i), scaling)
-        m, v = formulas.first_moment(first.load(i), g, c), formulas.second_moment(second.load(i), g, c)
-        p, divisor = param.load(i, master), Variable(v)
-        first.store(i, m)
-        second.store(i, v)
+        noise = counters and compact.noise(
+            counters + Vector.splat(builder, builder.trunc(i, I32), frame.lanes)
+        )
+
+        def advance(moment: DenseArray, new: Vector) -> Vector:
+            """The step goes on with the moment as it was before rounding. Codes are never subnormal."""
+            new = new if coded else formulas.flush(new)
+            moment.store(i, new, noise)
+            return new
+
+        g = formulas.clip(grad.load(i), scaling) if clips else grad.load(i)
+        p, m, v = param.load(i), first.load(i), second.load(i)
+        m = advance(first, formulas.first_moment(m, g, c))
+        divisor = Variable(advance(second, formulas.second_moment(v, g, c)))
         with builder.if_then(maximum.is_present, likely=False):
-            divisor.set(formulas.running_max(maximum.load(i), v))
-            maximum.store(i, divisor.get())
+            divisor.set(advance(maximum, formulas.running_max(maximum.load(i), divisor.get())))
         with builder.if_then(moves_weights, likely=True):
-            param.store(i, formulas.new_weight(p, m, divisor.get(), c), master)
+            param.store(i, formulas.new_weight(p, m, divisor.get(), c), noise)
 
     with frame.each_group() as group:
         if grad_dtype != ABSENT:
@@ -97,7 +117,7 @@ def update(new_frame: NewFrame, param_dtype: int, grad_dtype: int) -> None:
         for copy in copies:
             wanted = builder.icmp_signed("==", cast_dtype, I64(copy.dtype))
             with builder.if_then(wanted, likely=False), frame.each_pack(group) as i:
-                copy.store(i, param.load(i))
+                copy.store(i, visible.load(i))
 
 
 def measure(new_frame: NewFrame, dtype: int, clamped_as: int = ABSENT) -> None:
@@ -142,23 +162,40 @@ def clip(new_frame: NewFrame, dtype: int) -> None:
             array.store(i, formulas.clip(array.load(i), scaling))
 
 
+def is_compact_cast(*dtypes: int) -> bool:
+    return INT8 in dtypes or UINT8 in dtypes
+
+
 def cast(new_frame: NewFrame, *dtypes: int) -> None:
-    """`dtypes` are those of the source, the target, and the master of each."""
-    frame = new_frame(*dtypes)
-    source, target, source_master, target_master = (
-        frame.array(operand, dtype, write_only=operand % 2 == 1) for operand, dtype in enumerate(dtypes)
-    )
+    """`dtypes` are those of the source, the target, and the master of each. Their scales follow these."""
+    frame = new_frame(FLOAT32, whole_blocks=True) if is_compact_cast(*dtypes) else new_frame(*dtypes)
+
+    def side(operand: int, write_only: bool) -> DenseArray:
+        dtype, master = dtypes[operand], dtypes[operand + 2]
+        if dtype in (INT8, UINT8):
+            return frame.array(operand, dtype, frame.array(operand + 4, UINT8))
+        companion = frame.array(operand + 2, master, write_only=write_only) if master else None
+        return frame.array(operand, dtype, companion, write_only=write_only)
+
+    source, target = side(0, False), side(1, True)
     with frame.each_group() as group:
         source.prefetch(group, _FAR)
         with frame.each_pack(group) as i:
-            target.store(i, source.load(i, source_master), target_master)
+            target.store(i, source.load(i))
 
 
-def inlined(emit: Emitter, *variant: int) -> Any:
-    """The loop as a function of a span's and a plan's address, for compiled code to call."""
-    return primitive(
-        types.void, lambda builder, span, plan: emit(functools.partial(Frame, builder, span, plan), *variant)
-    )
+def combine(new_frame: NewFrame, dtype: int, term_dtype: int, op: int, clips: bool) -> None:
+    """Works one slice into another: a scatter's update, or a part of a sparse gradient."""
+    frame = new_frame(dtype)
+    total, term = frame.array(0, dtype), frame.array(1, term_dtype)
+    scaling = Scaling(*frame.scalars(*Scaling._fields))
+    with frame.each_vector() as i:
+        x = formulas.clip(term.load(i), scaling) if clips else term.load(i)
+        total.store(i, formulas.COMBINATIONS[SCATTER_OPS[op]](total.load(i), x))
+
+
+def emit_loop(emit: Emitter, variant: tuple[int, ...], builder: Any, span: Any, plan: Any) -> None:
+    emit(functools.partial(Frame, builder, span, plan), *variant)
 
 
 def _loop(span: int, plan: int) -> None:
@@ -171,5 +208,6 @@ _compiled: list[Compiled] = []
 @functools.cache
 def address_of_loop(emit: Emitter, *variant: int) -> int:
     name = "_".join([emit.__name__, *(str(int(choice)) for choice in variant)])
-    _compiled.append(loop := compile_as(name, _loop, body=inlined(emit, *variant)))
+    body = primitive(types.void, functools.partial(emit_loop, emit, variant))
+    _compiled.append(loop := compile_as(name, _loop, body=body))
     return loop.address

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 GROUP_LENGTH = 32  # elements that a loop takes at once, and the lanes of a norm
-MAX_OPERANDS = 7
+MAX_OPERANDS = 10
 MAX_NDIM = 64
 READ, WRITE, READ_WRITE = 1, 2, 3
 CLIP_VALUE, CLIP_TENSOR_NORM, CLIP_GLOBAL_NORM, SKIP_NONFINITE, ZERO_GRADS, FLOAT_STEPS = 1, 2, 4, 8, 16, 32
+# Beside the dtypes that a tensor may have: its first axis may have any length.
+SLICES = 1 << 32
 NORM_CLIPS = CLIP_TENSOR_NORM | CLIP_GLOBAL_NORM
 
 
@@ -21,16 +23,23 @@ def fields(integers: str, floats: str = "") -> list[tuple[str, Any]]:
 
 
 class Operand(ctypes.Structure):
-    """A column. `dtypes` points to a set of bits for each row: those that the checks allow."""
+    """A column. `dtypes` points to a set of bits for each row: those that the checks allow.
 
-    _fields_ = fields("rows access dtypes")
+    A column of scales has one element `per_block` of the others.
+    """
+
+    _fields_ = fields("rows access dtypes per_block")
 
 
 class Plan(ctypes.Structure):
-    """What is worked out for one row. An element becomes clamp(x * multiplier, limit) * factor."""
+    """What is worked out for one row. An element becomes clamp(x * multiplier, limit) * factor.
+
+    An `indexed` row has one operand of slices, which the loop `combine` adds up if they are a gradient.
+    """
 
     _fields_ = fields(
-        "elements first_chunk idle updates step moves_weights zeroes_grad cast_dtype",
+        "elements first_chunk idle updates step moves_weights zeroes_grad cast_dtype "
+        "in_c_order seed position offset indexed indices slice_elements combine",
         "multiplier limit factor decay beta1 gain1 beta2 gain2 step_size eps",
     )
 
@@ -50,13 +59,16 @@ class Partial(ctypes.Structure):
 class Span(ctypes.Structure):
     """A dense run of whole groups. `arrays` points to the operands' addresses, `squares` to the lanes."""
 
-    _fields_ = fields("length arrays streams squares", "largest")
+    _fields_ = fields("first length arrays streams squares", "largest")
 
 
 class Sweep(ctypes.Structure):
-    """One pass over the table. `loops` points to an address for each row, or zero to leave it out."""
+    """One pass over the table. `loops` points to an address for each row, or zero to leave it out.
 
-    _fields_ = fields("job operands operand_count loops measures chunks_per_task")
+    In indexed rows, the operand `produced` is not read from memory but made by `fill`, a block at a time.
+    """
+
+    _fields_ = fields("job operands operand_count loops measures chunks_per_task fill produced")
 
 
 class Call(ctypes.Structure):
@@ -65,7 +77,7 @@ class Call(ctypes.Structure):
     _fields_ = fields(
         "count chunks elements operands operand_count plans extents partials "
         "status fault_field fault_row "
-        "threads parallel_for pool run_task run_chunks run_sweep measure apply "
+        "threads parallel_for pool run_task run_chunks run_sweep measure apply owners "
         "flags rows groups skip knows_norm needs_measure sum_squares largest terms batches result",
         "multiplier limit max_norm known_norm norm",
     )

@@ -1,14 +1,25 @@
 """Private: describes an AdamW step to the compiled code, and checks what is not a tensor."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..protocol import Clipping, Step, Threads
-from ..tables import ABSENT, AMSGRAD, FLOAT32, FLOAT64, Array, Measures
-from . import calls, loops
-from .dtype_sets import FLOATS, MASTERS, MOMENTS, NARROW_FLOATS, OPTIONAL
-from .job import Column, Job, dtypes_in, require
+from ..protocol import SCATTER_OPS, Clipping, Step, Threads
+from ..tables import ABSENT, AMSGRAD, BLOCK, FLOAT32, FLOAT64, INT8, Array, Measures
+from . import calls, loops, slices
+from .dtype_sets import (
+    COMPACT_MASTERS,
+    COMPACT_MOMENTS,
+    FLOATS,
+    MASTERS,
+    MOMENTS,
+    NARROW_FLOATS,
+    OPTIONAL,
+    SCALES,
+    SECOND_MOMENTS,
+)
+from .job import Column, Job, dtypes_in, require, require_all
 from .loops import address_of_loop
 from .records import (
     CLIP_GLOBAL_NORM,
@@ -19,6 +30,7 @@ from .records import (
     READ,
     READ_WRITE,
     SKIP_NONFINITE,
+    SLICES,
     WRITE,
 )
 
@@ -40,27 +52,52 @@ def _check_groups(step: Step) -> None:
         require(0 <= g.beta2 < 1, "beta2", index)
         require(0 <= g.eps < math.inf, "eps", index)
         require(0 <= g.weight_decay < math.inf, "weight_decay", index)
-    # A negative one wraps round.
-    unknown = step.rows.records["group"].view(np.uint32) >= len(step.rows.groups.records)
-    if unknown.any():
-        require(False, "group", int(unknown.argmax()))
+    rows = step.rows.records
+    require_all((rows["group"] >= 0) & (rows["group"] < len(step.rows.groups.records)), "group")
+    if step.compact:
+        require_all(rows["position"] >= 0, "position")
+        require_all(rows["offset"] >= 0, "offset")
+
+
+def _columns(step: Step) -> Iterator[Column]:
+    params, count = step.params.rows["dtype"], len(step.params)
+    grads = np.full(count, FLOATS | OPTIONAL)
+    if step.grad_indices:
+        grads[list(step.grad_indices)] = FLOATS | SLICES
+    second_moments = SECOND_MOMENTS[step.m.rows["dtype"]]
+    amsgrad = step.rows.groups.records["flags"][step.rows.records["group"]] & AMSGRAD
+    yield Column("params", step.params, READ_WRITE, FLOATS)
+    yield Column("grads", step.grads, READ_WRITE if step.zero_grads else READ, grads)
+    yield Column("m", step.m, READ_WRITE, (COMPACT_MOMENTS if step.compact else MOMENTS)[params])
+    yield Column("v", step.v, READ_WRITE, second_moments)
+    yield Column("v_max", step.v_max, READ_WRITE, np.where(amsgrad, second_moments, OPTIONAL))
+    yield Column("masters", step.masters, READ_WRITE, (COMPACT_MASTERS if step.compact else MASTERS)[params])
+    yield Column("cast_out", step.cast_out, WRITE, NARROW_FLOATS | OPTIONAL)
+    if step.compact or step.m_scales or step.v_scales or step.v_max_scales:
+        for name in ("m", "v", "v_max"):
+            allowed = SCALES[dtypes_in(getattr(step, name), count)]
+            yield Column(f"{name}_scales", getattr(step, f"{name}_scales"), READ_WRITE, allowed, name)
+
+
+def _place_noise(job: Job, step: Step) -> None:
+    rows, plans = step.rows.records, job.plans
+    require_all((step.m.rows["dtype"] != INT8) | (rows["offset"] % BLOCK == 0), "offset")
+    plans["seed"] = step.rows.groups.records["seed"][rows["group"]].view(np.int64)
+    plans["position"], plans["offset"] = rows["position"], rows["offset"]
+    formats = (dtypes_in(column, job.count).tolist() for column in (step.params, step.m, step.masters))
+    plans["in_c_order"] = list(map(loops.is_compact, *formats))
 
 
 def plan_step(step: Step) -> Job:
     """Checks the table and the options."""
     _check_groups(step)
-    params = step.params.rows["dtype"]
-    moments = MOMENTS[params]
-    amsgrad = step.rows.groups.records["flags"][step.rows.records["group"]] & AMSGRAD
-    job = Job(
-        Column("params", step.params, READ_WRITE, FLOATS),
-        Column("grads", step.grads, READ_WRITE if step.zero_grads else READ, FLOATS | OPTIONAL),
-        Column("m", step.m, READ_WRITE, moments),
-        Column("v", step.v, READ_WRITE, moments),
-        Column("v_max", step.v_max, READ_WRITE, np.where(amsgrad, moments, OPTIONAL)),
-        Column("masters", step.masters, READ_WRITE, MASTERS[params]),
-        Column("cast_out", step.cast_out, WRITE, NARROW_FLOATS | OPTIONAL),
-    )
+    require(not (step.grad_indices and step.zero_grads), "grad_indices")
+    job = Job(*_columns(step))
+    if step.compact:
+        _place_noise(job, step)
+    for row, indices in (step.grad_indices or {}).items():
+        assert step.grads is not None, "it was checked"
+        job.index(row, indices, step.grads, step.params, "grad_indices")
     set_clipping(job, step.clipping)
     call = job.call
     require(call.flags & NORM_CLIPS != NORM_CLIPS, "flags")
@@ -89,7 +126,26 @@ def _measuring_sweep(job: Job, step: Step, active_grads: Array) -> int:
         clamped_as = np.where(step.params.rows["dtype"] == FLOAT64, FLOAT64, FLOAT32)
     variants = zip(active_grads.tolist(), clamped_as.tolist(), strict=True)
     addresses = [grad and address_of_loop(loops.measure, grad, real) for grad, real in variants]
-    return job.sweep(addresses, measures=True, only=_GRADS)
+    return job.sweep(addresses, measures=True, columns=[_GRADS])
+
+
+def _applying_sweep(job: Job, step: Step) -> int:
+    columns = step.params, step.grads, step.m, step.masters, step.cast_out
+    formats = list(zip(*(dtypes_in(column, job.count).tolist() for column in columns), strict=True))
+    sparse = step.grad_indices or {}
+    addresses = [
+        address_of_loop(loops.update, param, grad, m, master, True)
+        if (grad or copy) and row not in sparse
+        else 0
+        for row, (param, grad, m, master, copy) in enumerate(formats)
+    ]
+    for row in sparse:
+        # The slices are clipped as they are summed, into a block of the arithmetic's precision.
+        param, grad, m, master, _ = formats[row]
+        real = FLOAT64 if param == FLOAT64 else FLOAT32
+        job.plans["combine"][row] = address_of_loop(loops.combine, real, grad, SCATTER_OPS.index("add"), True)
+        addresses[row] = address_of_loop(loops.update, param, real, m, master, False)
+    return job.sweep(addresses, fill=slices.fill_with_summed_slices if sparse else None)
 
 
 def run_step(job: Job, step: Step, threads: Threads) -> None:
@@ -99,8 +155,7 @@ def run_step(job: Job, step: Step, threads: Threads) -> None:
     job.plans["updates"], job.plans["cast_dtype"] = active_grads != ABSENT, copies
     if step.zero_grads:
         job.plans["zeroes_grad"] = grads != ABSENT
-    variants = zip(step.params.rows["dtype"].tolist(), grads.tolist(), copies.tolist(), strict=True)
-    call.apply = job.sweep([(g or copy) and address_of_loop(loops.update, p, g) for p, g, copy in variants])
+    call.apply = _applying_sweep(job, step)
     # Accumulation measures the sums as stored, which is not what a clip by value leaves.
     if call.needs_measure and (tally is None or step.clipping.value is not None):
         call.measure = _measuring_sweep(job, step, active_grads)

@@ -46,6 +46,10 @@ class Vector:
     def width(self) -> int:
         return _WIDTHS[self.element] if self.is_float else int(self.element.width)
 
+    @property
+    def _type_name(self) -> str:
+        return f"v{self.lanes}{'f' if self.is_float else 'i'}{self.width}"
+
     def like(self, x: Operand) -> "Vector":
         """`x`, or that constant in every lane."""
         if isinstance(x, Vector):
@@ -110,9 +114,16 @@ class Vector:
         return Vector(self.builder, self.builder.select(mask.value, self.like(other).value, self.value))
 
     def apply(self, function: str, *others: "Vector") -> "Vector":
-        """One of LLVM's functions of floats."""
-        name, values = f"llvm.{function}.v{self.lanes}f{self.width}", (x.value for x in (self, *others))
+        """One of LLVM's functions."""
+        name, values = f"llvm.{function}.{self._type_name}", (x.value for x in (self, *others))
         return Vector(self.builder, call_named(self.builder, name, self.value.type, *values))
+
+    def largest(self) -> "Vector":
+        """Of unsigned integers, in every lane."""
+        name = f"llvm.vector.reduce.umax.{self._type_name}"
+        return Vector.splat(
+            self.builder, call_named(self.builder, name, self.element, self.value), self.lanes
+        )
 
     def convert(self, how: str, element: Any) -> "Vector":
         """`how` is one of LLVM's casts."""

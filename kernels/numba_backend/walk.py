@@ -1,7 +1,7 @@
 """Private, compiled: presents chunks of any layout to a loop as dense runs of whole groups.
 
-Elements are visited in the memory order of the first operand. Operands in another layout, and the padded
-last group, go through a buffer on the stack.
+Elements are visited in the memory order of the first operand, or else in C order. Operands in another
+layout, and the padded last group, go through a buffer on the stack.
 """
 
 import ctypes
@@ -9,13 +9,12 @@ import math
 from typing import Any
 
 from .compiling import helper
-from .layout import chunk_length, dtype_in, find_memory_order, item_bytes
+from .layout import chunk_length, dtype_in, find_c_order, find_memory_order, is_dense, item_bytes
 from .memory import (
     call,
     call_at,
     call_in_default_mode,
     clear,
-    copy,
     doubles,
     operand_at,
     partial_at,
@@ -27,93 +26,38 @@ from .memory import (
     tensor_at,
     words,
 )
-from .records import GROUP_LENGTH, MAX_NDIM, MAX_OPERANDS, READ, WRITE, Plan, Span
+from .records import GROUP_LENGTH, MAX_OPERANDS, READ, WRITE, Plan, Span
+from .routes import BLOCK_LENGTH, BUFFER_BYTES, new_axes, transfer
 
-_BLOCK = 512  # elements staged at once: all operands together stay in the L1 cache
-_BUFFER_BYTES = 8 * _BLOCK
 _STREAM_ELEMENTS = 1 << 23  # a job this long would push its own output out of the cache anyway
-_PLAN_BYTES = ctypes.sizeof(Plan)
+PLAN_BYTES = ctypes.sizeof(Plan)
 # Long tasks keep the prefetchers going; many let the threads finish together.
 _TASKS_PER_THREAD, _MAX_TASK_ELEMENTS = 32, 1 << 19
 
 new_span, new_addresses, new_lanes = stack_for(Span), stack(8 * MAX_OPERANDS), stack(8 * GROUP_LENGTH)
-_new_axes, _new_buffers = stack(8 * MAX_NDIM), stack(_BUFFER_BYTES * MAX_OPERANDS)
-
-
-@helper
-def copy_run(to: int, to_stride: int, source: int, source_stride: int, count: int, item: int) -> None:
-    if to_stride == item and source_stride == item:
-        copy(to, source, count * item)
-        return
-    while count > 0:
-        # A constant size makes each a single move.
-        if item == 4:
-            copy(to, source, 4)
-        elif item == 2:
-            copy(to, source, 2)
-        else:
-            copy(to, source, 8)
-        to, source, count = to + to_stride, source + source_stride, count - 1
-
-
-@helper
-def _transfer(tensor: Any, order: Any, axes: int, first: int, count: int, buffer: int, reads: bool) -> None:
-    """Copies elements [first, first + count) of the walk from a tensor to a buffer, or back."""
-    shape, strides, item = words(tensor.shape), words(tensor.strides), item_bytes(tensor.dtype)
-    # The innermost axes make one run for as long as they continue each other.
-    inner, length, stride = 0, 1, strides[order[0]] if axes else item
-    while inner < axes and strides[order[inner]] == stride * length:
-        length *= shape[order[inner]]
-        inner += 1
-    index = words(_new_axes())
-    memory, skipped, rest = tensor.data, first % length, first // length
-    for i in range(inner, axes):
-        index[i] = rest % shape[order[i]]
-        memory += index[i] * strides[order[i]]
-        rest //= shape[order[i]]
-    while count > 0:
-        run, start = min(length - skipped, count), memory + skipped * stride
-        if reads:
-            copy_run(buffer, item, start, stride, run, item)
-        else:
-            copy_run(start, stride, buffer, item, run, item)
-        buffer, count, skipped = buffer + run * item, count - run, 0
-        for i in range(inner, axes):
-            memory += strides[order[i]]
-            index[i] += 1
-            if index[i] < shape[order[i]]:
-                break
-            memory -= index[i] * strides[order[i]]
-            index[i] = 0
-
-
-@helper
-def _strided_operands(sweep: Any, row: int, order: Any, axes: int) -> int:
-    """A bit for each operand that is not dense in the order of the walk."""
-    strided = 0
-    for i in range(sweep.operand_count):
-        column = operand_at(sweep.operands, i).rows
-        if dtype_in(column, row):
-            tensor = tensor_at(column, row)
-            dense = item_bytes(tensor.dtype)
-            for place in range(axes):
-                strided |= (words(tensor.strides)[order[place]] != dense) << i
-                dense *= words(tensor.shape)[order[place]]
-    return strided
+_new_buffers = stack(BUFFER_BYTES * MAX_OPERANDS)
 
 
 @helper
 def _walk(sweep: Any, row: int, first: int, end: int, span_address: int) -> None:
     job, span = call_at(sweep.job, 0), span_at(span_address, 0)
-    order, buffers = words(_new_axes()), _new_buffers()
-    axes = find_memory_order(tensor_at(operand_at(sweep.operands, 0).rows, row), order)
-    strided = _strided_operands(sweep, row, order, axes)
+    plan, order, buffers = plan_at(job.plans, row), words(new_axes()), _new_buffers()
+    if plan.in_c_order and not sweep.measures:
+        axes = find_c_order(tensor_at(operand_at(job.operands, 0).rows, row), 0, order)
+    else:
+        axes = find_memory_order(tensor_at(operand_at(sweep.operands, 0).rows, row), order)
+    produced = sweep.produced if sweep.fill and plan.indexed else -1
+    strided = 0
+    for i in range(sweep.operand_count):
+        operand = operand_at(sweep.operands, i)
+        if dtype_in(operand.rows, row) and not operand.per_block:
+            strided |= (i == produced or not is_dense(tensor_at(operand.rows, row), order, axes)) << i
     while first < end:
         length, staged = (end - first) // GROUP_LENGTH * GROUP_LENGTH, strided
-        span.length = length = min(length, _BLOCK) if strided else length
+        span.length = length = min(length, BLOCK_LENGTH) if strided else length
         if length == 0:
             span.length, length, staged = GROUP_LENGTH, end - first, -1
-        span.streams = job.elements >= _STREAM_ELEMENTS and not staged
+        span.first, span.streams = first, job.elements >= _STREAM_ELEMENTS and not staged
         # One round to hand the operands over, and one to take them back.
         for access in range(READ, WRITE + 1):
             for i in range(sweep.operand_count):
@@ -121,15 +65,19 @@ def _walk(sweep: Any, row: int, first: int, end: int, span_address: int) -> None
                 if dtype_in(operand.rows, row):
                     tensor = tensor_at(operand.rows, row)
                     address = tensor.data + first * item_bytes(tensor.dtype)
-                    if staged >> i & 1:
-                        address = buffers + i * _BUFFER_BYTES
+                    if operand.per_block:
+                        address = tensor.data + first // GROUP_LENGTH
+                    elif staged >> i & 1:
+                        address = buffers + i * BUFFER_BYTES
                         if access == READ and length < GROUP_LENGTH:
                             clear(address, 8 * GROUP_LENGTH)
-                        if operand.access & access:
-                            _transfer(tensor, order, axes, first, length, address, access == READ)
+                        if operand.access & access and i == produced:
+                            call(sweep.fill, sweep.job, row, first, length, address)
+                        elif operand.access & access:
+                            transfer(tensor, tensor.data, order, axes, first, length, address, access == READ)
                 words(span.arrays)[i] = address
             if access == READ:
-                call(words(sweep.loops)[row], span_address, job.plans + row * _PLAN_BYTES)
+                call(words(sweep.loops)[row], span_address, job.plans + row * PLAN_BYTES)
         first += length
 
 
@@ -168,9 +116,16 @@ def run_chunks(sweep_address: int, task: int) -> None:
         plan = plan_at(job.plans, row)
         start_chunk(span)
         if words(sweep.loops)[row] and not plan.idle:
-            length = chunk_length(plan.elements)
+            elements, length = plan.elements, chunk_length(plan.elements)
+            if plan.indexed and sweep.measures:
+                # Chunks are cut from the parameter, and each takes a share of its sparse gradient.
+                elements, shares = (
+                    plan.slice_elements,
+                    plan_at(job.plans, row + 1).first_chunk - plan.first_chunk,
+                )
+                length = (1 + elements // GROUP_LENGTH // shares) * GROUP_LENGTH
             first = (chunk - plan.first_chunk) * length
-            _walk(sweep, row, first, min(first + length, plan.elements), span_address)
+            _walk(sweep, row, first, min(first + length, elements), span_address)
         if sweep.measures:
             partial = partial_at(job.partials, chunk)
             partial.sum_squares = sum_of_lanes(span)

@@ -32,6 +32,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _CODES = {types.float32: FLOAT32, types.float64: FLOAT64}
 _NUMBERS = (types.Float, types.Integer, float, int)
+_TUPLES: Any = (types.BaseTuple, tuple)
 
 
 def compiled_as(typer: Callable[..., Any]) -> Callable[[F], F]:
@@ -76,9 +77,7 @@ def _adder(name: str, operand: int, first_name: str, *, written: bool) -> Any:
         in_c_order = array.flags.c_contiguous and first.flags.c_contiguous
         if not (in_c_order or (array.flags.f_contiguous and first.flags.f_contiguous) or array.size == 0):
             raise ValueError(scattered)
-        if not add_array(
-            request, np.int64(operand), np.int64(array.ctypes.data), array.itemsize, bool(written)
-        ):
+        if not add_array(request, operand, array.ctypes.data, array.itemsize, bool(written)):
             raise ValueError(overlapping)
 
     return add
@@ -142,7 +141,7 @@ def adamw_update(
     grad_multiplier=1.0,
 ):
     dtype = _dtype_of("param", param, written=True)
-    loop = local_loop(loops.update, dtype, _dtype_of("grad", grad))
+    loop = local_loop(loops.update, dtype, _dtype_of("grad", grad), dtype, ABSENT, True)
     amsgrad = _given(v_max) not in (None, types.none)
     for name, state in {"m": m, "v": v, **({"v_max": v_max} if amsgrad else {})}.items():
         _dtype_of(name, state, written=True, like=param)
@@ -151,10 +150,8 @@ def adamw_update(
         "a number", _NUMBERS, lr=lr, eps=eps, weight_decay=weight_decay, grad_multiplier=grad_multiplier
     )
     _require_kind("a string", (types.UnicodeType, types.StringLiteral, str), eps_style=eps_style)
-    pair = _given(betas)
-    if not (
-        isinstance(pair, tuple | types.BaseTuple) and [isinstance(x, _NUMBERS) for x in pair] == [True] * 2
-    ):
+    pair: Any = _given(betas)
+    if not (isinstance(pair, _TUPLES) and [isinstance(x, _NUMBERS) for x in pair] == [True] * 2):
         raise TypingError(f"betas must be a tuple of two numbers, not {betas}")
     style_flags = _default_style_flags if isinstance(_given(eps_style), str) else _style_flags
 

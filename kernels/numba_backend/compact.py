@@ -1,0 +1,73 @@
+"""Private: the compact formats and their random bits, as in csrc/math/compact.h and noise.h.
+
+A vector here is one whole block. The 8-bit codes are worked out on the high halves of float32 values.
+"""
+
+import math
+
+from .formats import bits_with_one_nan
+from .memory import I8, I16, I32
+from .vectors import Vector
+
+NO_NOISE = 0x80000000  # in place of a random word, it rounds to nearest
+_INFINITY_BITS = 0x7F800000
+_SIGNED_SPAN, _UNSIGNED_SPAN = 16, 32  # the exponents that a block of codes reaches
+_BELOW_ANY_CODE = 0x008F
+
+
+def noise_key(seed: Vector, position: Vector, step: Vector) -> Vector:
+    key = step.to(I32).like(0)
+    for word in (seed, seed >> 32, position, step):
+        x = key + word.to(I32) + 0x9E3779B9
+        x = (x ^ x >> 16) * 0x85EBCA6B
+        x = (x ^ x >> 13) * 0xC2B2AE35
+        key = x ^ x >> 16
+    return key
+
+
+def noise(counter: Vector) -> Vector:
+    return counter * (counter * 0x9E3779BA + 1)
+
+
+def to_random_bfloat16(x: Vector, noise: Vector) -> Vector:
+    return ((bits_with_one_nan(x) + (noise >> 16)) >> 16).to(I16)
+
+
+def split_short_master(master: Vector, noise: Vector) -> tuple[Vector, Vector]:
+    bits = bits_with_one_nan(master) + (noise >> 24)
+    return ((bits + 0x8000) >> 16).to(I16), (bits >> 8).to(I8)
+
+
+def widen_residual(residual: Vector) -> Vector:
+    return residual.to(I16) << 8
+
+
+def _base(scale: Vector) -> Vector:
+    """The high half that codes count up from."""
+    return (scale + 1) << 7
+
+
+def encode(x: Vector, noise: Vector, *, signed: bool) -> tuple[Vector, Vector]:
+    """The codes, and the block's scale in every lane. NaN becomes +infinity."""
+    if signed:
+        bits = x.like(math.inf).unless(x < math.inf, x).bits
+    else:
+        bits = x.bits.apply("umin", x.bits.like(_INFINITY_BITS))
+    high = ((bits + (noise >> 12)) >> 16).to(I16)
+    magnitude = high & 0x7FFF if signed else high
+    scale = (magnitude.largest() >> 7).apply(
+        "usub.sat", high.like(_SIGNED_SPAN if signed else _UNSIGNED_SPAN)
+    )
+    code = magnitude.apply("usub.sat", _base(scale)) >> 4
+    if signed:
+        code = code.unless(high < 0, code.like(0) - code)
+    else:
+        code = code.apply("smax", code.like(1)).unless(high < _BELOW_ANY_CODE + 1, 0)
+    return code.to(I8), scale.to(I8)
+
+
+def decode(codes: Vector, scale: Vector, *, signed: bool) -> Vector:
+    code = codes.convert("sext" if signed else "zext", I16)
+    magnitude = code.apply("smax", code.like(0) - code) if signed else code
+    high = ((magnitude << 4) + _base(scale.to(I16))).unless(code.equals(0), 0)
+    return ((high | (code & 0x8000)).to(I32) << 16).as_float()
