@@ -1,0 +1,229 @@
+"""What is peculiar to the Numba back end: its cache, its compiler, its threads, and standing in for C."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import fusestep as fs
+from fusestep import _arrays
+from fusestep._engine import Engine
+from fusestep.kernels import thread_count
+from fusestep.torch import _threads
+from support import backends
+from support.children import output_of, python
+from support.compare import assert_same_bits
+from support.floats import BF16, F16, F32, values
+from support.installs import copy_of_the_package
+
+# Prints how many functions had to be compiled for the smallest call there is.
+COUNT_COMPILATIONS = """
+    from numba.core import event
+    from fusestep.kernels.numba_backend import calls, compiling
+    with event.install_recorder("numba:run_pass") as passes:
+        compiling.compiled(calls.enter)
+    print(len(passes.buffer) > 0)
+"""
+
+
+def compiles(**variables):
+    return output_of(COUNT_COMPILATIONS, **variables) == "True"
+
+
+def test_the_cache_serves_until_any_source_changes_or_it_is_damaged(tmp_path):
+    variables = copy_of_the_package(tmp_path, without="*.nb?") | {"NUMBA_CACHE_DIR": ""}
+    folder = tmp_path / "fusestep" / "kernels" / "numba_backend"
+    assert [compiles(**variables), compiles(**variables)] == [True, False]
+    (index,) = folder.glob("__pycache__/*.nbi")
+    index.write_bytes(index.read_bytes()[:40])
+    assert compiles(**variables)
+    index.unlink()
+    assert [compiles(**variables), compiles(**variables)] == [True, False]
+    with (folder / "memory.py").open("a") as source:
+        source.write("# An edit in another file than the function's own.\n")
+    assert compiles(**variables)
+
+
+def test_a_read_only_install_caches_at_home_or_else_not_at_all(tmp_path):
+    """Files stand where the folders would be made, which stops root too."""
+    variables = copy_of_the_package(tmp_path, without="__pycache__") | {"NUMBA_CACHE_DIR": ""}
+    (blocked := tmp_path / "fusestep" / "kernels" / "numba_backend" / "__pycache__").touch()
+    at_home, nowhere = (
+        variables | {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")}
+        for home in (tmp_path, blocked)
+    )
+    assert [compiles(**at_home), compiles(**at_home), compiles(**nowhere)] == [True, False, True]
+
+
+def test_a_processor_without_half_conversions_gets_the_same_bits(tmp_path):
+    code = """
+        import ctypes
+        from fusestep.kernels.numba_backend import formats, loops, records
+        from fusestep.kernels.tables import FLOAT16, FLOAT32
+        assert not formats._converts_halves() or __import__("platform").machine() != "x86_64"
+
+        def matches_c(x, dtype, *codes):
+            # The bare loop, since the rest would take seconds to compile for another processor.
+            ours, theirs = np.empty(len(x), dtype), fs.cast(x, dtype)
+            arrays = np.array([x.ctypes.data, ours.ctypes.data])
+            span = records.Span(length=len(x), arrays=arrays.ctypes.data)
+            loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2)(loops.address_of_loop(loops.cast, *codes, 0, 0))
+            loop(ctypes.addressof(span), None)
+            bits = f"u{ours.itemsize}"
+            return ((ours.view(bits) == theirs.view(bits)) | (np.isnan(ours) & np.isnan(theirs))).all()
+
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+        # Every exponent, with each half, each tie and the neighbours of those.
+        singles = (np.arange(2**20, dtype=np.uint32)[:, None] << 12) + np.array([0, 1, 0xFFF], np.uint32)
+        print(matches_c(halves, np.float32, FLOAT16, FLOAT32))
+        print(matches_c(singles.ravel().view(np.float32), np.float16, FLOAT32, FLOAT16))
+    """
+    assert output_of(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)).split() == ["True"] * 2
+
+
+def test_a_fork_while_another_thread_compiles_leaves_the_child_able_to_compile(tmp_path):
+    code = """
+        import os, signal, threading, time
+        from numba.core import event
+        from fusestep.kernels.numba_backend import calls, compiling, walk
+        compiling_now = threading.Event()
+
+        class Dawdle(event.Listener):
+            def on_start(self, _):
+                if not compiling_now.is_set():
+                    compiling_now.set()
+                    time.sleep(0.5)
+
+            def on_end(self, _):
+                pass
+
+        event.register("numba:run_pass", Dawdle())
+        threading.Thread(target=compiling.compiled, args=[calls.enter]).start()
+        compiling_now.wait()
+        if child := os.fork():
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        else:
+            signal.alarm(60)
+            os._exit(not compiling.compiled(walk.run_task).address)
+    """
+    assert output_of(code, NUMBA_CACHE_DIR=str(tmp_path)) == "0"
+
+
+def test_a_hosts_threads_serve_in_their_own_floating_point_mode():
+    x = values(np.random.default_rng(0), 2**19, F32) * F32.type(1e-40)
+    expected, engine = x * F32.type(0.3), Engine("numba")
+    engine.use_threads(_threads.current()._replace(num_threads=4))
+    assert torch.set_flush_denormal(True)
+    try:
+        engine.scale(_arrays.read("x", x), 0.3)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_outputs_that_stream_past_the_cache_have_the_same_bits(dtype):
+    x, out = np.linspace(-3, 3, 2**23 + 5, dtype=F32), np.empty(2**23 + 8, dtype)
+    for offset in (0, 3):
+        with backends.threads(2):
+            actual = fs.cast(x, dtype, out=out[offset : offset + len(x)], backend="numba")
+        assert_same_bits(actual, fs.cast(x, dtype))
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000", "cpu.max": "8 1"}, 2),
+        ("0::/outside/the/container", {"cpu.max": "300000 100000"}, 3),
+        ("2:cpuset:/a\n1:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "4", "cpu/a/cpu.cfs_period_us": "1"}, 4),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 0),
+        ("2:cpuset:/", {"cpuset/cpu.max": "1 1"}, 0),
+    ],
+)
+def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert thread_count.cgroup_quota(tmp_path / "membership", tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", ["FUSESTEP_NUM_THREADS", "LOCAL_WORLD_SIZE"])
+@pytest.mark.parametrize("value", ["", "1", " 3", "+2", "1024", "1025", "0", "-1", "2 ", "1_0", "two"])
+def test_the_thread_count_is_that_of_c(monkeypatch, name, value):
+    def outcome(call):
+        try:
+            return call()
+        except ValueError as error:
+            return str(error)
+
+    monkeypatch.setenv(name, value)
+    with backends.threads(None):
+        assert outcome(fs._runtime._numba_threads) == outcome(fs.get_num_threads)
+
+
+@pytest.fixture(scope="module")
+def without_libraries(tmp_path_factory):
+    """The copy takes along what is compiled, so this fills the cache first."""
+    for name in ("plain", "clipped"):
+        fs.AdamW(p := np.ones(2**18, F32), clip_global_norm={"clipped": 1}.get(name), backend="numba").step(
+            +p
+        )
+    return copy_of_the_package(tmp_path_factory.mktemp("broken"), without="libfusestep*")
+
+
+TRAIN = """
+    import json, warnings, zlib
+    import torch
+    fs.set_num_threads(2)
+    report = {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        grad = np.linspace(-1, 1, 2**18, dtype=np.float32)
+        fs.AdamW(p := np.ones_like(grad), clip_global_norm=1).step(grad)
+        report["numpy"] = zlib.crc32(p), fs.global_norm(p), fs.global_norm(p[:9], backend="reference")
+        w = torch.nn.Parameter(torch.ones(2**18))
+        optimizer = fs.torch.AdamW([w])
+        for _ in range(2):
+            w.grad = torch.tensor(grad)
+            norm = fs.torch.clip_grad_norm_([w], 1.0)
+            optimizer.step()
+        report["torch"] = zlib.crc32(w.detach().numpy()), norm.item(), w._version > 0
+        try:
+            fs.accumulate([p[:5], p[4:]], [None, None])
+        except ValueError as error:
+            report["refusal"] = str(error)
+    report["threads"] = fs.get_num_threads(), fs.info()["threads"]
+    warned = [(w.category.__name__, w.filename, str(w.message)) for w in caught]
+    print(json.dumps([report, warned]))
+"""
+
+
+def test_without_any_shared_library_numba_gives_the_same_results_and_one_warning(without_libraries):
+    expected, no_warnings = json.loads(output_of(TRAIN))
+    report, [(category, file, message)] = json.loads(output_of(TRAIN, **without_libraries))
+    assert report == expected and "overlaps" in report["refusal"] and not no_warnings
+    assert (category, file) == ("RuntimeWarning", "<string>")
+    assert re.search("C library.*reinstall.*libfusestep.*Numba", message)
+
+
+def test_without_the_c_library_asking_for_it_raises_and_info_says_why(without_libraries):
+    child = python("-c", "import fusestep; fusestep.global_norm([], backend='c')", **without_libraries)
+    assert re.match("RuntimeError: backend 'c' .*reinstall.*libfusestep", child.stderr.splitlines()[-1])
+    shown = python("-m", "fusestep", "info", FUSESTEP_NUM_THREADS="3", **without_libraries)
+    assert (shown.returncode, shown.stderr) == (1, "")
+    for line in ("back end c +unavailable.*C library", "back end numba +available", "threads +3"):
+        assert re.search(line, shown.stdout), shown.stdout
+
+
+def test_without_either_back_end_one_error_gives_both_reasons(without_libraries):
+    code = """
+        for backend in (None, "numba"):
+            try:
+                fs.global_norm([], backend=backend)
+            except RuntimeError as error:
+                print(error)
+    """
+    default, named = output_of(code, NUMBA_DISABLE_JIT="1", **without_libraries).splitlines()
+    assert re.search("C library.*NUMBA_DISABLE_JIT", default) and "NUMBA_DISABLE_JIT" in named
