@@ -69,7 +69,8 @@ def test_a_processor_without_half_conversions_gets_the_same_bits(tmp_path):
             ours, theirs = np.empty(len(x), dtype), fs.cast(x, dtype)
             arrays = np.array([x.ctypes.data, ours.ctypes.data])
             span = records.Span(length=len(x), arrays=arrays.ctypes.data)
-            loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2)(loops.address_of_loop(loops.cast, *codes, 0, 0))
+            address = loops.address_of_loop(loops.cast, *codes, 0, 0)
+            loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
             loop(ctypes.addressof(span), None)
             bits = f"u{ours.itemsize}"
             return ((ours.view(bits) == theirs.view(bits)) | (np.isnan(ours) & np.isnan(theirs))).all()

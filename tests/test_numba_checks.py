@@ -37,6 +37,8 @@ def verdict(method, *arguments):
             getattr(checker, method)(Context(), *arguments)
             verdicts.append(None)
         except Refusal as refusal:
+            # Only the wording of a bad dtype uses the set of good ones.
+            refusal.dtypes *= refusal.status == Status.BAD_DTYPE
             verdicts.append(dataclasses.astuple(refusal))
     assert verdicts[1] == verdicts[0]
     return verdicts[0]

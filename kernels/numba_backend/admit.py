@@ -63,7 +63,9 @@ def _admit_tensor(job: Any, column: int, row: int) -> int:
     if operand.per_block:
         if tensor.ndim != 1 or elements != (plan.elements + GROUP_LENGTH - 1) // GROUP_LENGTH:
             return _SHAPE_MISMATCH
-        if elements > 1 and words(tensor.strides)[0] != 1:
+        # An output with a stride of zero will be found to overlap itself.
+        stride = words(tensor.strides)[0] if elements > 1 else 1
+        if stride != 1 and (stride != 0 or not operand.access & WRITE):
             return _BAD_LAYOUT
     else:
         first_axis = words(operand.dtypes)[row] // SLICES

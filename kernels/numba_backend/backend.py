@@ -145,12 +145,16 @@ class NumbaBackend:
                 dtypes_in(source_masters, len(sources)) == INT8
             )
             target = target._replace(dtypes=np.where(compact, target.dtypes & ~(1 << FLOAT64), target.dtypes))
-        job = Job(source, target, source_master, target_master, source_scale, target_scale)
+        job = Job(source, source_master, source_scale, target, target_master, target_scale)
         if self.check_only:
             return
-        formats = [dtypes_in(column.tensors, job.count).tolist() for column in job.columns[:4]]
+        formats = [
+            dtypes_in(column.tensors, job.count).tolist()
+            for column in (source, target, source_master, target_master)
+        ]
         job.plans["in_c_order"] = list(map(loops.is_compact_cast, *formats))
-        sweep = job.sweep([address_of_loop(loops.cast, *dtypes) for dtypes in zip(*formats, strict=True)])
+        addresses = [address_of_loop(loops.cast, *dtypes) for dtypes in zip(*formats, strict=True)]
+        sweep = job.sweep(addresses, columns=[0, 3, 1, 4, 2, 5])
         job.use_threads(context.threads)
         job.run_sweep(sweep)
 
