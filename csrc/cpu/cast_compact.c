@@ -17,13 +17,16 @@ void FS_NAME(cast_compact)(const fs_span *span, void *untyped) {
         FS_EACH_WIDE (n, 0)
             x[n] = fs_is_8_bits(source.dtype) ? load_moment(source, base, i + n * WIDE)
                                               : load_wide_weight(source, source_master, i + n * WIDE);
-        if (fs_is_8_bits(target.dtype))
-            store_moments(target, args->scales[FS_TARGET] + span->first / FS_GROUP, i, WIDES_PER_GROUP, x,
-                          nearest);
-        else if (target_master.dtype == FUSESTEP_INT8)
+        if (fs_is_8_bits(target.dtype)) {
+            uint8_t *scales = args->scales[FS_TARGET] + span->first / FS_GROUP;
+            vw16 highs[WIDES_PER_GROUP];
+            store_moments(target, scales, i, highs, x, nearest);
+            finish_moments(target, scales, i, highs);
+        } else if (target_master.dtype == FUSESTEP_INT8) {
             store_weights(target, target_master, i, x, nearest);
-        else
+        } else {
             FS_EACH_WIDE (n, 0) store_wide(target, target_master, i + n * WIDE, x[n]);
+        }
     }
     if (target.streams || target_master.streams) stream_fence();
 }

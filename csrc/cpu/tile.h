@@ -7,7 +7,7 @@
 
 _Static_assert((int)FS_GROUP == (int)FUSESTEP_BLOCK, "a group of the walk is a block of the 8-bit formats");
 
-enum { TILE = 256, WIDE = FS_LANES * FS_WIDE_PARTS, WIDES_PER_GROUP = FS_GROUP / WIDE };
+enum { TILE = 512, WIDE = FS_LANES * FS_WIDE_PARTS, WIDES_PER_GROUP = FS_GROUP / WIDE };
 
 #define FS_EACH_WIDE_PART(k) for (int k = 0; k < FS_WIDE_PARTS; k++)
 /* `n` counts the tile's wides, and `group` is the first of each group's. */
@@ -52,7 +52,9 @@ FS_INLINE void store_wide(fs_array array, fs_array master, int64_t i, wide x) {
 }
 
 FS_INLINE wide_bits dither(wide x, wide_bits noise, int dropped) {
-    FS_EACH_WIDE_PART (k) noise.part[k] = fs_dither(x.part[k], noise.part[k], dropped);
+    if (__builtin_expect(f32_any_nan(x.part), false))
+        FS_EACH_WIDE_PART (k) x.part[k] = f32_from_bits(fs_bits_with_one_nan(x.part[k]));
+    FS_EACH_WIDE_PART (k) noise.part[k] = fs_dither_number(x.part[k], noise.part[k], dropped);
     return noise;
 }
 
@@ -115,24 +117,21 @@ FS_INLINE uint8_t dither_block(bool is_signed, vw16 *highs, const wide *x, const
     return fs_block_scale(w16_largest(largest), is_signed ? FS_SIGNED_SPAN : FS_UNSIGNED_SPAN);
 }
 
-FS_INLINE void store_codes(bool is_signed, char *to, const vw16 *highs, uint8_t scale) {
-    vw16 codes[WIDES_PER_GROUP], base = fs_block_base(scale);
-    FS_EACH_WIDE (n, 0)
-        codes[n] = is_signed ? fs_encode_signed(highs[n], base) : fs_encode_unsigned(highs[n], base);
-    w16_store_bytes(to, codes, is_signed);
+/* Stores the group that starts at element i, as float32 or bfloat16. Of codes it stores only the scale, which
+ * takes so long to find that they are better left in `highs`, for finish_moments in a later loop. */
+FS_INLINE void store_moments(fs_array moment, uint8_t *scales, int64_t i, vw16 *highs, const wide *x,
+                             const wide_bits *noise) {
+    if (fs_is_8_bits(moment.dtype))
+        scales[(uint64_t)i / FS_GROUP] = dither_block(moment.dtype == FUSESTEP_INT8, highs, x, noise);
+    else
+        store_weights(moment, (fs_array){0}, i, x, noise);
 }
 
-/* Stores the tile that starts at element i, as float32, bfloat16 or codes. */
-FS_INLINE void store_moments(fs_array moment, uint8_t *scales, int64_t i, int wides, const wide *x,
-                             const wide_bits *noise) {
-    if (!fs_is_8_bits(moment.dtype)) {
-        FS_EACH_GROUP (n, wides) store_weights(moment, (fs_array){0}, i + n * WIDE, x + n, noise + n);
-        return;
-    }
+FS_INLINE void finish_moments(fs_array moment, const uint8_t *scales, int64_t i, const vw16 *highs) {
+    if (!fs_is_8_bits(moment.dtype)) return;
     const bool is_signed = moment.dtype == FUSESTEP_INT8;
-    vw16 highs[TILE / WIDE];
-    uint8_t *scale = scales + i / FS_GROUP;
-    FS_EACH_GROUP (n, wides) *scale++ = dither_block(is_signed, highs + n, x + n, noise + n);
-    scale = scales + i / FS_GROUP;
-    FS_EACH_GROUP (n, wides) store_codes(is_signed, moment.data + i + n * WIDE, highs + n, *scale++);
+    vw16 codes[WIDES_PER_GROUP], base = load_base(moment, scales, i);
+    FS_EACH_WIDE (n, 0)
+        codes[n] = is_signed ? fs_encode_signed(highs[n], base) : fs_encode_unsigned(highs[n], base);
+    w16_store_bytes(moment.data + i, codes, is_signed);
 }

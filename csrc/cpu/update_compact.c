@@ -7,18 +7,19 @@
 /* Bytes to read ahead in a 16-bit array. */
 enum { AHEAD = 1024 };
 
-typedef struct {
-    int64_t first; /* in the span */
-    int wides;
-    wide m[TILE / WIDE], v[TILE / WIDE]; /* the new moments, before they are rounded */
-    wide_bits noise[TILE / WIDE];
-} tile;
-
 /* fs_noise by finite differences, which are exact for a quadratic. */
 typedef struct {
     wide_bits words, slopes;
     vu32 curvature;
 } noise_stream;
+
+typedef struct {
+    int64_t first; /* in the span */
+    int wides;
+    noise_stream stream;
+    wide m[TILE / WIDE], v[TILE / WIDE]; /* the new moments, before they are rounded */
+    wide_bits noise[TILE / WIDE];
+} tile;
 
 FS_INLINE noise_stream start_noise(uint32_t counter) {
     uint32_t counters[WIDE];
@@ -52,8 +53,8 @@ FS_INLINE uint8_t *scales_of(const fs_span *span, const fs_compact_args *args, i
     return scales ? scales + span->first / FS_GROUP : NULL;
 }
 
-FS_INLINE void fetch(const fs_span *span, fs_array array, int64_t i) {
-    prefetch(array, i, AHEAD / 2 * fs_dtype_bytes(array.dtype), span->reads_past_cache);
+FS_INLINE void fetch(fs_array array, int64_t i, bool past_cache) {
+    prefetch(array, i, AHEAD / 2 * fs_dtype_bytes(array.dtype), past_cache);
 }
 
 FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype,
@@ -64,16 +65,19 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
     const uint8_t *m_scales = scales_of(span, args, FS_M), *v_scales = scales_of(span, args, FS_V);
     const fs_scaling scaling = args->update->scaling;
     const fs_coefficients c = args->update->coefficients;
+    const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
     const int wides = t->wides;
+    noise_stream stream = t->stream;
     FS_EACH_GROUP (group, wides) {
         const int64_t at = start + group * WIDE;
-        fetch(span, grad, at);
-        fetch(span, first, at);
-        fetch(span, second, at);
+        fetch(grad, at, past_cache);
+        fetch(first, at, past_cache);
+        fetch(second, at, past_cache);
         const vw16 m_base = load_base(first, m_scales, at), v_base = load_base(second, v_scales, at);
         FS_EACH_WIDE (n, group) {
             const int64_t i = at + (n - group) * WIDE;
+            t->noise[n] = next_noise(&stream);
             wide g = load_wide(grad, (fs_array){0}, i);
             wide m = load_moment(first, m_base, i), v = load_moment(second, v_base, i);
             FS_EACH_WIDE_PART (k) {
@@ -83,6 +87,25 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
             }
         }
     }
+    t->stream = stream;
+}
+
+FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, const tile *t,
+                             int32_t m_dtype) {
+    const fs_array first = in_place(m_dtype, span->arrays[FS_M]);
+    const fs_array second = in_place(fs_second_moment_dtype(m_dtype), span->arrays[FS_V]);
+    uint8_t *m_scales = scales_of(span, args, FS_M), *v_scales = scales_of(span, args, FS_V);
+    const int64_t start = t->first;
+    const int wides = t->wides;
+    vw16 m_highs[TILE / WIDE], v_highs[TILE / WIDE];
+    FS_EACH_GROUP (n, wides) {
+        store_moments(first, m_scales, start + n * WIDE, m_highs + n, t->m + n, t->noise + n);
+        store_moments(second, v_scales, start + n * WIDE, v_highs + n, t->v + n, t->noise + n);
+    }
+    FS_EACH_GROUP (n, wides) {
+        finish_moments(first, m_scales, start + n * WIDE, m_highs + n);
+        finish_moments(second, v_scales, start + n * WIDE, v_highs + n);
+    }
 }
 
 /* Leaves the maximum in place of `v`. One word rounds both, so the stored maximum is never the smaller. */
@@ -91,14 +114,16 @@ FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args,
     uint8_t *scales = scales_of(span, args, FS_V_MAX);
     FS_EACH_GROUP (group, t->wides) {
         const vw16 base = load_base(maximum, scales, t->first + group * WIDE);
-        fetch(span, maximum, t->first + group * WIDE);
+        fetch(maximum, t->first + group * WIDE, span->reads_past_cache);
         FS_EACH_WIDE (n, group) {
             wide old = load_moment(maximum, base, t->first + n * WIDE);
             FS_EACH_WIDE_PART (k)
                 t->v[n].part[k] = flushed_for(dtype, fs_raw_running_max(old.part[k], t->v[n].part[k]));
         }
+        vw16 highs[WIDES_PER_GROUP];
+        store_moments(maximum, scales, t->first + group * WIDE, highs, t->v + group, t->noise + group);
+        finish_moments(maximum, scales, t->first + group * WIDE, highs);
     }
-    store_moments(maximum, scales, t->first, t->wides, t->v, t->noise);
 }
 
 FS_INLINE void step_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype) {
@@ -110,10 +135,7 @@ FS_INLINE void step_moments(const fs_span *span, const fs_compact_args *args, ti
         advance_moments(span, args, t, m_dtype, FUSESTEP_FLOAT32, false);
     else
         advance_moments(span, args, t, m_dtype, grad, true);
-    store_moments(in_place(m_dtype, span->arrays[FS_M]), scales_of(span, args, FS_M), t->first, t->wides,
-                  t->m, t->noise);
-    store_moments(in_place(fs_second_moment_dtype(m_dtype), span->arrays[FS_V]), scales_of(span, args, FS_V),
-                  t->first, t->wides, t->v, t->noise);
+    round_moments(span, args, t, m_dtype);
     if (span->arrays[FS_V_MAX].data) advance_maximum(span, args, t, fs_second_moment_dtype(m_dtype));
 }
 
@@ -122,12 +144,13 @@ FS_INLINE void advance_weights(const fs_span *span, const fs_compact_args *args,
     const fs_array param = in_place(param_dtype, span->arrays[FS_PARAM]);
     const fs_array master = in_place(master_dtype, span->arrays[FS_MASTER]);
     const fs_coefficients c = args->update->coefficients;
+    const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
     const int wides = t->wides;
     FS_EACH_GROUP (group, wides) {
         const int64_t at = start + group * WIDE;
-        fetch(span, param, at);
-        if (master_dtype) fetch(span, master, at);
+        fetch(param, at, past_cache);
+        if (master_dtype) fetch(master, at, past_cache);
         wide p[WIDES_PER_GROUP];
         FS_EACH_WIDE (n, 0) {
             p[n] = load_wide_weight(param, master, at + n * WIDE);
@@ -164,12 +187,11 @@ static void finish_tile(const fs_span *span, const fs_compact_args *args, int64_
 
 void FS_NAME(update_compact)(const fs_span *span, void *untyped) {
     const fs_compact_args *args = untyped;
-    noise_stream noise = start_noise(args->first_counter + (uint32_t)span->first);
-    tile t;
+    tile t; /* not zeroed: it is large */
+    t.stream = start_noise(args->first_counter + (uint32_t)span->first);
     for (t.first = 0; t.first < span->length; t.first += TILE) {
         const int length = span->length - t.first < TILE ? (int)(span->length - t.first) : TILE;
         t.wides = length / WIDE;
-        for (int n = 0; n < t.wides; n++) t.noise[n] = next_noise(&noise);
         switch (span->arrays[FS_M].dtype) {
         case FUSESTEP_INT8: step_moments(span, args, &t, FUSESTEP_INT8); break;
         case FUSESTEP_BFLOAT16: step_moments(span, args, &t, FUSESTEP_BFLOAT16); break;

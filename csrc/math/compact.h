@@ -12,8 +12,13 @@ enum {
 #define FS_INFINITY_BITS 0x7F800000u
 
 /* Dropping the result's `dropped` low bits rounds x, up with a chance equal to the part that is dropped. */
+FS_INLINE vu32 fs_dither_number(vf32 x, vu32 noise, int dropped) {
+    return f32_bits(x) + (noise >> (32 - dropped));
+}
+
+/* For an x that may be NaN. */
 FS_INLINE vu32 fs_dither(vf32 x, vu32 noise, int dropped) {
-    return fs_bits_with_one_nan(x) + (noise >> (32 - dropped));
+    return fs_dither_number(f32_from_bits(fs_bits_with_one_nan(x)), noise, dropped);
 }
 
 /* ---- The 24-bit master: a split master whose residual has lost its low byte ---- */

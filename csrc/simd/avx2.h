@@ -56,6 +56,9 @@ FS_INLINE void f32_reorder(vf32 parts[2]) {
     parts[0] = first;
 }
 
+FS_INLINE bool f32_any_nan(const vf32 parts[2]) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(parts[0], parts[1], _CMP_UNORD_Q));
+}
 FS_INLINE vf32 f32_at_most(vf32 a, vf32 b) { return _mm256_min_ps(a, b); }
 FS_INLINE vu32 u32_min(vu32 a, vu32 b) { return (vu32)_mm256_min_epu32((__m256i)a, (__m256i)b); }
 FS_INLINE vw16 w16_max(vw16 a, vw16 b) { return (vw16)_mm256_max_epu16((__m256i)a, (__m256i)b); }

@@ -61,6 +61,9 @@ FS_INLINE vw16 w16_low(const vu32 parts[2]) {
 }
 FS_INLINE void f32_reorder(vf32 parts[2]) { (void)parts; }
 
+FS_INLINE bool f32_any_nan(const vf32 parts[2]) {
+    return _mm512_cmp_ps_mask(parts[0], parts[1], _CMP_UNORD_Q);
+}
 FS_INLINE vf32 f32_at_most(vf32 a, vf32 b) { return _mm512_min_ps(a, b); }
 FS_INLINE vu32 u32_min(vu32 a, vu32 b) { return (vu32)_mm512_min_epu32((__m512i)a, (__m512i)b); }
 FS_INLINE vw16 w16_max(vw16 a, vw16 b) { return (vw16)_mm512_max_epu16((__m512i)a, (__m512i)b); }

@@ -48,6 +48,9 @@ FS_INLINE vw16 w16_low(const vu32 parts[2]) {
 }
 FS_INLINE void f32_reorder(vf32 parts[2]) { (void)parts; }
 
+FS_INLINE bool f32_any_nan(const vf32 parts[2]) {
+    return vmaxvq_u32((uint32x4_t)(f32_is_nan(parts[0]) | f32_is_nan(parts[1])));
+}
 FS_INLINE vf32 f32_at_most(vf32 a, vf32 b) { return (vf32)u32_select(f32_less(a, b), (vu32)a, (vu32)b); }
 FS_INLINE vu32 u32_min(vu32 a, vu32 b) { return (vu32)vminq_u32((uint32x4_t)a, (uint32x4_t)b); }
 FS_INLINE vw16 w16_max(vw16 a, vw16 b) { return (vw16)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b); }

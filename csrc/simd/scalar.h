@@ -82,6 +82,7 @@ FS_INLINE vw16 w16_high(const vu32 parts[1]) { return u32_high(parts[0]); }
 FS_INLINE vw16 w16_low(const vu32 parts[1]) { return u32_low(parts[0]); }
 FS_INLINE void f32_reorder(vf32 parts[1]) { (void)parts; }
 
+FS_INLINE bool f32_any_nan(const vf32 parts[1]) { return f32_is_nan(parts[0]); }
 FS_INLINE vf32 f32_at_most(vf32 a, vf32 b) { return a < b ? a : b; }
 FS_INLINE vu32 u32_min(vu32 a, vu32 b) { return a < b ? a : b; }
 FS_INLINE vw16 w16_splat(uint16_t x) { return x; }

@@ -15,6 +15,7 @@
  *   vw16               16-bit lanes, as many as FS_WIDE_PARTS vf32 have
  *   w16_join, w16_high, w16_low   between a vw16 and the halves of those parts
  *   f32_reorder        between those parts' order of lanes and memory's, either way
+ *   f32_any_nan        in any of those parts
  *   f32_at_most        a < b ? a : b, and so b if a is NaN
  *   u32_min, w16_max, w16_abs; w16_largest of all lanes; w16_minus, which stops at zero
  *   w16_sign_fill      all ones where negative

@@ -11,11 +11,13 @@ from fusestep._bench.workloads import BETAS, DTYPES, EPS, LR, MAX_NORM, WEIGHT_D
 
 
 class FusestepStep(StepRunner[Any]):
-    def __init__(self, inputs: StepInputs) -> None:
+    def __init__(self, inputs: StepInputs, **options: Any) -> None:
         super().__init__(inputs)
         self._params = [self.copy_in(weight) for weight in inputs.weights()]
         max_norm = MAX_NORM if self.workload.clipped else None
-        self._optimizer = fs.AdamW(self._params, LR, BETAS, EPS, WEIGHT_DECAY, clip_global_norm=max_norm)
+        self._optimizer = fs.AdamW(
+            self._params, LR, BETAS, EPS, WEIGHT_DECAY, clip_global_norm=max_norm, **options
+        )
 
     def copy_in(self, array: Array) -> Any:
         return array.copy()

@@ -203,7 +203,7 @@ def adopted(
     _check_keys(saved, name)
     entry, lazy = dict(saved), torch.nn.parameter.is_lazy(param)
     entry["step"] = _count(saved["step"], f"state[{name!r}]['step']").clone()
-    for key in (*MOMENTS, *(key + CODES for key in MOMENTS), *MASTER_DTYPES):
+    for key in (*(key + CODES for key in MOMENTS), *MOMENTS, *MASTER_DTYPES):
         if (value := _usable_master(saved, key)) is None:
             entry.pop(key, None)
             continue

@@ -1,0 +1,190 @@
+"""The PyTorch class keeps compact state as `fs.AdamW` does, through loads, conversions and sharding."""
+
+import copy
+import io
+import itertools
+
+import distributed_twins as twins
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from distributed_ranks import on_ranks, stop_ranks
+from oracle import assert_refused, contents, give_gradients, ones, parameters, train, trained
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import Replicate, Shard
+
+import fusestep as fs
+from fusestep.torch import AdamW
+from support.compact import keywords
+
+teardown_module = stop_ranks
+
+BITS = [(32, 32), (24, 16), (24, 8), (16, 8)]
+OPTIONS = {"amsgrad": True, "clip_global_norm": 1.0, "seed": 5}
+SMALLEST = keywords(24, 8)
+
+
+def plain_twin(params, bits):
+    copies = [param.detach().clone() for param in params]
+    return fs.AdamW(copies, **keywords(*bits), **OPTIONS), copies
+
+
+def step_both(opt, params, twin, copies, steps):
+    """The weights then agree only if all of the state did."""
+    for step in steps:
+        train(opt, [step])
+        twin.step([param.grad for param in params])
+    assert contents(params) == contents(copies)
+    held = [x for entry in opt.state.values() for key, x in entry.items() if key != "step"]
+    assert sum(x.nbytes for x in held) == twin.state_nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("bits", BITS[1:], ids=str)
+def test_it_has_the_bits_of_the_plain_optimizer(bits, dtype):
+    params = parameters(dtype, [(4, 3, 5, 5), (37,), ()])
+    params[0].data = params[0].data.to(memory_format=torch.channels_last)
+    step_both(AdamW(params, **keywords(*bits), **OPTIONS), params, *plain_twin(params, bits), range(20))
+
+
+@pytest.mark.parametrize("route", ["load", "edit"])
+@pytest.mark.parametrize(("first", "then"), list(itertools.product(BITS, BITS)), ids=str)
+def test_a_change_of_precision_converts_as_the_plain_optimizer_does(first, then, route):
+    params = parameters(torch.bfloat16, [(9, 40), (37,)])
+    opt, (twin, copies) = AdamW(params, **keywords(*first), **OPTIONS), plain_twin(params, first)
+    step_both(opt, params, twin, copies, range(3))
+    converted, copies = plain_twin(params, then)
+    converted.load_state_dict(twin.state_dict())
+    if route == "edit":
+        opt.param_groups[0].update(keywords(*then))
+    else:
+        torch.save(opt.state_dict(), file := io.BytesIO())
+        opt = AdamW(params, **keywords(*then))
+        opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        kept = {x.dtype for entry in opt.state.values() for key, x in entry.items() if key != "step"}
+        assert then[1] == 32 or torch.float32 not in kept
+    step_both(opt, params, converted, copies, range(3, 10))
+
+
+def test_a_parameter_keeps_its_noise_whichever_others_have_gradients():
+    weights = []
+    for idle in (True, False):
+        params = [ones((500,), torch.bfloat16) for _ in range(2)]
+        params[0].grad = None if idle else params[0].grad
+        AdamW(params, master_bits=16).step()
+        weights.append(contents(params[1]))
+    assert weights[0] == weights[1] != contents(params[0])
+
+
+def test_groups_have_their_own_bits():
+    small, full = ones(dtype=torch.bfloat16), ones(dtype=torch.bfloat16)
+    opt = AdamW([{"params": [small]}, {"params": [full], **keywords(None, None)}], **SMALLEST)
+    opt.step()
+    assert set(opt.state[full]) == {"step", "exp_avg", "exp_avg_sq", "residual"}
+    assert {key: x.dtype for key, x in opt.state[small].items()} == {
+        "step": torch.float32,
+        "exp_avg_codes": torch.int8,
+        "exp_avg_scales": torch.uint8,
+        "exp_avg_sq_codes": torch.uint8,
+        "exp_avg_sq_scales": torch.uint8,
+        "residual_byte": torch.int8,
+    }
+    alone = ones(dtype=torch.bfloat16)
+    (plain := AdamW([alone])).step()
+    assert contents(opt.state[full]) == contents(plain.state[alone])
+
+
+def test_copies_and_loaded_states_share_no_memory():
+    opt, params = trained(torch.bfloat16, **SMALLEST)
+    duplicate, loaded = copy.deepcopy(opt), AdamW(copy.deepcopy(params), **SMALLEST)
+    loaded.load_state_dict(opt.state_dict())
+    results = [contents(train(each, range(2, 5))) for each in (opt, duplicate, loaded)]
+    assert results[0] == results[1] == results[2]
+
+
+def test_the_state_follows_a_parameter_that_changes_dtype():
+    opt, params = trained(torch.bfloat16, **SMALLEST)
+    codes = opt.state[params[0]]["exp_avg_codes"]
+    for param in params:
+        param.grad, param.data = None, param.data.float()
+    train(opt, [2])
+    assert opt.state[params[0]]["exp_avg_codes"] is codes and "residual_byte" not in opt.state[params[0]]
+
+
+def test_a_host_may_reset_a_moment_by_its_usual_key():
+    opt, params = trained(**SMALLEST)
+    for param in params:
+        opt.state[param]["exp_avg"] = torch.zeros_like(param)
+        param.grad.zero_()
+    opt.step()
+    assert not any("exp_avg" in entry or entry["exp_avg_codes"].any() for entry in opt.state.values())
+
+
+def test_pytorchs_class_cannot_take_codes_for_moments():
+    opt, params = trained(**SMALLEST)
+    stock = torch.optim.AdamW(params)
+    stock.load_state_dict(opt.state_dict())
+    with pytest.raises(KeyError, match="exp_avg"):
+        stock.step()
+    assert_refused(opt, lambda: opt.load_state_dict(stock.state_dict()), ValueError, "exp_avg_codes")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_a_dtype_without_compact_formats_is_refused(dtype):
+    opt = AdamW([ones(), ones(dtype=dtype)], **SMALLEST)
+    assert_refused(opt, opt.step, ValueError, "master_bits=24", "parameter 1")
+
+
+def test_scales_of_another_length_are_refused():
+    opt, params = trained(**SMALLEST)
+    opt.state[params[1]]["exp_avg_sq_scales"] = torch.zeros(1, dtype=torch.uint8)
+    give_gradients(params)
+    assert_refused(opt, opt.step, ValueError, "exp_avg_sq_scales")
+
+
+def sharded_run(wrap, bits, steps, seed=0):
+    model = wrap(twins.network(torch.bfloat16, seed))
+    return model, sharded_steps(AdamW(model.parameters(), **keywords(*bits), **OPTIONS), steps)
+
+
+def state_of(model, opt):
+    return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, opt), strict=True))
+
+
+def sharded_steps(opt, steps):
+    for step in steps:
+        twins.give_gradients(opt.param_groups[0]["params"], step)
+        opt.step()
+    opt.zero_grad()
+    return opt
+
+
+@pytest.mark.parametrize(
+    ("wrap", "bits"), [(twins.sharded, (24, 16)), (twins.sharded, (16, 16)), (twins.replicated, (24, 8))]
+)
+@on_ranks(2)
+def test_two_ranks_have_the_bits_of_one_process_through_a_checkpoint(wrap, bits, tmp_path):
+    dcp.save(state_of(*sharded_run(wrap, bits, range(2))), checkpoint_id=tmp_path)
+    model, opt = sharded_run(wrap, bits, (), seed=1)
+    state = state_of(model, opt)
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(model, opt, **state)
+    _, alone = sharded_run(lambda model: model, bits, range(4))
+    twins.assert_same_training(sharded_steps(opt, range(2, 4)), alone)
+
+
+@on_ranks(2)
+def test_replicas_share_their_noise_and_columns_do_not():
+    for placement, alike in ((Replicate(), True), (Shard(1), False)):
+        param = twins.with_gradient(twins.spread(torch.ones(40, 40, dtype=torch.bfloat16), [placement]))
+        AdamW([param], master_bits=16).step()
+        first, second = twins.from_all_ranks(param.to_local().tolist())
+        assert (first == second) == alike
+
+
+@on_ranks(2)
+def test_8_bit_moments_are_refused_on_shards():
+    opt = AdamW([twins.with_gradient(twins.spread(torch.ones(64)))], moment_bits=8)
+    with pytest.raises(ValueError, match=r"DTensor.*moment_bits=16"):
+        opt.step()
+    assert not opt.state
