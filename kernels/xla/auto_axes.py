@@ -44,9 +44,10 @@ def _sharding_rule(call: Call, operands: Sequence[Any], results: Sequence[Any]) 
         factors: list[Any] = [f"leaf{leaf}_{axis}" for axis in range(len(shape))]
         if leaf in scaled and shape:
             length = leaders[leaf].shape[-1]
-            if length % BLOCK or length <= BLOCK:
-                factors[-1] = own(f"{name}_last") if shape[-1] != length else factors[-1]
-            elif shape[-1] == length:
+            has_blocks, is_scales = length > BLOCK and length % BLOCK == 0, shape[-1] != length
+            if is_scales and not has_blocks:
+                factors[-1] = own(f"{name}_last")
+            elif has_blocks and not is_scales:
                 block_sizes[f"block{leaf}"] = BLOCK
                 factors[-1] = CompoundFactor(factors[-1], f"block{leaf}")
         return ArrayMapping(*factors)

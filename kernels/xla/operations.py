@@ -1,7 +1,7 @@
 """Private: update, norm and accumulate, for the front ends that run on XLA.
 
 `backend` is None, "custom_call" or "jnp". Arrays that are sharded outside `shard_map` are worked on where
-they lie. Inside it, an array that varies along the mesh is one shard of a leaf, unless `replicas` says that
+they lie. Inside it, a leaf whose gradient varies along the mesh is a shard, unless `replicas` says that
 each device holds a whole leaf of its own. Measures cover all shards, and may have a leading axis of parts.
 """
 

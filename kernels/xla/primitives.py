@@ -31,7 +31,8 @@ def _result_types(*operands: Any, call: Call) -> list[Any]:
     offsets = request.noise.offsets if call.kernel == "update" and request.noise else None
     others = operands[: len(operands) - sum(not isinstance(offset, int) for offset in offsets or ())]
     shared = varying_axes(*others[call.written + len(read) :])
-    overall = varying_axes(*others) if measures_itself(request) else shared
+    measured = others if call.kernel == "accumulate" else others[call.written :]
+    overall = varying_axes(*measured) if measures_itself(request) else shared
     axes = [(overall if call.kernel == "update" else shared) for _ in read]
     for operand, leaf in zip(operands, call.leaf_of, strict=True):
         if leaf is not None:

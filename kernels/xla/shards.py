@@ -11,7 +11,7 @@ import numpy as np
 from ..tables import BLOCK
 from . import measures, primitives
 from .protocol import Accumulated, Step
-from .requests import Call, Request, flatten, measures_itself
+from .requests import Call, Request, flatten, measures_itself, tensors_of
 
 
 class Shards(NamedTuple):
@@ -37,8 +37,12 @@ def explicit_mesh(types: Sequence[Any]) -> Any:
 
 
 def in_shard_map(call: Call, operands: Sequence[jax.Array], axes: Sequence[Any]) -> Shards:
-    """A leaf is split along those of these manual axes where it varies."""
-    varying = [primitives.varying_axes(jax.typeof(leader)) for leader in call.leaders(operands)]
+    """A leaf is split along those of these manual axes where its gradient varies.
+
+    Its parameter would not do: a replica may have been cast to varying, to take each device's own gradient.
+    """
+    _, grads = tensors_of(call.request(operands))
+    varying = [primitives.varying_axes(jax.typeof(grad)) for grad in grads]
     used = tuple(axis for axis in axes if any(axis in own for own in varying))
     copies = tuple(math.prod(jax.lax.axis_size(axis) for axis in used if axis not in own) for own in varying)
 

@@ -177,6 +177,27 @@ def test_a_shard_map_over_some_axes_leaves_the_rest_to_the_compiler():
     assert sizes_of(compiled.as_text(), "all-gather") == [] and compiled(grads) == 5
 
 
+def test_a_replica_that_was_cast_to_varying_still_counts_once():
+    @jax.jit
+    @jax.shard_map(mesh=mesh_for("auto"), in_specs=(P(), P("x")), out_specs=P())
+    def norm(params, grads):
+        params = jax.lax.pcast(params, "x", to="varying")
+        return CLIPPED.step(params, jax.lax.pmean(grads, "x"), CLIPPED.init(params))[1].grad_norm
+
+    assert norm(jnp.ones(2), jnp.array([2.0, 3.0, 4.0, 5.0])) == 5
+
+
+@pytest.mark.parametrize("moment_bits", [None, 8])
+def test_auto_axes_take_leaves_of_any_shape(moment_bits):
+    shapes = {"empty": (0, 4), "scalar": (), "odd": (3, 5), "short": (7,), "block": (32,), "split": (2, 32)}
+    tree = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    tx = adamw(0.01, clip_global_norm=1.0, moment_bits=moment_bits)
+    placed = place(tree, mesh_for("auto"), dict.fromkeys(tree, P()) | {"split": P("y")})
+    compiled = jax.jit(tx.step).lower(placed, placed, tx.init(placed)).compile()
+    assert sizes_of(compiled.as_text(), "all-gather") == []
+    assert_same_trees(compiled(placed, placed, tx.init(placed)), tx.step(tree, tree, tx.init(tree)))
+
+
 def test_a_gradient_that_would_have_to_be_gathered_is_named():
     mesh = mesh_for("explicit")
     params, grads = place(draw(KINDS, 0), mesh), place(gradients(0), mesh, SPECS | {"rows": P(None, "x")})

@@ -92,7 +92,7 @@ def _zeros(param: jax.Array, kind: Kind | None) -> jax.Array | None:
         return kind and jnp.zeros_like(param, *kind.dtypes)
     sharding = _sharding(param)
     if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.empty:
-        return jnp.zeros_like(param, *kind.dtypes, kind.shape)
+        return jnp.zeros_like(param, kind.dtypes[0], kind.shape)
     if len(kind.shape) != param.ndim:
         sharding = sharding.update(spec=jax.P())
     zeros: jax.Array = jnp.zeros(kind.shape, *kind.dtypes, device=sharding)
