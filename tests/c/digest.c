@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "support/compact.h"
 #include "support/random.h"
-#include "support/table.h"
 
 enum { ROWS = 4, REPEATS = 2 };
 
@@ -71,6 +71,19 @@ static uint64_t digest_of_a_long_table(call c, uint64_t *seed) {
     return run_and_hash(t, 0);
 }
 
+static uint64_t digest_of_compact_state(int index, int64_t length, value_kind kinds, uint64_t *seed) {
+    uint64_t hash = 0;
+    for (value_kind kind = 0; kind < kinds; kind++) {
+        compact_table *c = compact_new(compact_recipe_at(index), flat(length), NULL, kind, index);
+        vary_options(c->t, seed);
+        c->t->rows->offset = FUSESTEP_BLOCK * random_below(seed, INT64_C(1) << 40);
+        c->t->context.num_threads = 0;
+        hash = hash_in(hash, compact_run(c, kind, REPEATS, index));
+        compact_free(c);
+    }
+    return hash;
+}
+
 int main(int argc, char **argv) {
     CHECK_THAT(argc == 2, "usage: digest THREADS");
     CHECK_OK(fusestep_set_num_threads(atoi(argv[1])));
@@ -83,5 +96,8 @@ int main(int argc, char **argv) {
     FOR_EACH_RECIPE (r) printf("%016" PRIx64 " %s\n", digest_of_small_tables(r, &seed), recipe_name(r));
     for (call c = 0; c < CALLS; c++)
         printf("%016" PRIx64 " long %s\n", digest_of_a_long_table(c, &seed), call_name(c));
+    for (int i = 0; i < COMPACT_RECIPES; i++)
+        printf("%016" PRIx64 " compact %d\n", digest_of_compact_state(i, 500 + i, VALUE_KINDS, &seed), i);
+    printf("%016" PRIx64 " long compact\n", digest_of_compact_state(0, 200003, 1, &seed));
     return 0;
 }

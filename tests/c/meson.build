@@ -2,6 +2,7 @@ support = static_library(
   'support',
   files(
     'support/array.c',
+    'support/compact.c',
     'support/formats.c',
     'support/harness.c',
     'support/recipes.c',
@@ -24,6 +25,7 @@ abi_tests = executable(
     'support/main.c',
     'test_accumulate.c',
     'test_casts.c',
+    'test_compact.c',
     'test_environment.c',
     'test_errors.c',
     'test_growth.c',

@@ -11,10 +11,14 @@ enum {
     F64 = FUSESTEP_FLOAT64,
     F16 = FUSESTEP_FLOAT16,
     BF16 = FUSESTEP_BFLOAT16,
-    I16 = FUSESTEP_INT16
+    I16 = FUSESTEP_INT16,
+    I8 = FUSESTEP_INT8,
+    U8 = FUSESTEP_UINT8
 };
 
-static inline int bytes_of(int32_t dtype) { return dtype == F64 ? 8 : dtype == F32 ? 4 : 2; }
+static inline int bytes_of(int32_t dtype) {
+    return dtype == F64 ? 8 : dtype == F32 ? 4 : dtype >= I8 ? 1 : 2;
+}
 static inline int fraction_bits(int32_t dtype) {
     return dtype == F64 ? 52 : dtype == F32 ? 23 : dtype == F16 ? 10 : 7;
 }
@@ -28,7 +32,7 @@ static inline double roundoff(int32_t dtype) { return 0.5 / (double)(UINT64_C(1)
 
 /* Makes all NaNs equal. */
 static inline uint64_t canonical(int32_t dtype, uint64_t bits) {
-    return dtype != I16 && (bits & ~sign_bit(dtype)) > infinity_bits(dtype) ? sign_bit(dtype) - 1 : bits;
+    return dtype < I16 && (bits & ~sign_bit(dtype)) > infinity_bits(dtype) ? sign_bit(dtype) - 1 : bits;
 }
 
 static inline int32_t master_of(int32_t dtype) { return dtype == BF16 ? I16 : dtype == F16 ? F32 : 0; }
