@@ -1,6 +1,7 @@
 """Times the compact formats against `mixed`, ours and the peers', and measures their memory."""
 
 import gc
+import math
 import os
 import tempfile
 import tracemalloc
@@ -20,7 +21,7 @@ from fusestep._bench.runner import Runner
 from fusestep._bench.timing import time_interleaved
 from fusestep._bench.workloads import LR, StepWorkload, gpt2_shapes, small_shapes, step_workloads
 
-_FORMATS = {"24/8": (24, 8), "24/16": (24, 16), "32/16": (32, 16), "16/16": (16, 16)}
+_FORMATS = {"24/8": (24, 8), "24/16": (24, 16), "32/16": (32, 16)}
 _PEERS = ("torch", "deepspeed")
 _BYTES = " bytes"
 
@@ -33,8 +34,6 @@ TARGETS = {
     ),
     "32/16 vs ours": Target("whole master, 16-bit moments, speed vs our mixed", "x"),
     "32/16 vs peer": Target("whole master, 16-bit moments, speed vs fastest peer's mixed", "x"),
-    "16/16 vs ours": Target("no master, 16-bit moments, speed vs our mixed", "x"),
-    "16/16 vs peer": Target("no master, 16-bit moments, speed vs fastest peer's mixed", "x"),
     "state": Target("24/8, state a parameter", _BYTES, at_most=3.2),
     # A float32 copy of any one part of the state would be 4 bytes a parameter.
     "save": Target("24/8, further resident peak while saving, a parameter", _BYTES, at_most=3.2),
@@ -72,17 +71,21 @@ def _speeds(workload: StepWorkload, rounds: int) -> dict[str, float]:
     contenders, missing = load_contenders(["fusestep-numpy", *_PEERS], fs.get_num_threads())
     if missing:
         raise RuntimeError(f"every peer must race: {missing}")
-    inputs = StepInputs(workload)
-    runners: dict[str, Runner] = {}
     for name, contender in contenders.items():
         check_agreement(name, contender, workload)
-        runners[name] = contender.step_runner(inputs)
     for name in _FORMATS:
         _check_first_step(name, workload)
-        runners[name] = _runner(inputs, name)
-    medians = {name: timing.median for name, timing in time_interleaved(runners, rounds).items()}
-    rivals = {"ours": medians["fusestep-numpy"], "peer": min(medians[peer] for peer in _PEERS)}
-    return {f"{name} vs {rival}": time / medians[name] for name in _FORMATS for rival, time in rivals.items()}
+    inputs = StepInputs(workload)
+    runners: dict[str, Runner] = {name: _runner(inputs, name) for name in _FORMATS}
+    ratios: dict[str, float] = {}
+    # One rival at a time, to spare memory. The lowest ratio is the fastest peer's.
+    for rival, contender in contenders.items():
+        timings = time_interleaved({**runners, rival: contender.step_runner(inputs)}, rounds)
+        gc.collect()  # some runners hold cycles
+        for name in _FORMATS:
+            key = f"{name} vs {'peer' if rival in _PEERS else 'ours'}"
+            ratios[key] = min(ratios.get(key, math.inf), timings[rival].median / timings[name].median)
+    return ratios
 
 
 def _allocated_peak(work: Callable[[], None]) -> int:
@@ -115,6 +118,4 @@ def _memory(workload: StepWorkload) -> dict[str, float]:
 
 def measure(rounds: int) -> dict[str, float]:
     (mixed,) = (workload for workload in step_workloads(gpt2_shapes(), ()) if workload.name == "mixed")
-    speeds = _speeds(mixed, rounds)
-    gc.collect()  # some runners hold cycles
-    return speeds | _memory(mixed)
+    return _speeds(mixed, rounds) | _memory(mixed)

@@ -39,6 +39,10 @@ FORMATS = {
     CONTROL: (32, 32),
 }
 TOLERANCE = 0.01
+_STYLES: dict[str, dict[str, Any]] = {
+    BASELINE: {"color": "black", "linewidth": 3},
+    CONTROL: {"color": "#999999", "linestyle": "--"},
+}
 
 DEMO_SEEDS = (0, 1, 2)
 DEMO = training.Settings(steps=400, seconds=math.inf, lr=2e-4, micro_batches=1, micro_batch_size=128)
@@ -160,10 +164,7 @@ def _draw(results: Results, path: Path) -> None:
     for (task, runs), losses, excesses in zip(results.items(), *grid, strict=True):
         for name, curves in runs.items():
             steps, loss = np.mean(curves, axis=0).T
-            style: dict[str, Any] = {
-                BASELINE: {"color": "black", "linewidth": 3},
-                CONTROL: {"color": "#999999", "linestyle": "--"},
-            }.get(name, {})
+            style = _STYLES.get(name, {})
             losses.plot(steps, loss, marker=".", label=name, **style)
             excesses.plot(steps, 100 * _excess(runs, name).mean(axis=0), marker=".", **style)
         excesses.axhspan(-100 * TOLERANCE, 100 * TOLERANCE, color="#eef3f8", zorder=0)
