@@ -107,19 +107,29 @@ class GradientAccumulator:
         self._sums: Sums | None = None
         self._length = 0
 
+    def _is_unused(self) -> bool:
+        return self._sums is None
+
+    def _state(self) -> Sums | None:
+        if self._sums is None:
+            replicas.watch(self, GradientAccumulator._is_unused)
+        elif isinstance(self._sums, _HostSums):
+            replicas.refuse_in_run("this accumulator's sums are on the host; make it in the strategy's scope")
+        return self._sums
+
     @property
     def step(self) -> Any:
         """The number of calls since the last `reset`."""
         with self._lock:
-            return np.int64(0) if self._sums is None else self._sums.count()
+            return np.int64(0) if (sums := self._state()) is None else sums.count()
 
     @property
     def gradients(self) -> list[Any]:
         """Snapshots of the sums, which are dense. None stands where only None was seen."""
         with self._lock:
-            if self._sums is None:
+            if (sums := self._state()) is None:
                 raise ValueError("the accumulator has no gradients until it has been called with some")
-            return self._sums.read()
+            return sums.read()
 
     def __call__(self, gradients: Iterable[Any]) -> None:
         """Adds arrays, IndexedSlices or None. The first call fixes their number, and each one its shape."""
@@ -127,20 +137,22 @@ class GradientAccumulator:
             raise TypeError(f"gradients must be a list, not {type(gradients).__name__}")
         grads = [_as_term(f"gradients[{at}]", grad, self._backend) for at, grad in enumerate(gradients)]
         with self._lock:
-            if self._sums is not None:
+            if self._sums is not None and (sums := self._state()):
                 if len(grads) != self._length:
                     raise ValueError(
                         f"there are {len(grads)} gradients, but earlier there were {self._length}"
                     )
-                self._sums.add(grads)
+                sums.add(grads)
             elif grads:
                 strategy = replicas.current.strategy or self._strategy
-                sums = strategy._new_sums() if strategy else _HostSums(len(grads), self._backend)
+                sums = strategy._new_sums(self._backend) if strategy else _HostSums(len(grads), self._backend)
                 sums.add(grads)
                 self._length, self._sums = len(grads), sums
+                if replicas.current.trace is not None:
+                    replicas.current.trace.on_failure(lambda: setattr(self, "_sums", None))
 
     def reset(self) -> None:
         """Zeroes the sums and `step`. The number and shapes of the gradients stay fixed."""
         with self._lock:
-            if self._sums is not None:
-                self._sums.clear()
+            if (sums := self._state()) is not None:
+                sums.clear()

@@ -1,5 +1,6 @@
 """Private module: AdamWeightDecay."""
 
+import contextlib
 import operator
 import os
 import warnings
@@ -24,6 +25,7 @@ from .variable import Variable, distinct, unwrap
 
 _CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
 _DEFAULT_EPSILON = 1e-7
+_rate_of = operator.attrgetter("_learning_rate")
 
 
 def _beta(name: str, value: Any) -> float:
@@ -59,6 +61,7 @@ class AdamWeightDecay:
     # So that `opt.lr = 0` raises, where it would otherwise do nothing.
     __slots__ = (
         "__weakref__",
+        "_backend",
         "_clipping",
         "_decay",
         "_engine",
@@ -93,7 +96,7 @@ class AdamWeightDecay:
         backend: str | None = None,
     ) -> None:
         self._lock = new_lock(self)
-        self._engine = Engine(backend)
+        self._backend, self._engine = backend, Engine(backend)
         self.learning_rate = learning_rate
         self._decay = _options.non_negative("decay", decay)
         if not isinstance(name, str):
@@ -132,6 +135,7 @@ class AdamWeightDecay:
     @property
     def learning_rate(self) -> float | Schedule:
         """The rate as it was set: a number, or a function of `iterations`."""
+        replicas.watch(self, _rate_of)
         return self._learning_rate
 
     @learning_rate.setter
@@ -144,12 +148,13 @@ class AdamWeightDecay:
         """The number of steps taken, without the skipped ones. All variables share it."""
         return self._iterations
 
-    def _rate_at(self, step: Any) -> Any:
-        """For a step that may be traced."""
+    def _rate_at(self, step: int) -> Any:
         rate = self._learning_rate
         rate = read_if_variable(rate(step)) if callable(rate) else rate
-        if not values.is_traced(step):
-            rate = _options.non_negative(f"learning_rate({step})", rate)
+        return self._decayed(_options.non_negative(f"learning_rate({step})", rate), step)
+
+    def _decayed(self, rate: Any, step: Any) -> Any:
+        """Both may be traced."""
         return rate / (1 + self._decay * step) if self._decay else rate
 
     def _slots_for(self, variables: Sequence[Variable]) -> list[Slots]:
@@ -182,6 +187,7 @@ class AdamWeightDecay:
         return active
 
     def _step(self, table: Table, grads: Sequence[Any]) -> StepResult:
+        replicas.refuse_in_run("run() can train only variables that were made in the strategy's scope")
         columns, indices = table.with_gradients(grads)
         step = _options.integer("iterations", int(self._iterations), 0, 2**63 - 2)
         table.rows.groups.rates.fill(self._rate_at(step))
@@ -214,7 +220,7 @@ class AdamWeightDecay:
             table = Table(slots, positions, self._group, self._selection, self._iterations)
             try:
                 result = self._step(table, present)
-            except (IndexError, TypeError, ValueError):
+            except (IndexError, RuntimeError, TypeError, ValueError):
                 self._slots = before
                 raise
             self._repeat = _Repeat(variables, positions, table)
@@ -235,7 +241,7 @@ class AdamWeightDecay:
         from . import saving  # keeps safetensors out of `import fusestep`
 
         listed = distinct(variables)
-        with self._lock:
+        with self._lock, _at_rest(listed):
             if left_out := self._slots.keys() - map(id, listed):
                 names = sorted(self._slots[key].variable.name for key in left_out)
                 warnings.warn(f"the checkpoint leaves out these trained variables: {names}", stacklevel=2)
@@ -246,7 +252,7 @@ class AdamWeightDecay:
         from . import saving
 
         listed = distinct(variables)
-        with self._lock:
+        with self._lock, _at_rest(listed):
             saving.load(os.fsdecode(path), listed, self._slots, self._iterations, self._group.amsgrad)
 
     def get_config(self) -> dict[str, Any]:
@@ -276,6 +282,12 @@ class AdamWeightDecay:
             "a fusestep.AdamWeightDecay is tied to its variables and cannot be pickled or copied; use "
             "get_config() and save()"
         )
+
+
+def _at_rest(variables: Sequence[Variable]) -> contextlib.AbstractContextManager[Any]:
+    replicas.refuse_in_run("a checkpoint cannot be saved or loaded inside run()")
+    strategy = next((variable._strategy for variable in variables if variable._strategy), None)
+    return strategy._at_rest(variables) if strategy else contextlib.nullcontext()
 
 
 def _same_objects(these: Sequence[object], those: Sequence[object]) -> bool:

@@ -84,15 +84,23 @@ class Variable(Writes):
         self._array = array
 
     def _read(self, dtype: DType) -> Any:
+        if (traced := replicas.traced(self)) is not None:
+            return traced.read(dtype)
         return values.copy_as(self._array, dtype, self._backend)
 
     def _read_slice(self, key: Any, dtype: DType) -> Any:
+        if (traced := replicas.traced(self)) is not None:
+            return traced.read_slice(key, dtype)
         return values.copy_as(np.asarray(self._array[key]), dtype, self._backend)
 
     def _gather(self, coordinates: Any, dtype: DType) -> Any:
+        if (traced := replicas.traced(self)) is not None:
+            return traced.gather(coordinates, dtype)
         return storage.gather(self._array, values.on_host("an index", coordinates), dtype, self._backend)
 
     def _write(self, write: Write) -> None:
+        if (traced := replicas.traced(self)) is not None:
+            return traced.write(write)
         updates = values.on_host(f"the value for {self._label}", write.updates)
         if write.coordinates is None:
             storage.assign(self._array, updates, write.op)

@@ -1,0 +1,69 @@
+"""Private: how replicas combine their values. All of this is traced, on one replica's arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._variables import values
+from .._variables.enums import VariableAggregation
+from .._variables.slices import IndexedSlices
+
+AXIS = "replica"
+
+
+def reduction(op: object) -> VariableAggregation:
+    if not isinstance(op, str) or op.lower() not in ("sum", "mean"):
+        raise ValueError(f'the reduction must be "sum" or "mean", not {op!r}')
+    return VariableAggregation(op.lower())
+
+
+def wide_sum(array: jax.Array) -> jax.Array:
+    """16-bit floats are summed in float32, and stay so."""
+    if values.is_float(array.dtype):
+        array = array.astype(values.full_precision(array.dtype))
+    total: jax.Array = jax.lax.psum(array, AXIS)
+    return total
+
+
+def combine(aggregation: VariableAggregation, array: jax.Array) -> jax.Array:
+    """The same on every replica."""
+    if aggregation == VariableAggregation.ONLY_FIRST_REPLICA:
+        # A sum with zeros would move less, but lose -0.0 and subnormal numbers.
+        first: jax.Array = jax.lax.all_gather(array, AXIS)[0]
+        return first
+    total = wide_sum(array)
+    if aggregation == VariableAggregation.MEAN:
+        total = total / jax.lax.axis_size(AXIS)
+    return total.astype(array.dtype) if values.is_float(array.dtype) else total
+
+
+def combine_entries(aggregation: VariableAggregation, indices: Any, updates: Any) -> tuple[Any, Any]:
+    """Sparse entries are not merged: they follow each other in replica order."""
+    if aggregation == VariableAggregation.ONLY_FIRST_REPLICA:
+        return combine(aggregation, indices), combine(aggregation, updates)
+    if aggregation == VariableAggregation.MEAN:
+        updates = updates / jax.lax.axis_size(AXIS)
+    return jax.lax.all_gather(indices, AXIS, tiled=True), jax.lax.all_gather(updates, AXIS, tiled=True)
+
+
+def is_slices(value: object) -> bool:
+    return isinstance(value, IndexedSlices)
+
+
+def all_reduce(aggregation: VariableAggregation, tree: Any) -> Any:
+    """Over a pytree of arrays and IndexedSlices."""
+
+    def reduced(leaf: Any) -> Any:
+        if not is_slices(leaf):
+            return combine(aggregation, jnp.asarray(leaf))
+        indices, rows = jnp.asarray(leaf.indices), jnp.asarray(leaf.values)
+        if rows.shape[: indices.ndim] != indices.shape:
+            raise ValueError(
+                f"IndexedSlices have values of shape {rows.shape} for indices of {indices.shape}"
+            )
+        rows = rows.reshape(indices.size, *rows.shape[indices.ndim :])
+        indices, rows = combine_entries(aggregation, indices.reshape(-1), rows)
+        return IndexedSlices(rows, indices, leaf.dense_shape)
+
+    return jax.tree.map(reduced, tree, is_leaf=is_slices)

@@ -1,0 +1,44 @@
+"""Private module: the replica context."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from .._variables.reads import read_if_variable
+from . import _collectives
+from ._trace import running
+
+if TYPE_CHECKING:
+    from ._strategy import Strategy
+
+
+class ReplicaContext:
+    """What a replica knows of the others. It is good only inside the `run` that gave it."""
+
+    def __init__(self, _strategy: "Strategy") -> None:
+        self._strategy = _strategy
+
+    @property
+    def strategy(self) -> "Strategy":
+        return self._strategy
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self._strategy.num_replicas_in_sync
+
+    @property
+    def replica_id_in_sync_group(self) -> jax.Array:
+        """A traced int32 scalar, from 0."""
+        return jax.lax.axis_index(_collectives.AXIS)
+
+    def all_reduce(self, reduce_op: str, value: Any) -> Any:
+        """The "sum" or "mean" over the replicas of a pytree of arrays, variables and IndexedSlices."""
+        return _collectives.all_reduce(
+            _collectives.reduction(reduce_op), jax.tree.map(read_if_variable, value)
+        )
+
+
+def get_replica_context() -> ReplicaContext | None:
+    """None outside `run`."""
+    trace = running()
+    return None if trace is None else ReplicaContext(trace.strategy)

@@ -1,0 +1,330 @@
+"""`run`: its arguments and results, and everything that a cached program could get wrong."""
+
+import dataclasses
+import functools
+import gc
+import signal
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from replica_helpers import compilations, each, mirrored, refused, variable
+
+import fusestep as fs
+from fusestep.distribute import MirroredStrategy, get_replica_context, value_and_grad
+
+SCALE = 1.0
+
+
+@pytest.fixture
+def strategy():
+    return MirroredStrategy(jax.devices()[:2])
+
+
+def first(strategy, function, *args):
+    return each(strategy, strategy.run(function, args))[0].tolist()
+
+
+def test_arguments_results_and_the_context(strategy):
+    def step(batch, shared, key, mode):
+        context = get_replica_context()
+        return {
+            "id": context.replica_id_in_sync_group,
+            "sum": context.all_reduce("sum", batch["x"]) * shared,
+            "rest": (batch["y"], context.num_replicas_in_sync, mode, None),
+            "noise": jax.random.bits(key),
+        }
+
+    keys = list(jax.random.split(jax.random.key(0)))
+    batch = strategy.per_replica([{"x": [1.0, 2.0], "y": True}, {"x": [3.0, 4.0], "y": False}])
+    results = strategy.run(step, (batch, jnp.float32(2), strategy.per_replica(keys), "train"))
+    for replica, share in enumerate(strategy.local_results(results)):
+        assert (share["id"], share["sum"].tolist()) == (replica, [8, 12])
+        assert share["rest"] == (not replica, 2, "train", None)
+        assert share["noise"] == jax.random.bits(keys[replica])
+    assert strategy.reduce("mean", results["id"]) == 0.5
+    assert strategy.reduce("sum", [batch["x"], 1.5])[1] == 3
+    assert get_replica_context() is None
+
+
+def test_bad_calls(strategy):
+    other, v = mirrored(4), variable(strategy, 1.0)
+    for error, fragment, call in [
+        (ValueError, "3 values for 2", lambda: strategy.per_replica([1, 2, 3])),
+        (ValueError, "same shape", lambda: strategy.per_replica([[1], [1, 2]])),
+        (ValueError, "same dtype", lambda: strategy.per_replica([np.float16(1), np.float32(1)])),
+        (ValueError, "same structure", lambda: strategy.per_replica([(1, None), (1, 2)])),
+        (ValueError, "other devices", lambda: strategy.run(abs, (other.per_replica(range(4)),))),
+        (ValueError, "another strategy", lambda: other.run(v.value)),
+        (ValueError, "another strategy", lambda: other.local_results(v)),
+        (ValueError, "sum", lambda: strategy.reduce("max", v)),
+        (ValueError, "distinct", lambda: MirroredStrategy(jax.devices()[:1] * 2)),
+        (ValueError, "backend", lambda: variable(strategy, 1.0, backend="reference")),
+        (TypeError, "jax.devices", lambda: MirroredStrategy(["cpu:0"])),
+        (TypeError, "args=", lambda: strategy.run(abs, np.ones(2))),
+        (TypeError, "per-replica", lambda: v.assign(strategy.per_replica([1.0, 2.0]))),
+        (RuntimeError, "inside run", lambda: strategy.run(lambda: strategy.run(v.value))),
+        (RuntimeError, "jax.jit", jax.jit(lambda: strategy.run(v.value))),
+        (RuntimeError, "jax.jit", jax.jit(lambda: value_and_grad(v.value, v))),
+        (RuntimeError, "all_reduce", lambda: strategy.run(lambda: strategy.reduce("sum", v))),
+        (
+            ValueError,
+            "differentiates",
+            lambda: strategy.run(lambda: value_and_grad(lambda: v.assign(2.0), v)),
+        ),
+    ]:
+        with refused(error, fragment, strategy=strategy, unchanged=[v]):
+            call()
+
+
+def test_a_repeated_run_is_neither_traced_nor_compiled_even_as_a_new_closure(strategy):
+    v, traces, shares = variable(strategy, 0.0, aggregation="sum"), [], strategy.per_replica([1.0, 2.0])
+
+    def add(x, number, array):
+        traces.append(x)
+        v.assign_add(x * number * array)
+
+    def once(number):
+        strategy.run(lambda x, *rest: functools.partial(add, x)(*rest), (shares, number, np.float32(number)))
+
+    with compilations() as compiled:
+        once(1.0)
+        assert len(compiled) == 1
+        with strategy.scope():
+            once(2.0)
+        once(3.0)
+    assert (len(compiled), len(traces), v.numpy()) == (1, 1, 3 * (1 + 4 + 9))
+
+
+class Model:
+    __slots__ = ("__weakref__", "config")
+    offset = 0.0
+
+    def __call__(self):
+        return self.scale + self.offset
+
+    @property
+    def scale(self):
+        return self.config.scales["main"][0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    scale: float
+
+
+def test_whatever_the_function_refers_to_may_change(strategy, monkeypatch):
+    local, array, model = 1.0, np.ones(1), Model()
+    model.config = types.SimpleNamespace(scales={"main": [1.0]})
+
+    def helper():
+        return SCALE
+
+    def step(flag, options):
+        return local * helper() * float(array[0]) * model() * options.scale * (1 if flag else -1)
+
+    assert first(strategy, step, True, Options(1)) == 1
+    local = 2.0
+    assert first(strategy, step, True, Options(1)) == 2
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert first(strategy, step, True, Options(1)) == 6
+    array[0] = 5
+    assert first(strategy, step, True, Options(1)) == 30
+    with compilations() as compiled:
+        model.config.unused = 1
+        assert first(strategy, step, True, Options(1)) == 30
+    assert not compiled
+    model.config.scales["main"][0] = 7.0
+    assert first(strategy, step, True, Options(1)) == 210
+    monkeypatch.setattr(Model, "offset", 1.0)
+    assert first(strategy, step, True, Options(1)) == 240
+    assert first(strategy, step, False, Options(1)) == -240
+    assert first(strategy, step, False, Options(2)) == -480
+
+
+def test_each_variable_gets_its_own_program_and_endless_compiling_warns(strategy):
+    with pytest.warns(RuntimeWarning, match="8 times in a row"):
+        for number in range(8):
+            v = variable(strategy, number)
+            assert first(strategy, lambda: v + 1) == number + 1  # noqa: B023
+
+
+def test_programs_keep_nothing_alive(strategy):
+    def train():
+        with strategy.scope():
+            v, optimizer = fs.Variable(1.0), fs.AdamWeightDecay(lambda step: v * 0.1)
+        strategy.run(lambda: optimizer.apply_gradients([(1.0, v)]))
+        assert strategy._cache._programs
+        return weakref.ref(v), weakref.ref(optimizer)
+
+    references = train()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+    assert not strategy._cache._programs
+
+
+def test_host_variables_are_read_at_each_run_and_never_written(strategy):
+    host, optimizer, accumulator = fs.Variable(1.0), fs.AdamWeightDecay(), fs.GradientAccumulator()
+    accumulator([np.ones(1)])
+    assert first(strategy, host.value) == 1
+    host.assign(2.0)
+    with compilations() as compiled:
+        assert first(strategy, host.value) == 2
+    assert not compiled
+    for change in (
+        lambda: host.assign_add(1.0),
+        lambda: optimizer.apply_gradients([(1.0, host)]),
+        lambda: accumulator([np.ones(1)]),
+        lambda: optimizer.load("nowhere", [host]),
+        accumulator.reset,
+    ):
+        with pytest.raises(RuntimeError, match=r"scope|inside run"):
+            strategy.run(change)
+    assert (host.numpy(), optimizer.iterations.numpy(), accumulator.step) == (2, 0, 1)
+
+
+def test_variables_made_inside_run(strategy):
+    made = []
+
+    def kept():
+        if not made:
+            made.append(fs.Variable(10.0))
+            made[0].assign_add(100.0)
+        return made[0].assign_add(1.0)
+
+    assert [first(strategy, kept) for _ in range(3)] == [111, 112, 113]
+    assert [first(strategy, lambda: fs.Variable(0.0).assign_add(1.0)) for _ in range(2)] == [1, 1]
+
+
+def test_snapshots_survive_donation(strategy):
+    source = np.zeros(4096, np.float32)
+    v, same = variable(strategy, source), variable(strategy, source)
+
+    def step():
+        before = v.value()
+        return before, v.assign_add(jnp.ones(4096)), same.value()
+
+    v.assign(source)
+    strategy.run(step)
+    addresses = [shard.data.unsafe_buffer_pointer() for shard in v._array.addressable_shards]
+    snapshots = v.value(), v[:], v.numpy(), strategy.local_results(v), strategy.reduce("mean", v)
+    before, after, untouched = strategy.run(step)
+    assert [shard.data.unsafe_buffer_pointer() for shard in v._array.addressable_shards] == addresses
+    strategy.run(step)
+    same.assign_add(np.ones(4096))
+    assert [np.unique(np.asarray(x)).tolist() for x in snapshots] == [[1]] * 5
+    assert [np.unique(each(strategy, x)).tolist() for x in (before, after, untouched, v)] == [
+        [1],
+        [2],
+        [0],
+        [3],
+    ]
+    assert not source.any()
+
+
+def test_variables_inside_jax_loops_conditionals_and_jit(strategy):
+    v, odd, total = variable(strategy, 1.0), variable(strategy, 0), variable(strategy, 0.0, aggregation="sum")
+    doubled = jax.jit(lambda: 2 * v.value())
+
+    def step(x):
+        before = doubled()
+        jax.lax.fori_loop(0, 3, lambda i, _: total.assign_add(x * v, read_value=False), None)
+        jax.lax.cond(x > 1, lambda: odd.assign(7, read_value=False), lambda: None)
+        v.assign(5.0)
+        return before, doubled(), *value_and_grad(lambda: jax.checkpoint(doubled)() * x, v)
+
+    results = strategy.run(step, (strategy.per_replica([1.0, 2.0]),))
+    assert [each(strategy, x).tolist() for x in results] == [[2, 2], [10, 10], [10, 20], [2, 4]]
+    assert (each(strategy, odd).tolist(), total.numpy()) == ([0, 7], 9)
+    assert first(strategy, lambda: doubled()) == 10
+
+
+def test_each_replica_gets_its_own_gradients_while_the_loss_writes(strategy):
+    w, unused, seen = variable(strategy, [1.0, 2.0]), variable(strategy, 1.0), variable(strategy, 0.0)
+
+    def step(x, shared):
+        def loss():
+            seen.assign(w[1] * x)
+            return w[0] * x + seen.value()
+
+        return value_and_grad(loss, {"w": w, "unused": unused})[1], jax.grad(lambda s: s * x)(shared)
+
+    grads, of_shared = strategy.run(step, (strategy.per_replica([3.0, 5.0]), 1.0))
+    assert each(strategy, grads["w"]).tolist() == [[3, 0], [5, 0]]
+    assert [each(strategy, x).tolist() for x in (grads["unused"], of_shared, seen)] == [
+        [0, 0],
+        [3, 5],
+        [6, 10],
+    ]
+
+
+def test_an_aggregated_write_that_some_replicas_could_skip_is_refused(strategy):
+    v = variable(strategy, 0.0, aggregation="sum")
+
+    def step():
+        is_first = get_replica_context().replica_id_in_sync_group == 0
+        jax.lax.cond(is_first, lambda: v.assign(1.0, read_value=False), lambda: None)
+
+    with refused(RuntimeError, "every replica must reach it", strategy=strategy, unchanged=[v]):
+        strategy.run(step)
+
+
+def test_an_exception_keeps_its_class_and_undoes_first_uses(strategy):
+    v, optimizer, accumulator = variable(strategy, [1.0]), fs.AdamWeightDecay(), fs.GradientAccumulator()
+
+    def step(index):
+        accumulator([jnp.ones(1)])
+        optimizer.apply_gradients([(jnp.ones(1), v)])
+        return {}["missing"] if index is None else v.sparse_read(index)
+
+    for index, error in (None, KeyError), (1, IndexError):
+        with refused(error, strategy=strategy, unchanged=[v]):
+            strategy.run(step, (index,))
+        with pytest.raises(KeyError):
+            optimizer.get_slot(v, "m")
+        with pytest.raises(ValueError, match="no gradients"):
+            _ = accumulator.gradients
+        assert type(optimizer.iterations) is type(fs.Variable(0)) is fs.Variable
+    strategy.run(step, (0,))
+    assert (optimizer.iterations.numpy(), accumulator.step) == (1, 1)
+
+
+def test_a_callback_that_fails_loses_no_variable():
+    strategy = mirrored(1)
+    v = variable(strategy, 1.0)
+
+    def step():
+        v.assign(jax.pure_callback(lambda x: 1 // 0, jax.ShapeDtypeStruct((), "float32"), v.value()))
+
+    with refused(Exception, "ZeroDivisionError", strategy=strategy, unchanged=[v]):
+        strategy.run(step)
+
+
+def test_an_interrupt_after_the_launch_loses_no_variable(strategy):
+    v = variable(strategy, 0.0)
+    strategy.run(v.assign_add, (1.0,))
+    ((program, _),) = strategy._cache._programs.values()
+    compiled = program._compiled
+    program._compiled = lambda *operands: (compiled(*operands), signal.raise_signal(signal.SIGINT))[0]
+    with pytest.raises(KeyboardInterrupt):
+        strategy.run(v.assign_add, (1.0,))
+    assert v.numpy() == 2
+
+
+def test_threads_lose_no_write(strategy):
+    v = variable(strategy, 0, aggregation="sum")
+
+    def work(_):
+        for _ in range(25):
+            strategy.run(v.assign_add, (1,))
+            v.assign_add(1)
+            assert v.numpy() > 0
+
+    with strategy.scope(), ThreadPoolExecutor(3) as pool:
+        assert type(pool.submit(fs.Variable, 0).result()) is fs.Variable
+        list(pool.map(work, range(3)))
+    assert each(strategy, v).tolist() == [3 * 25 * 3] * 2
