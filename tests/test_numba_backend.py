@@ -133,6 +133,12 @@ def test_outputs_that_stream_past_the_cache_have_the_same_bits(dtype):
         assert_same_bits(actual, fs.cast(x, dtype))
 
 
+def test_a_tensor_past_two_to_the_31_is_cut_into_the_chunks_of_c():
+    row = values(np.random.default_rng(0), 1031, F32)
+    x = np.broadcast_to(row, (2**21 + 1, len(row)))
+    assert fs.global_norm(x, backend="numba") == fs.global_norm(x, backend="c")
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [
@@ -167,10 +173,8 @@ def test_the_thread_count_is_that_of_c(monkeypatch, name, value):
 @pytest.fixture(scope="module")
 def without_libraries(tmp_path_factory):
     """The copy takes along what is compiled, so this fills the cache first."""
-    for name in ("plain", "clipped"):
-        fs.AdamW(p := np.ones(2**18, F32), clip_global_norm={"clipped": 1}.get(name), backend="numba").step(
-            +p
-        )
+    for max_norm in (None, 1):
+        fs.AdamW(p := np.ones(2**18, F32), clip_global_norm=max_norm, backend="numba").step(+p)
     return copy_of_the_package(tmp_path_factory.mktemp("broken"), without="libfusestep*")
 
 

@@ -128,7 +128,7 @@ class DenseArray:
         self._frame, self._builder, self._streams = frame, frame.builder, streams
         self._start = pointer(frame.builder, address)
         self._companion = None if companion is None or companion.dtype == ABSENT else companion
-        self.dtype = dtype
+        self.dtype: int = dtype
         self.is_present = cgutils.is_not_null(frame.builder, address)
 
     def _at(self, i: Any, ahead: int = 0) -> Any:

@@ -1,9 +1,7 @@
 """Private: what `fusestep.numba` compiles to. Types are checked while compiling, and values when it runs.
 
-Numba compares these signatures, annotations included, with those of the functions that they return.
+Each function here gets Numba's types, and returns one with the same signature that gets the values.
 """
-
-# mypy: allow-untyped-defs, allow-untyped-calls
 
 import math
 from collections.abc import Callable
@@ -71,7 +69,7 @@ def _adder(name: str, operand: int, first_name: str, *, written: bool) -> Any:
     overlapping = f"{name} overlaps another argument in memory, and one of them is written in place"
 
     @register_jitable
-    def add(request, array, first):
+    def add(request: int, array: Any, first: Any) -> None:
         if array.shape != first.shape:
             raise ValueError(unlike)
         in_c_order = array.flags.c_contiguous and first.flags.c_contiguous
@@ -92,20 +90,31 @@ _add_total, _add_term = _adder("total", 0, "total", written=True), _adder("grad"
 
 
 @register_jitable
-def _style_flags(eps_style):
+def _style_flags(eps_style: str) -> int:
     if eps_style != "torch" and eps_style != "keras":
         raise ValueError("eps_style must be 'torch' or 'keras'")
     return KERAS_EPS if eps_style == "keras" else 0
 
 
 @register_jitable
-def _default_style_flags(_):
+def _default_style_flags(eps_style: str) -> int:
     """Comparing strings takes a second to compile."""
     return 0
 
 
 @register_jitable
-def _set_options(address, single, step, lr, beta1, beta2, eps, weight_decay, flags, multiplier):
+def _set_options(
+    address: int,
+    single: bool,
+    step: Any,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    flags: int,
+    multiplier: float,
+) -> None:
     if step < 1:
         raise ValueError("step must be at least 1")
     if not 0 <= round_to(single, lr) < math.inf:
@@ -127,19 +136,19 @@ def _set_options(address, single, step, lr, beta1, beta2, eps, weight_decay, fla
 
 
 def adamw_update(
-    param,
-    grad,
-    m,
-    v,
-    step,
-    lr=1e-3,
-    betas=(0.9, 0.999),
-    eps=1e-8,
-    weight_decay=0.01,
-    eps_style="torch",
-    v_max=None,
-    grad_multiplier=1.0,
-):
+    param: Any,
+    grad: Any,
+    m: Any,
+    v: Any,
+    step: Any,
+    lr: Any = 1e-3,
+    betas: Any = (0.9, 0.999),
+    eps: Any = 1e-8,
+    weight_decay: Any = 0.01,
+    eps_style: Any = "torch",
+    v_max: Any = None,
+    grad_multiplier: Any = 1.0,
+) -> Any:
     dtype = _dtype_of("param", param, written=True)
     loop = local_loop(loops.update, dtype, _dtype_of("grad", grad), dtype, ABSENT, True)
     amsgrad = _given(v_max) not in (None, types.none)
@@ -156,19 +165,19 @@ def adamw_update(
     style_flags = _default_style_flags if isinstance(_given(eps_style), str) else _style_flags
 
     def run(
-        param,
-        grad,
-        m,
-        v,
-        step,
-        lr=1e-3,
-        betas=(0.9, 0.999),
-        eps=1e-8,
-        weight_decay=0.01,
-        eps_style="torch",
-        v_max=None,
-        grad_multiplier=1.0,
-    ):
+        param: Any,
+        grad: Any,
+        m: Any,
+        v: Any,
+        step: Any,
+        lr: Any = 1e-3,
+        betas: Any = (0.9, 0.999),
+        eps: Any = 1e-8,
+        weight_decay: Any = 0.01,
+        eps_style: Any = "torch",
+        v_max: Any = None,
+        grad_multiplier: Any = 1.0,
+    ) -> Any:
         request = new_request()
         begin(request, param.size, loop())
         _add_param(request, param, param)
@@ -194,10 +203,10 @@ def adamw_update(
     return run
 
 
-def sum_squares(x):
+def sum_squares(x: Any) -> Any:
     loop = local_loop(loops.measure, _dtype_of("x", x), ABSENT)
 
-    def run(x):
+    def run(x: Any) -> Any:
         request = new_request()
         begin(request, x.size, loop())
         _add_x(request, x, x)
@@ -207,14 +216,14 @@ def sum_squares(x):
     return run
 
 
-def accumulate(total, grad, scale=1.0, overwrite=False):
+def accumulate(total: Any, grad: Any, scale: Any = 1.0, overwrite: Any = False) -> Any:
     dtypes = _dtype_of("total", total, written=True), _dtype_of("grad", grad)
     _require_kind("a number", _NUMBERS, scale=scale)
     _require_kind("True or False", (types.Boolean, bool), overwrite=overwrite)
     adding, overwriting = (local_loop(loops.accumulate, *dtypes, overwrites) for overwrites in (False, True))
     dtype = dtypes[0]
 
-    def run(total, grad, scale=1.0, overwrite=False):
+    def run(total: Any, grad: Any, scale: Any = 1.0, overwrite: Any = False) -> Any:
         request = new_request()
         begin(request, total.size, overwriting() if overwrite else adding())
         _add_total(request, total, total)
