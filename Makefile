@@ -1,5 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+# auto, enabled or disabled: whether to build the CUDA library.
+CUDA ?= auto
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 export PATH := $(BIN):$(PATH)
@@ -9,7 +11,7 @@ SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels py
 # The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
 XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
 
-.PHONY: install demo test test-c check-c bench lint clean
+.PHONY: install demo test test-c check-c gpu bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -21,12 +23,16 @@ test: test-c install .venv/group-test
 	python -m pytest $(ARGS)
 
 test-c: .venv/group-build
-	meson setup --reconfigure build/test-c -Dtests=true
+	meson setup --reconfigure build/test-c -Dtests=true -Demulate_cuda=true -Dcuda=disabled
 	meson test -C build/test-c --verbose --num-processes 1
 
 # Needs the Debian packages that .ci/run lists.
 check-c: .venv/group-build
 	tests/c/check.sh $(ARGS)
+
+# Installs nothing, as a GPU machine brings its own PyTorch, CuPy and JAX.
+gpu:
+	$(PYTHON) tests/cuda/run_on_gpu.py $(ARGS)
 
 bench: install .venv/group-test .venv/bench
 	python bench/run.py $(ARGS)
@@ -35,7 +41,7 @@ lint: .venv/group-test .venv/group-lint
 	ruff check .
 	ruff format --check .
 	mypy
-	clang-format --dry-run --Werror $$(find csrc tests bench -name '*.[ch]')
+	clang-format --dry-run --Werror $$(find csrc tests bench -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 clean:
 	rm -rf .venv build
@@ -56,5 +62,5 @@ clean:
 
 # A real install, not an editable one, so that the tests see what users get.
 .venv/installed: .venv/group-build $(XLA) $(SOURCES)
-	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/python .
+	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/python -Csetup-args=-Dcuda=$(CUDA) .
 	touch $@

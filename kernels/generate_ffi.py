@@ -1,4 +1,4 @@
-"""Build step: turns fusestep.h into a cffi module, so that an import parses nothing."""
+"""Build step: turns the C headers into a cffi module, so that an import parses nothing."""
 
 import re
 import sys
@@ -13,8 +13,8 @@ def declarations(header: str) -> str:
 
 
 if __name__ == "__main__":
-    header, output = sys.argv[1:]
+    *headers, output = sys.argv[1:]
     ffi = cffi.FFI()
-    ffi.cdef(declarations(Path(header).read_text()))
+    ffi.cdef("".join(declarations(Path(header).read_text()) for header in headers))
     ffi.set_source("fusestep.kernels._ffi", None)
     ffi.emit_python_code(output)

@@ -3,11 +3,15 @@
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from .devices import Twins
 from .tables import Array, Measures, Rows, Tally, Tensors
+
+# A float, or beside tensors on a GPU a DeviceScalar. Any spares code for the CPU from telling them apart.
+Scalar = float | Any
 
 
 class Status(enum.IntEnum):
@@ -75,6 +79,8 @@ class Context:
     def __init__(self) -> None:
         self.workspace: Array = np.empty(0, np.uint8)
         self.threads = Threads()
+        # For steps on a GPU: where their result, counts and tally are kept.
+        self.twins: Twins | None = None
 
 
 @dataclass(slots=True)
@@ -98,9 +104,9 @@ class Step:
     m_scales: Tensors | None = None
     v_scales: Tensors | None = None
     v_max_scales: Tensors | None = None
-    grad_multiplier: float = 1.0
-    known_norm: float | None = None
-    skip: bool = False
+    grad_multiplier: Scalar = 1.0
+    known_norm: Scalar | None = None
+    skip: bool | Any = False
     # By row, for the gradients that are sparse: dense, sorted int64 arrays.
     grad_indices: Mapping[int, Array] | None = None
     # Given when `grads` are accumulated sums, whose measures it already holds.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .devices import Device, DeviceScalar
 from .library import ffi
 
 Array = NDArray[Any]
@@ -77,10 +78,11 @@ class Descriptor(NamedTuple):
 class Tensors:
     """One column of a table. `owners` keep its shapes and strides alive; the caller, its data."""
 
-    __slots__ = ("address", "owners", "rows")
+    __slots__ = ("address", "device", "owners", "rows")
 
-    def __init__(self, rows: Array, owners: list[object]) -> None:
+    def __init__(self, rows: Array, owners: list[object], device: Device | None = None) -> None:
         self.rows = rows
+        self.device = device  # None for host memory
         self.address = address_of(rows)
         self.owners = owners
 
@@ -114,6 +116,8 @@ class Tensors:
 
     def view(self, index: int) -> Array | None:
         """The tensor as a NumPy array over the same memory."""
+        if self.device is not None:
+            raise ValueError(f"this runs on the CPU only, but a tensor is on {self.device}")
         d = self[index]
         if d is None:
             return None
@@ -150,6 +154,8 @@ class Groups:
         self.groups = groups
         self.group_of_row = np.asarray(group_of_row, np.int32)
         self.rates = np.zeros(len(groups))
+        # On a GPU these may stand in for `rates`.
+        self.device_rates: Sequence[DeviceScalar] | None = None
         rates = address_of(self.rates)
         self.records = np.array(
             [
@@ -168,6 +174,17 @@ class Groups:
             GROUP,
         )
 
+    def set_rates(self, rates: Sequence[Any] | Array, device: Device | None) -> None:
+        """With a device, any of them may be a `DeviceScalar`."""
+        self.device_rates = None
+        if device is None or not any(isinstance(rate, DeviceScalar) for rate in rates):
+            self.rates[:] = rates
+            return
+        self.device_rates = [
+            rate if isinstance(rate, DeviceScalar) else DeviceScalar(device, device.full(1, "float64", rate))
+            for rate in rates
+        ]
+
 
 class Rows:
     """Ties each row to its group and to its count of steps taken, which rows may share.
@@ -180,7 +197,7 @@ class Rows:
         self, groups: Groups, counts: NDArray[np.int64] | Tensors, count_of_row: Array | None = None
     ) -> None:
         self.groups = groups
-        self._counts = counts
+        self.counts = counts
         self.float_counts = isinstance(counts, Tensors)
         self._count_of_row = np.arange(len(counts)) if count_of_row is None else count_of_row
         self.records = new_records(ROW, len(self._count_of_row))
@@ -194,7 +211,7 @@ class Rows:
     def count(self, row: int) -> Array:
         """A 0-d view of the row's count."""
         index = self._count_of_row[row]
-        view = self._counts.view(index) if isinstance(self._counts, Tensors) else self._counts[index, ...]
+        view = self.counts.view(index) if isinstance(self.counts, Tensors) else self.counts[index, ...]
         assert view is not None, "every row has a count"
         return view
 

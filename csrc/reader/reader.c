@@ -17,6 +17,7 @@ typedef struct {
     size_t handle_offset; /* within the Python object */
     int32_t (*layout)(const void *handle, int32_t *layout);
     int32_t (*device_type)(const void *handle, int32_t *device_type);
+    int32_t (*device_index)(const void *handle, int32_t *device_index);
     int32_t (*dtype)(const void *handle, int32_t *dtype);
     int32_t (*dim)(const void *handle, int64_t *ndim);
     int32_t (*sizes)(const void *handle, const int64_t **shape);
@@ -27,7 +28,8 @@ typedef struct {
     bool (*is_neg)(const void *handle);
     const void *const *(*version_counter)(const void *handle); /* holds NULL if there is none */
     void (*bump_version)(const void *handle);
-    int32_t strided, cpu, dtypes[DTYPE_COUNT];
+    int32_t strided, dtypes[DTYPE_COUNT];
+    int32_t wanted_type, wanted_index; /* the one device whose tensors are read; the CPU's index is -1 */
 } torch_api;
 
 /* Filled in by Python. */
@@ -91,11 +93,13 @@ static int64_t read_numpy(const known_objects *known, const char *object, fusest
 
 static int64_t read_torch(const torch_api *torch, const char *object, fusestep_tensor *row) {
     const void *handle = object + torch->handle_offset;
-    int32_t layout, device_type, torch_dtype;
+    int32_t layout, device_type, index, torch_dtype;
     int64_t ndim, offset, storage_bytes;
     *row = (fusestep_tensor){.size = sizeof *row, .dtype = DTYPE_COUNT - 1};
     if (torch->layout(handle, &layout) || layout != torch->strided) return 0;
-    if (torch->device_type(handle, &device_type) || device_type != torch->cpu) return 0;
+    if (torch->device_type(handle, &device_type) || device_type != torch->wanted_type) return 0;
+    if (torch->wanted_index >= 0 && (torch->device_index(handle, &index) || index != torch->wanted_index))
+        return 0;
     if (torch->is_neg(handle) || torch->dtype(handle, &torch_dtype)) return 0;
     while (row->dtype > FUSESTEP_ABSENT && torch->dtypes[row->dtype] != torch_dtype) row->dtype--;
     if (row->dtype == FUSESTEP_ABSENT || torch->dim(handle, &ndim) || torch->sizes(handle, &row->shape) ||

@@ -1,6 +1,5 @@
 """Fused optimizer kernels: unscale, clip, accumulate, AdamW and cast in the fewest passes over memory."""
 
-from ._engine import StepResult
 from ._functions import (
     accumulate,
     adamw_update,
@@ -12,6 +11,7 @@ from ._functions import (
     global_norm,
 )
 from ._optimizer import AdamW
+from ._results import StepResult
 from ._runtime import get_include, get_library_dir, get_num_threads, info, set_num_threads
 from ._variables.accumulator import GradientAccumulator
 from ._variables.adam import AdamWeightDecay
@@ -28,11 +28,13 @@ from ._variables.gradients import (
 from ._variables.schedules import PolynomialDecay, WarmUp
 from ._variables.slices import IndexedSlices
 from ._variables.variable import Variable
+from .kernels.devices import DeviceScalar
 
 __all__ = [
     "AdamW",
     "AdamWeightDecay",
     "AutoCastVariable",
+    "DeviceScalar",
     "GradientAccumulator",
     "IndexedSlices",
     "PolynomialDecay",

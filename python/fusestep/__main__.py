@@ -17,6 +17,7 @@ def _show_info(_: argparse.Namespace) -> int:
         "instruction set": f"{report['isa'] or 'none'} (this CPU has {supported})",
         "threads": f"{report['threads'] or 'none'} ({limits})",
         **{f"back end {name}": state for name, state in report["backends"].items()},
+        "CUDA": report["cuda"],
         "batch reader": report["batch_reader"],
         **report["environment"],
     }

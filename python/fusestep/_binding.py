@@ -37,6 +37,7 @@ class Binding:
         self._container = arrays if isinstance(params, Iterator) else params
         self._expected = self.structure._replace(name="the optimizer")
         self._bound = _arrays.read_entries("params", self.structure, arrays)
+        self.device = self._bound.tensors.device
         self.descriptors: list[Descriptor] = []
         for index in range(len(arrays)):
             if (descriptor := self._bound.tensors[index]) is None:

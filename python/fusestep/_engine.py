@@ -1,56 +1,21 @@
 """Private: the one engine. Every front end reads its arrays into columns and hands them over here."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ._arrays import Column
-from ._errors import explain
+from ._errors import explain, mixed_devices
 from ._indices import check_slices, sort_sparse_grads
+from ._results import DeviceStepResult, StepResult
 from .kernels import select_backend
-from .kernels.protocol import Clipping, Context, Refusal, Step, Threads
+from .kernels.cuda import CudaBackend
+from .kernels.devices import Twins
+from .kernels.protocol import Clipping, Context, Refusal, Scalar, Step, Threads
 from .kernels.tables import Array, Measures, Tally, Tensors
 
 T = TypeVar("T")
-
-_SKIPS_BEFORE_WARNING = 32
-
-
-class StepResult:
-    """What one step did. It stays valid after later steps."""
-
-    __slots__ = ("_grad_norm", "_skipped")
-
-    def __init__(self, _record: Array) -> None:
-        _, skipped, has_norm, grad_norm, *_ = _record.item()
-        self._grad_norm: float | None = grad_norm if has_norm else None
-        self._skipped = bool(skipped)
-
-    @property
-    def grad_norm(self) -> float | None:
-        """The global norm after the multiplier and `clip_value`, or None without a clip by norm."""
-        return self._grad_norm
-
-    @property
-    def skipped(self) -> bool:
-        """Whether the step left every weight, moment and step count as it was."""
-        return self._skipped
-
-    def __repr__(self) -> str:
-        return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"
-
-
-def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
-    """Call it after a skipped step. It warns once in a run of them."""
-    if record["skips_in_a_row"][0] == _SKIPS_BEFORE_WARNING:
-        warnings.warn(
-            f"AdamW skipped {_SKIPS_BEFORE_WARNING} steps in a row: the gradients are not finite, and "
-            "nothing is being learned",
-            RuntimeWarning,
-            stacklevel=stacklevel + 1,
-        )
 
 
 class StepColumns(NamedTuple):
@@ -78,43 +43,81 @@ def _rows_with_gradient(grads: Column | None, tally: Tally | None = None) -> Arr
     return None if np.count_nonzero(present) == len(present) else present != 0
 
 
-def _run(
-    call: Callable[[], T], columns: Mapping[str, Column | None], *written: tuple[Column | None, Array | None]
-) -> T:
-    """Words a refusal, or else marks the given rows of the outputs as written."""
+def _first_with_memory(column: Column) -> int | None:
+    rows = np.flatnonzero(column.tensors.rows["dtype"]).tolist()
+    return next((row for row in rows if (tensor := column.tensors[row]) and 0 not in tensor.shape), None)
 
-    def mark() -> None:
-        for column, rows in written:
-            if column is not None:
-                column.mark_written(rows)
 
-    try:
-        result = call()
-        mark()
-    except Refusal as refusal:
-        raise explain(refusal, columns) from None
-    except BaseException:
-        # An interrupt may have come just after the write. Marking too often does no harm.
-        mark()
-        raise
-    return result
+def _refuse_other_devices(columns: Iterable[Column | None], witness: Column) -> None:
+    device = witness.tensors.device
+    for column in filter(None, columns):
+        if column.tensors.device != device and (row := _first_with_memory(column)) is not None:
+            witness_label = witness.label(_first_with_memory(witness) or 0)
+            raise mixed_devices(column.label(row), column.tensors.device, witness_label, device)
+
+
+def _refuse_devices(what: str, *columns: Column) -> None:
+    for column in columns:
+        if column.tensors.device is not None:
+            raise ValueError(f"{what} runs on the CPU only, but {column.name} is on {column.tensors.device}")
 
 
 class Engine:
     """Runs calls on one back end. Calls share a workspace, so one engine serves one thread at a time."""
 
     def __init__(self, backend: str | None) -> None:
-        self._backend = select_backend(backend)
+        self._name, self._backend = backend, select_backend(backend)
         self._context = Context()
 
     def use_threads(self, threads: Threads) -> None:
         self._context.threads = threads
+
+    def use_twins(self, twins: Twins | None) -> None:
+        """Steps on a GPU then keep their result, counts and tally in these twins of their own arrays."""
+        self._context.twins = twins
+
+    def _backend_for(self, columns: Mapping[str, Column | None]) -> Any:
+        for column in columns.values():
+            if column is not None and (device := column.tensors.device) is not None:
+                break
+        else:
+            return self._backend
+        _refuse_other_devices(columns.values(), column)
+        if self._name not in (None, "c"):
+            _refuse_devices(f"backend {self._name!r}", column)
+        return CudaBackend(device)
+
+    def _run(
+        self,
+        call: Callable[[Any], T],
+        columns: Mapping[str, Column | None],
+        *written: tuple[Column | None, Array | None],
+    ) -> T:
+        """Words a refusal, or else marks the given rows of the outputs as written."""
+
+        def mark() -> None:
+            for column, rows in written:
+                if column is not None:
+                    column.mark_written(rows)
+
+        backend = self._backend_for(columns)
+        try:
+            result = call(backend)
+            mark()
+        except Refusal as refusal:
+            raise explain(refusal, columns) from None
+        except BaseException:
+            # An interrupt may have come just after the write. Marking too often does no harm.
+            mark()
+            raise
+        return result
 
     def _describe_step(
         self, columns: StepColumns, options: Mapping[str, Any]
     ) -> tuple[Step, dict[str, Column | None]]:
         if indices := options.get("grad_indices"):
             assert columns.grads is not None, "indices come with gradients"
+            _refuse_devices("a sparse step", columns.params, columns.grads)
             grads, indices = sort_sparse_grads(columns.params, columns.grads, indices)
             columns, options = columns._replace(grads=grads), {**options, "grad_indices": indices}
         named = columns._asdict()
@@ -124,7 +127,7 @@ class Engine:
     def check_step(self, columns: StepColumns, **options: Any) -> None:
         """Raises what `step` would about the tensors, and writes nothing."""
         step, named = self._describe_step(columns, options)
-        _run(lambda: self._backend.check(self._context, step), named)
+        self._run(lambda backend: backend.check(self._context, step), named)
 
     def step(self, columns: StepColumns, **options: Any) -> StepResult:
         """`options` are the fields of `Step` that are not tensors. `grad_indices` need not be sorted."""
@@ -135,18 +138,18 @@ class Engine:
             for column in (columns.params, columns.m, columns.v, columns.v_max, columns.masters)
         )
         zeroed = columns.grads if step.zero_grads else None
-        _run(
-            lambda: self._backend.step(self._context, step),
+        receipt = self._run(
+            lambda backend: backend.step(self._context, step),
             named,
             *updated,
             (columns.cast_out, None),
             (zeroed, None),
         )
-        return StepResult(step.result)
+        return StepResult(step.result) if receipt is None else DeviceStepResult(receipt)
 
-    def norm(self, tensors: Column, measures: Measures | None = None) -> float:
-        return _run(
-            lambda: self._backend.norm(self._context, tensors.tensors, measures), {"tensors": tensors}
+    def norm(self, tensors: Column, measures: Measures | None = None) -> Scalar:
+        return self._run(
+            lambda backend: backend.norm(self._context, tensors.tensors, measures), {"tensors": tensors}
         )
 
     def accumulate(
@@ -154,28 +157,28 @@ class Engine:
         sums: Column,
         grads: Column,
         *,
-        scale: float = 1.0,
+        scale: Scalar = 1.0,
         overwrite: bool = False,
         tally: Tally | None = None,
-    ) -> float:
-        return _run(
-            lambda: self._backend.accumulate(
+    ) -> Scalar:
+        return self._run(
+            lambda backend: backend.accumulate(
                 self._context, sums.tensors, grads.tensors, scale, overwrite, tally
             ),
             {"sums": sums, "grads": grads},
             (sums, None if overwrite else _rows_with_gradient(grads)),
         )
 
-    def clip(self, tensors: Column, clipping: Clipping) -> float:
-        return _run(
-            lambda: self._backend.clip(self._context, tensors.tensors, clipping),
+    def clip(self, tensors: Column, clipping: Clipping) -> Scalar:
+        return self._run(
+            lambda backend: backend.clip(self._context, tensors.tensors, clipping),
             {"tensors": tensors},
             (tensors, None),
         )
 
-    def scale(self, tensors: Column, factor: float) -> None:
-        _run(
-            lambda: self._backend.scale(self._context, tensors.tensors, factor),
+    def scale(self, tensors: Column, factor: Scalar) -> None:
+        self._run(
+            lambda backend: backend.scale(self._context, tensors.tensors, factor),
             {"tensors": tensors},
             (tensors, None),
         )
@@ -196,8 +199,8 @@ class Engine:
             "source_scales": source_scales,
             "target_scales": target_scales,
         }
-        _run(
-            lambda: self._backend.cast(
+        self._run(
+            lambda backend: backend.cast(
                 self._context, sources.tensors, targets.tensors, *map(_tensors, companions.values())
             ),
             {"sources": sources, "targets": targets, **companions},
@@ -207,17 +210,19 @@ class Engine:
 
     def gather(self, source: Column, indices: Array, target: Column) -> None:
         """`indices` is a vector from `read_indices`, here and in `scatter` and `step`."""
+        _refuse_devices("gather", source, target)
         check_slices(target, indices, source)
-        _run(
-            lambda: self._backend.gather(self._context, source.tensors, indices, target.tensors),
+        self._run(
+            lambda backend: backend.gather(self._context, source.tensors, indices, target.tensors),
             {"sources": source, "targets": target},
             (target, None),
         )
 
     def scatter(self, target: Column, indices: Array, updates: Column, op: str) -> None:
+        _refuse_devices("scatter", target, updates)
         check_slices(updates, indices, target)
-        _run(
-            lambda: self._backend.scatter(self._context, target.tensors, indices, updates.tensors, op),
+        self._run(
+            lambda backend: backend.scatter(self._context, target.tensors, indices, updates.tensors, op),
             {"targets": target, "updates": updates},
             (target, None),
         )

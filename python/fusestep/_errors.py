@@ -15,8 +15,17 @@ def unsupported_dtype(label: str, dtype: object) -> TypeError:
     return TypeError(f"{label} has the unsupported dtype {dtype}; use float32, float64, float16 or bfloat16")
 
 
-def not_on_cpu(label: str, device: object) -> ValueError:
-    return ValueError(f"{label} is on the device {device}, but all tensors must be on the CPU")
+def unsupported_device(label: str, device: object) -> ValueError:
+    return ValueError(
+        f"{label} is on the device {device}; off the CPU, only PyTorch and CuPy arrays on CUDA can be used"
+    )
+
+
+def mixed_devices(label: str, device: object, other_label: str, other_device: object) -> ValueError:
+    return ValueError(
+        f"{label} is on {device or 'the CPU'}, but {other_label} is on {other_device or 'the CPU'}; all "
+        "must be on one device, and on a GPU from one framework"
+    )
 
 
 def read_only(label: str) -> ValueError:
@@ -92,6 +101,10 @@ def explain_setting(refusal: Refusal) -> Exception:
         case Status.THREADS_FAILED:
             return RuntimeError(
                 "the system refused to start a thread; lower the count with fusestep.set_num_threads"
+            )
+        case Status.DEVICE_FAILED | Status.NO_DEVICE:
+            return RuntimeError(
+                f"{refusal.field} failed with CUDA error {refusal.index}: {refusal.other_field}"
             )
         case Status.BAD_VALUE:
             return ValueError(f"{refusal.field} is out of range for the precision of the arithmetic")

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from . import _arrays, _options
-from ._engine import Engine, StepColumns, StepResult
+from ._engine import Engine, StepColumns
 from ._errors import needs_master
 from ._indices import check_slices, read_indices, sliceable
+from ._results import StepResult
 from ._structure import Structure
-from .kernels.protocol import Clipping
+from .kernels.protocol import Clipping, Scalar
 from .kernels.tables import DTYPE_NAMES, FLOAT16, RESULT, Array, Rows, new_records, numpy_dtype
 
 _ONE = Structure("x", 1, single=True)
@@ -34,12 +35,12 @@ def adamw_update(
     weight_decay: Any = 0.01,
     eps_style: str = "torch",
     v_max: Any = None,
-    grad_multiplier: float = 1.0,
+    grad_multiplier: Scalar = 1.0,
     clip_value: float | None = None,
     clip_tensor_norm: float | None = None,
     clip_global_norm: float | None = None,
     skip_nonfinite: bool = False,
-    known_norm: float | None = None,
+    known_norm: Scalar | None = None,
     residual: Any = None,
     cast_out: Any = None,
     zero_grads: bool = False,
@@ -47,6 +48,7 @@ def adamw_update(
 ) -> StepResult:
     """Unscales, clips and applies one AdamW step to `params`, `m` and `v`, in place.
 
+    On a GPU, `lr`, `grad_multiplier` and `known_norm` may be there too, and the call does not wait for it.
     Each tensor argument is one array, an iterable or a flat dict of arrays. A None gradient leaves its
     parameter and moments alone. Moments are float32, or float64 for float64 parameters.
 
@@ -66,16 +68,18 @@ def adamw_update(
     """
     engine = Engine(backend)
     params_column = _arrays.read("params", params)
-    like = params_column.structure
+    like, device = params_column.structure, params_column.tensors.device
     if FLOAT16 in (dtypes := params_column.tensors.rows["dtype"].tolist()):
         raise needs_master(params_column.label(dtypes.index(FLOAT16)))
     clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
     groups, rates = _options.make_groups(
         _options.base_group(betas, eps, eps_style, amsgrad=v_max is not None),
-        _options.per_tensor("lr", lr, like, _options.non_negative),
+        _options.per_tensor(
+            "lr", lr, like, lambda name, x: _options.scalar(name, x, device, _options.non_negative)
+        ),
         _options.per_tensor("weight_decay", weight_decay, like, _options.non_negative),
     )
-    groups.rates[:] = rates
+    groups.set_rates(rates, device)
     steps_taken = np.array(_options.per_tensor("step", step, like, _step_number), np.int64) - 1
     columns = StepColumns(
         params_column,
@@ -93,32 +97,32 @@ def adamw_update(
         clipping=clipping,
         skip_nonfinite=_options.flag("skip_nonfinite", skip_nonfinite),
         zero_grads=_options.flag("zero_grads", zero_grads),
-        grad_multiplier=_options.finite("grad_multiplier", grad_multiplier),
-        known_norm=_options.known_norm(known_norm, clipping),
+        grad_multiplier=_options.scalar("grad_multiplier", grad_multiplier, device, _options.finite),
+        known_norm=_options.known_norm(known_norm, clipping, device),
     )
 
 
-def global_norm(grads: Any, *, backend: str | None = None) -> float:
+def global_norm(grads: Any, *, backend: str | None = None) -> Scalar:
     """The 2-norm of all the tensors together, with squares summed in float64. None entries are left out."""
     return Engine(backend).norm(_arrays.read_present("grads", grads))
 
 
 def accumulate(
-    sums: Any, grads: Any, *, scale: float = 1.0, overwrite: bool = False, backend: str | None = None
-) -> float:
+    sums: Any, grads: Any, *, scale: Scalar = 1.0, overwrite: bool = False, backend: str | None = None
+) -> Scalar:
     """Does `sums += scale * grads`, and returns the global norm of all the sums from the same pass.
 
     Sums are float32 or float64. With `overwrite` they count as zero first. A None gradient counts as zero.
     """
     engine = Engine(backend)
-    scale, overwrite = _options.finite("scale", scale), _options.flag("overwrite", overwrite)
-    sums_column = _arrays.read("sums", sums)
+    overwrite, sums_column = _options.flag("overwrite", overwrite), _arrays.read("sums", sums)
+    scale = _options.scalar("scale", scale, sums_column.tensors.device, _options.finite)
     return engine.accumulate(
         sums_column, _arrays.read("grads", grads, sums_column.structure), scale=scale, overwrite=overwrite
     )
 
 
-def _clip(grads: Any, kind: str, c: float | None, backend: str | None) -> float:
+def _clip(grads: Any, kind: str, c: float | None, backend: str | None) -> Scalar:
     clipping = Clipping(**{kind: _options.threshold("c", c) or math.inf})
     return Engine(backend).clip(_arrays.read_present("grads", grads), clipping)
 
@@ -133,7 +137,7 @@ def clip_by_norm_(grads: Any, c: float | None, *, backend: str | None = None) ->
     _clip(grads, "tensor_norm", c, backend)
 
 
-def clip_by_global_norm_(grads: Any, c: float | None, *, backend: str | None = None) -> float:
+def clip_by_global_norm_(grads: Any, c: float | None, *, backend: str | None = None) -> Scalar:
     """Scales all tensors by one factor, in place, so that their global norm is at most `c`.
 
     Returns the norm before. If it is not finite, every element becomes NaN.

@@ -1,5 +1,6 @@
 """Private module: the AdamW class."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -9,10 +10,15 @@ import numpy as np
 from . import _arrays, _options, _state_dict
 from ._binding import Binding
 from ._bits import read_bits
-from ._engine import Engine, StepColumns, StepResult, warn_of_endless_skips
+from ._device_state import new_state
+from ._engine import Engine, StepColumns
 from ._locks import new_lock
-from ._state import State, column_of, full_precision
+from ._results import SkipWatch, StepResult
+from ._state import column_of, full_precision
+from .kernels.protocol import Scalar
 from .kernels.tables import FLOAT64, Array
+
+_NOTHING = contextlib.nullcontext()
 
 
 class AdamW:
@@ -23,7 +29,7 @@ class AdamW:
 
     Args:
         params: One array, an iterable or a flat dict of arrays. They may not be replaced or moved later.
-        lr: A number, or a function of `steps`.
+        lr: A number, or a function of `steps`. On a GPU the number may be there, and is read at each step.
         weight_decay: One value, or structured like `params`.
         lr_scale: Multiplies the rate; one value, or structured like `params`.
         master_bits: For bfloat16 parameters: 24 keeps an 8-bit residual, and 16 none.
@@ -43,13 +49,14 @@ class AdamW:
         "_lr",
         "_lr_scales",
         "_skip_nonfinite",
+        "_skips",
         "_state",
     )
 
     def __init__(
         self,
         params: Any,
-        lr: float | Callable[[int], float] = 1e-3,
+        lr: Scalar | Callable[[int], float] = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: Any = 0.01,
@@ -85,8 +92,11 @@ class AdamW:
             _options.per_tensor("lr_scale", lr_scale, self._binding.structure, _options.non_negative),
             _options.per_tensor("weight_decay", weight_decay, self._binding.structure, _options.non_negative),
         )
-        state = State(self._binding, groups, amsgrad=base.amsgrad, seed=_options.seed(seed), bits=bits)
-        self._state = state
+        state = new_state(
+            self._binding, groups, self._lr_scales, amsgrad=base.amsgrad, seed=_options.seed(seed), bits=bits
+        )
+        self._state, self._skips = state, SkipWatch()
+        self._engine.use_twins(state.twins)
         self._engine.check_step(
             self._columns(None),
             rows=state.rows,
@@ -96,18 +106,18 @@ class AdamW:
         )
 
     @property
-    def lr(self) -> float | Callable[[int], float]:
+    def lr(self) -> Scalar | Callable[[int], float]:
         """The learning rate as it was set: a number, or a function of `steps`."""
         return self._lr
 
     @lr.setter
-    def lr(self, lr: float | Callable[[int], float]) -> None:
+    def lr(self, lr: Scalar | Callable[[int], float]) -> None:
         with self._lock:
-            self._lr = lr if callable(lr) else _options.non_negative("lr", lr)
+            self._lr = lr if callable(lr) or _options.on_a_device(lr) else _options.non_negative("lr", lr)
 
     def _total(self, name: str) -> int:
         with self._lock:
-            return int(self._state.result[name][0])
+            return self._state.total(name)
 
     @property
     def steps(self) -> int:
@@ -123,7 +133,7 @@ class AdamW:
     def accumulated(self) -> int:
         """The number of micro-batches in the pending sum."""
         with self._lock:
-            return int(self._state.tally.batches[0])
+            return self._state.accumulated()
 
     @property
     def state_nbytes(self) -> int:
@@ -141,15 +151,25 @@ class AdamW:
             **{f"{name}_scales": slot.column for name, slot in state.scales.items()},
         )
 
+    def _rate(self) -> Scalar:
+        device = self._binding.device
+        if not callable(self._lr):
+            return _options.scalar("lr", self._lr, device, _options.non_negative)
+        if device is not None:
+            device.refuse_capture("lr is a function, which runs on the host", "use a scalar on the device")
+        steps = self.steps
+        return _options.scalar(f"lr({steps})", self._lr(steps), device, _options.non_negative)
+
     def step(
-        self, grads: Any = None, *, grad_multiplier: float = 1.0, known_norm: float | None = None
+        self, grads: Any = None, *, grad_multiplier: Scalar = 1.0, known_norm: Scalar | None = None
     ) -> StepResult:
         """Takes one step with `grads`, or else with the accumulated sum, which it clears.
 
         A None gradient leaves its parameter, moments and step count alone.
         """
-        multiplier = _options.finite("grad_multiplier", grad_multiplier)
-        norm = _options.known_norm(known_norm, self._clipping)
+        device = self._binding.device
+        multiplier = _options.scalar("grad_multiplier", grad_multiplier, device, _options.finite)
+        norm = _options.known_norm(known_norm, self._clipping, device)
         with self._lock:
             if grads is None and not self.accumulated:
                 raise RuntimeError("step() needs gradients: pass them, or call accumulate() first")
@@ -158,30 +178,26 @@ class AdamW:
                     "step(grads) would ignore the accumulated sum: accumulate(grads) and then step(), or "
                     "reset_accumulation()"
                 )
-            lr = (
-                _options.non_negative(f"lr({self.steps})", self._lr(self.steps))
-                if callable(self._lr)
-                else self._lr
+            lr, state = self._rate(), self._state
+            state.set_rates(self._lr_scales, lr)
+            columns = self._columns(
+                column_of(state.sums)
+                if grads is None
+                else _arrays.read("grads", grads, self._binding.structure)
             )
-            state = self._state
-            np.multiply(self._lr_scales, lr, out=state.rows.groups.rates)
-            result = self._engine.step(
-                self._columns(
-                    column_of(state.sums)
-                    if grads is None
-                    else _arrays.read("grads", grads, self._binding.structure)
-                ),
-                rows=state.rows,
-                result=state.result,
-                clipping=self._clipping,
-                skip_nonfinite=self._skip_nonfinite,
-                grad_multiplier=multiplier,
-                known_norm=norm,
-                tally=state.tally if grads is None else None,
-                compact=state.bits.compact,
-            )
-            if result.skipped:
-                warn_of_endless_skips(state.result, stacklevel=2)
+            with state.using_the_sum() if grads is None else _NOTHING:
+                result = self._engine.step(
+                    columns,
+                    rows=state.rows,
+                    result=state.result,
+                    clipping=self._clipping,
+                    skip_nonfinite=self._skip_nonfinite,
+                    grad_multiplier=multiplier,
+                    known_norm=norm,
+                    tally=state.tally if grads is None else None,
+                    compact=state.bits.compact,
+                )
+            self._skips.see(result, state.result, stacklevel=2)
             return result
 
     def accumulate(self, grads: Any) -> None:
@@ -191,7 +207,8 @@ class AdamW:
             before = state.sums
             state.sums = before or state.new_sums()
             try:
-                self._engine.accumulate(state.sums.column, column, tally=state.tally)
+                with state.adding(column):
+                    self._engine.accumulate(state.sums.column, column, tally=state.tally)
             except (TypeError, ValueError):
                 state.sums = before
                 raise
@@ -199,12 +216,13 @@ class AdamW:
     def reset_accumulation(self) -> None:
         """Drops the pending sum."""
         with self._lock:
-            self._state.tally.clear()
+            self._state.clear_sum()
 
     def _widened(self, sources: _arrays.Column, **companions: _arrays.Column | None) -> Any:
         structure = self._binding.structure
         copies = tuple(np.empty(param.shape, full_precision(param)) for param in self._binding.descriptors)
-        self._engine.cast(sources, _arrays.read_entries("copies", structure, copies), **companions)
+        with self._state.receiving(_arrays.read_entries("copies", structure, copies)) as targets:
+            self._engine.cast(sources, targets, **companions)
         return structure.pack(copies)
 
     def master_weights(self) -> Any:
@@ -215,7 +233,7 @@ class AdamW:
     def set_master_weights(self, values: Any) -> None:
         """Sets the parameters and their masters to `values`, which are structured like `params`."""
         with self._lock:
-            sources = _arrays.read("values", values, self._binding.structure)
+            sources = self._state.within_reach(_arrays.read("values", values, self._binding.structure))
             self._engine.cast(sources, self._binding.current(), target_masters=column_of(self._state.masters))
 
     def moments(self) -> tuple[Any, Any]:
@@ -231,7 +249,7 @@ class AdamW:
     def state_dict(self) -> dict[str, Array]:
         """Copies of the state, counts, seed and any pending sum; not the parameters or hyper-parameters."""
         with self._lock:
-            return {key: array.copy() for key, array in _state_dict.export(self._state).items()}
+            return {key: array.copy() for key, array in _state_dict.export(self._state.on_host()).items()}
 
     def load_state_dict(self, d: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, converting it to this optimizer's bits.
@@ -242,16 +260,17 @@ class AdamW:
             raise TypeError(f"the state must be a dict, not {type(d).__name__}")
         with self._lock:
             try:
-                self._state = _state_dict.restore(self._state, d, self._engine)
+                state = _state_dict.restore(self._state, d, self._engine)
             except ValueError as error:
                 raise ValueError(f"cannot load the state: {error}") from None
+            self._state = self._state.replaced_by(state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `state_dict()` as a safetensors file. A failure raises OSError and leaves any old file."""
         from . import _checkpoint  # keeps safetensors out of `import fusestep`
 
         with self._lock:
-            _checkpoint.write(os.fsdecode(path), _state_dict.export(self._state))
+            _checkpoint.write(os.fsdecode(path), _state_dict.export(self._state.on_host()))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes up a file from `save`. A damaged or mismatched one raises ValueError and changes nothing."""
@@ -263,7 +282,7 @@ class AdamW:
                     state = _state_dict.restore(self._state, entries, self._engine)
             except ValueError as error:
                 raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
-            self._state = state
+            self._state = self._state.replaced_by(state)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ._arrays import device_of
+from ._errors import mixed_devices
 from ._structure import Structure, is_array
-from .kernels.protocol import Clipping
+from .kernels.devices import Device, DeviceScalar
+from .kernels.protocol import Clipping, Scalar
 from .kernels.tables import Array, Group, Groups
 
 T = TypeVar("T")
@@ -41,6 +44,25 @@ def non_negative(name: str, value: Any) -> float:
     if not 0 <= (number := real(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {number}")
     return number
+
+
+def on_a_device(value: Any) -> bool:
+    return isinstance(value, DeviceScalar) or device_of(value) is not None
+
+
+def scalar(name: str, value: Any, device: Device | None, check: Callable[[str, Any], float]) -> Scalar:
+    """For a call on `device`, where a number that is already there stays, and is checked by the kernel."""
+    if type(value) is float or not on_a_device(value):
+        return check(name, value)
+    if not isinstance(value, DeviceScalar) and (math.prod(value.shape) != 1 or "complex" in str(value.dtype)):
+        raise TypeError(f"{name} must be one real number, not {value.dtype} of shape {tuple(value.shape)}")
+    if device is None:
+        return check(name, float(value) if isinstance(value, DeviceScalar) else value.item())
+    if (its := value._device if isinstance(value, DeviceScalar) else device_of(value)) != device:
+        raise mixed_devices(name, its, "the tensors' memory", device)
+    return (
+        value if isinstance(value, DeviceScalar) else DeviceScalar(device, device.converted(value, "float64"))
+    )
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -82,17 +104,21 @@ def seed(value: Any) -> int:
     return integer("seed", value, 0, 2**64 - 1)
 
 
-def known_norm(value: Any, clips: Clipping) -> float | None:
+def _norm(name: str, value: Any) -> float:
     """Infinity and NaN are allowed: they make the step skip."""
+    if (number := real(name, value)) < 0:
+        raise ValueError(f"{name} must not be negative, not {number}")
+    return number
+
+
+def known_norm(value: Any, clips: Clipping, device: Device | None) -> Scalar | None:
     if value is None:
         return None
     if clips.value is not None or clips.tensor_norm is not None:
         raise ValueError(
             "known_norm cannot be used with clip_value or clip_tensor_norm, which need other norms"
         )
-    if (number := real("known_norm", value)) < 0:
-        raise ValueError(f"known_norm must not be negative, not {number}")
-    return number
+    return scalar("known_norm", value, device, _norm)
 
 
 def base_group(betas: Any, eps: Any, eps_style: Any, amsgrad: bool) -> Group:

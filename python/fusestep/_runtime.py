@@ -7,7 +7,7 @@ from typing import Any
 from . import _options
 from ._arrays import batch
 from ._errors import explain_setting
-from .kernels import thread_count, why_numba_is_unavailable
+from .kernels import cuda, thread_count, why_numba_is_unavailable
 from .kernels.library import ffi, load, package_path, why_unavailable
 from .kernels.native import new_struct, refusal
 from .kernels.protocol import Refusal
@@ -101,6 +101,7 @@ def info() -> dict[str, Any]:
     reference_problem = why_numba_is_unavailable() if why_unavailable() else c_problem
     problems = {"c": c_problem, "numba": numba_problem, "reference": reference_problem}
     report["backends"] = {name: _availability(problem) for name, problem in problems.items()}
+    report["cuda"] = _availability(cuda.why_unavailable())
     report["batch_reader"] = _availability(batch.why_unavailable())
     report["environment"] = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return report

@@ -1,5 +1,6 @@
 """Private: the memory that an optimizer owns."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 from . import _arrays
 from ._binding import Binding
 from ._bits import FULL, Bits, count_blocks
+from .kernels.devices import Twins
+from .kernels.protocol import Scalar
 from .kernels.tables import (
     FLOAT32,
     FLOAT64,
@@ -24,6 +27,7 @@ from .kernels.tables import (
 )
 
 _CACHE_LINE = 64
+_NOTHING = contextlib.nullcontext()
 
 
 def full_precision(param: Descriptor) -> np.dtype[Any]:
@@ -73,7 +77,12 @@ def column_of(slot: Slot | None) -> _arrays.Column | None:
 
 
 class State:
-    """Starts as zeros. Loading builds a new one, so that it takes effect in one assignment or not at all."""
+    """Starts as zeros. Loading builds a new one, so that it takes effect in one assignment or not at all.
+
+    This is the state in host memory. The methods from `set_rates` on are what a GPU's does differently.
+    """
+
+    twins: Twins | None = None
 
     def __init__(
         self, binding: Binding, groups: Groups, *, amsgrad: bool, seed: int, bits: Bits = FULL
@@ -119,7 +128,45 @@ class State:
         # To the user, a gradient of the wrong shape differs from its parameter.
         return self._slot("params", dtypes)
 
+    def slots(self) -> list[Slot | None]:
+        return [*self.moments.values(), *self.scales.values(), self.masters, self.sums]
+
     @property
     def nbytes(self) -> int:
-        slots = *self.moments.values(), *self.scales.values(), self.masters, self.sums
-        return sum(array.nbytes for slot in slots if slot for array in slot.arrays if array is not None)
+        return sum(
+            array.nbytes for slot in self.slots() if slot for array in slot.arrays if array is not None
+        )
+
+    def set_rates(self, lr_scales: Array, lr: Scalar) -> None:
+        np.multiply(lr_scales, lr, out=self.rows.groups.rates)
+
+    def total(self, name: str) -> int:
+        return int(self.result[name][0])
+
+    def accumulated(self) -> int:
+        return int(self.tally.batches[0])
+
+    def adding(self, grads: _arrays.Column) -> contextlib.AbstractContextManager[None]:
+        """Goes around the call that adds `grads` to the sum."""
+        return _NOTHING
+
+    def using_the_sum(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around the call that empties it."""
+        return _NOTHING
+
+    def clear_sum(self) -> None:
+        self.tally.clear()
+
+    def receiving(self, column: _arrays.Column) -> contextlib.AbstractContextManager[_arrays.Column]:
+        """What a call should write, for its results to end up in `column`, of dense NumPy arrays."""
+        return contextlib.nullcontext(column)
+
+    def within_reach(self, column: _arrays.Column) -> _arrays.Column:
+        """Its values, where a call can read them."""
+        return column
+
+    def on_host(self) -> "State":
+        return self
+
+    def replaced_by(self, host: "State") -> "State":
+        return host

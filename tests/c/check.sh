@@ -28,7 +28,7 @@ quietly() {
 
 # build NAME [MESON OPTION]...
 build() {
-    quietly meson setup --reconfigure "build/check-$1" -Dtests=true -Dwerror=true "${@:2}"
+    quietly meson setup --reconfigure "build/check-$1" -Dtests=true -Dcuda=disabled -Dwerror=true "${@:2}"
     quietly meson compile -C "build/check-$1"
 }
 
@@ -127,13 +127,15 @@ check_old_cpus() {
 # sanitized NAME SANITIZERS [WORD]...
 # Older sanitizer runtimes crash at random where the kernel spreads mappings widely, hence setarch.
 sanitized() {
-    build "$1" -Db_sanitize="$2" -Db_lundef=false -Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all
+    build "$1" -Db_sanitize="$2" -Db_lundef=false -Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all \
+        -Dcpp_args=-fno-sanitize-recover=all -Demulate_cuda="${EMULATE_CUDA:-false}"
     passes setarch -R "build/check-$1/tests/c/abi_tests" -four_billion "${@:3}"
     passes setarch -R "build/check-$1/tests/c/internal_tests"
 }
 
 check_asan() {
-    sanitized asan address,undefined
+    EMULATE_CUDA=true sanitized asan address,undefined
+    passes setarch -R build/check-asan/tests/cuda/cuda_tests
 }
 
 # TSan does not support starting threads in the child of a process that has several. The sweeps over

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._errors import mixed_devices
 from .._structure import Structure, flatten
+from ..kernels.devices import Device
 from ..kernels.tables import DTYPE_CODES, FLOATS, Array, Descriptor, Tensors
-from . import batch, dlpack, numpy_arrays, torch_tensors
+from . import batch, cupy_arrays, dlpack, numpy_arrays, torch_tensors
 
 
 class Column(NamedTuple):
@@ -48,11 +50,18 @@ class Column(NamedTuple):
             return False
 
 
+def device_of(value: object) -> Device | None:
+    """None for all but the CUDA arrays that can be used."""
+    return torch_tensors.device_of(value) or cupy_arrays.device_of(value)
+
+
 def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
     if isinstance(array, np.ndarray | np.generic):
         return numpy_arrays.describe(array, label, owners)
     if torch_tensors.is_tensor(array):
         return torch_tensors.describe(array, label)
+    if cupy_arrays.device_of(array):
+        return cupy_arrays.describe(array, label)
     if hasattr(array, "__dlpack__"):
         return dlpack.describe(array, label, owners)
     hint = "; pass one array, or a flat list or dict of them, such as dict(model.named_parameters())"
@@ -65,8 +74,21 @@ def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
 def read_entries(name: str, structure: Structure, arrays: tuple[Any, ...]) -> Column:
     """Reads `arrays`, of which any may be None."""
     tensors, unread, from_torch = batch.read(arrays)
+    if unread and (first := next((i for i in unread if device_of(arrays[i])), None)) is not None:
+        tensors, unread, from_torch = batch.read(arrays, device_of(arrays[first]))
     if unread:
-        tensors.fill({i: _describe(arrays[i], structure.label(name, i), tensors.owners) for i in unread})
+        found = {i: _describe(arrays[i], structure.label(name, i), tensors.owners) for i in unread}
+        for i in unread:
+            # An empty array lies nowhere.
+            if (
+                first is not None
+                and (device := device_of(arrays[i])) != tensors.device
+                and 0 not in found[i].shape
+            ):
+                raise mixed_devices(
+                    structure.label(name, i), device, structure.label(name, first), tensors.device
+                )
+        tensors.fill(found)
         from_torch = len(torch_tensors.tensors_among(arrays))
     return Column(name, structure, tensors, arrays, from_torch)
 

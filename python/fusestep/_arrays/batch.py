@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels.devices import Device
 from ..kernels.library import shared_library_path
 from ..kernels.tables import BFLOAT16, DTYPE_NAMES, TENSOR, Tensors, address_of, numpy_dtype
 from . import torch_api
+from .torch_device import TorchDevice
 from .torch_tensors import loaded_torch
 
 _UNREAD = -1
@@ -57,7 +59,15 @@ def why_unavailable() -> str | None:
 
 
 @functools.cache
-def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
+def _known_objects(torch: Any, has_bfloat16: bool, device: Device | None) -> _KnownObjects:
+    """Only arrays on `device` are known."""
+    if device is not None:
+        known = _KnownObjects(object.__basicsize__, id(None))
+        if isinstance(device, TorchDevice) and not isinstance(
+            api := torch_api.find(torch, device.kind, device.ordinal), str
+        ):
+            known.torch = api
+        return known
     known = _KnownObjects(object.__basicsize__, id(None), (id(np.ndarray), id(np.memmap)))
     for code in DTYPE_NAMES:
         if code != BFLOAT16 or has_bfloat16:
@@ -67,24 +77,24 @@ def _known_objects(torch: Any, has_bfloat16: bool) -> _KnownObjects:
     return known
 
 
-def _call(function: Any, arrays: tuple[Any, ...], *arguments: object) -> Any:
-    known = _known_objects(loaded_torch(), "ml_dtypes" in sys.modules)
+def _call(function: Any, arrays: tuple[Any, ...], device: Device | None, *arguments: object) -> Any:
+    known = _known_objects(loaded_torch(), "ml_dtypes" in sys.modules, device)
     return function(ctypes.addressof(known), id(arrays) + tuple.__basicsize__, len(arrays), *arguments)
 
 
-def read(arrays: tuple[Any, ...]) -> tuple[Tensors, list[int], int]:
+def read(arrays: tuple[Any, ...], device: Device | None = None) -> tuple[Tensors, list[int], int]:
     """Returns the table, the rows still to be filled in, and the number of PyTorch tensors read."""
     count, reader = len(arrays), _reader()
     if isinstance(reader, str):
         return (
-            Tensors(np.zeros(count, TENSOR), []),
+            Tensors(np.zeros(count, TENSOR), [], device),
             [row for row, array in enumerate(arrays) if array is not None],
             0,
         )
     # Room for five axes on average. Rows that do not fit are left unread.
     dims, counts = np.empty(10 * count + 128, np.int64), _Counts()
-    tensors = Tensors(np.empty(count, TENSOR), [dims])
-    _call(reader.fusestep_read_arrays, arrays, tensors.address, address_of(dims), len(dims), counts)
+    tensors = Tensors(np.empty(count, TENSOR), [dims], device)
+    _call(reader.fusestep_read_arrays, arrays, device, tensors.address, address_of(dims), len(dims), counts)
     unread, from_torch = counts
     return tensors, np.flatnonzero(tensors.rows["dtype"] == _UNREAD).tolist() if unread else [], from_torch
 
@@ -96,11 +106,11 @@ def recheck(arrays: tuple[Any, ...], tensors: Tensors) -> list[int] | None:
     if isinstance(reader := _reader(), str):
         return list(range(len(arrays)))
     unread = (ctypes.c_int64 * len(arrays))()
-    count = _call(reader.fusestep_recheck_arrays, arrays, tensors.address, unread)
+    count = _call(reader.fusestep_recheck_arrays, arrays, tensors.device, tensors.address, unread)
     return None if count < 0 else unread[:count]
 
 
 def advance_versions(arrays: tuple[Any, ...]) -> int:
     """Returns the number of PyTorch tensors that it dealt with."""
     reader = _reader()
-    return 0 if isinstance(reader, str) else int(_call(reader.fusestep_advance_versions, arrays))
+    return 0 if isinstance(reader, str) else int(_call(reader.fusestep_advance_versions, arrays, None))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import not_on_cpu, unsupported_dtype
+from .._errors import unsupported_device, unsupported_dtype
 from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8, Descriptor
 
 _HOST_DEVICES = {1, 3, 11}  # plain, and pinned for CUDA or ROCm
@@ -58,7 +58,7 @@ class _VersionedTensor(ctypes.Structure):
 
 def _check_device(label: str, device_type: int, device_id: int) -> None:
     if device_type not in _HOST_DEVICES:
-        raise not_on_cpu(
+        raise unsupported_device(
             label, f"{_DEVICE_NAMES.get(device_type, f'DLPack device {device_type}')}:{device_id}"
         )
 

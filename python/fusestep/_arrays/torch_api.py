@@ -9,6 +9,7 @@ from ..kernels.tables import DTYPE_NAMES
 _ACCESSORS = (
     "layout",
     "device_type",
+    "device_index",
     "dtype",
     "dim",
     "sizes",
@@ -32,8 +33,9 @@ class TorchApi(ctypes.Structure):
         ("handle_offset", ctypes.c_size_t),
         *((name, ctypes.c_void_p) for name in _SYMBOLS),
         ("strided", ctypes.c_int32),
-        ("cpu", ctypes.c_int32),
         ("dtypes", ctypes.c_int32 * (1 + len(DTYPE_NAMES))),
+        ("wanted_type", ctypes.c_int32),
+        ("wanted_index", ctypes.c_int32),
     )
 
 
@@ -47,8 +49,8 @@ def _handle_offset(torch: Any) -> int | None:
 
 
 @functools.cache
-def find(torch: Any) -> TorchApi | str:
-    """The functions, or a string that says why this PyTorch has to be read from Python."""
+def find(torch: Any, kind: str = "cpu", index: int = -1) -> TorchApi | str:
+    """The functions, set to one device, or a string that says why this PyTorch has to be read from Python."""
     try:
         if (offset := _handle_offset(torch)) is None:
             return "its tensor objects have an unknown layout"
@@ -56,7 +58,8 @@ def find(torch: Any) -> TorchApi | str:
         api = TorchApi((id(torch.Tensor), id(torch.nn.Parameter)), offset)
         for name, symbol in _SYMBOLS.items():
             setattr(api, name, ctypes.cast(library[symbol], ctypes.c_void_p))
-        api.strided, api.cpu = library.aoti_torch_layout_strided(), library.aoti_torch_device_type_cpu()
+        api.strided = library.aoti_torch_layout_strided()
+        api.wanted_type, api.wanted_index = library[f"aoti_torch_device_type_{kind}"](), index
         for code, name in DTYPE_NAMES.items():
             api.dtypes[code] = library[f"aoti_torch_dtype_{name}"]()
     except (AttributeError, OSError) as error:

@@ -4,8 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .._errors import not_on_cpu, unsupported_dtype
+from .._errors import unsupported_device, unsupported_dtype
+from ..kernels.devices import Device
 from ..kernels.tables import DTYPE_NAMES, Descriptor
+from .torch_device import TorchDevice
 
 _CODES = {f"torch.{name}": code for code, name in DTYPE_NAMES.items()}
 
@@ -18,6 +20,13 @@ def loaded_torch() -> Any:
 
 def is_tensor(value: object) -> bool:
     return (torch := loaded_torch()) is not None and isinstance(value, torch.Tensor)
+
+
+def device_of(value: Any) -> Device | None:
+    # ROCm's tensors go by the name of CUDA too.
+    if is_tensor(value) and value.is_cuda and not loaded_torch().version.hip:
+        return TorchDevice(value.get_device())
+    return None
 
 
 def is_dtype(value: object) -> bool:
@@ -47,8 +56,8 @@ def describe(tensor: Any, label: str) -> Descriptor:
         raise TypeError(
             f"{label} is a {'nested' if tensor.is_nested else tensor.layout} tensor; it must be dense"
         )
-    if not tensor.is_cpu:
-        raise not_on_cpu(label, tensor.device)
+    if not tensor.is_cpu and device_of(tensor) is None:
+        raise unsupported_device(label, tensor.device)
     if str(tensor.dtype) not in _CODES:
         raise unsupported_dtype(label, tensor.dtype)
     if tensor.is_neg():

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from .. import _options
-from .._engine import Engine, StepResult, warn_of_endless_skips
+from .._engine import Engine
 from .._locks import new_lock
+from .._results import StepResult, warn_of_endless_skips
 from ..kernels.protocol import Clipping
 from ..kernels.tables import RESULT, Group, new_records
 from . import replicas, schedules, values

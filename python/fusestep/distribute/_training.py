@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _options
-from .._engine import _SKIPS_BEFORE_WARNING, warn_of_endless_skips
+from .._results import _SKIPS_BEFORE_WARNING, warn_of_endless_skips
 from .._variables import values
 from .._variables.adam import AdamWeightDecay
 from .._variables.reads import read_if_variable

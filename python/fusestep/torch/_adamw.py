@@ -8,11 +8,15 @@ import torch
 from torch.optim.optimizer import ParamsT, _global_optimizer_pre_hooks
 
 from .. import _options
-from .._engine import Engine, StepResult, warn_of_endless_skips
+from .._arrays import device_of
+from .._engine import Engine
 from .._locks import new_lock
+from .._results import SkipWatch, StepResult
+from ..kernels.devices import Twins
 from ..kernels.tables import RESULT, Groups, new_records
-from . import _settings, _state, _threads
+from . import _scaler, _settings, _state, _threads
 from ._consensus import make_reduce
+from ._sharding import local
 from ._table import Operands, Table, names_in, params_in
 
 
@@ -89,6 +93,8 @@ class AdamW(torch.optim.AdamW):
         self._lock = new_lock(self)
         self._engine = Engine(None)
         self._step_record = new_records(RESULT, 1)
+        self._skips = SkipWatch()
+        self._twins: Twins | None = None
         self._table: Table | None = None
         self._cached_settings: tuple[list[Any], _settings.Settings] | None = None
 
@@ -146,17 +152,6 @@ class AdamW(torch.optim.AdamW):
     def _step_supports_amp_scaling(self, allowed: bool) -> None:
         self._may_fuse_scaling = allowed
 
-    def _scaler_verdict(self) -> tuple[float, bool | None]:
-        """The multiplier that undoes GradScaler's scale, and what it found, or None without one."""
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        found = None if found_inf is None else bool(found_inf)
-        # The scale is None after `unscale_`, and may have sunk to nothing in a long run of skips.
-        if scale is None or found:
-            return 1.0, found
-        if not float(scale) > 0:
-            raise ValueError(f"the gradient scale must be positive, not {float(scale)}")
-        return 1 / float(scale), found
-
     def _new_table(self, settings: _settings.Settings, keep_idle: bool) -> tuple[Table, Operands]:
         table = Table(self.param_groups, self.state, settings, keep_idle)
         operands = table.first_operands()
@@ -172,6 +167,8 @@ class AdamW(torch.optim.AdamW):
     def _current_table(self, settings: _settings.Settings) -> tuple[Table, Operands]:
         if self._table and (operands := self._table.operands(self.param_groups, self.state, settings)):
             return self._table, operands
+        for gpu in set(filter(None, map(device_of, map(local, params_in(self.param_groups))))):
+            gpu.refuse_capture("this step sets up the state", "take one outside the graph first")
         self._table = None
         try:
             # Parameters that only now and then have a gradient keep their rows, which saves rebuilding.
@@ -179,6 +176,11 @@ class AdamW(torch.optim.AdamW):
         except (TypeError, ValueError):
             # But one that was offloaded or quantized meanwhile must not stop the others.
             table, operands = self._new_table(settings, keep_idle=False)
+        if (device := operands.columns.params.tensors.device) and (
+            not self._twins or self._twins.device != device
+        ):
+            self._twins = Twins(device, [self._step_record])
+            self._engine.use_twins(self._twins)
         table.commit(self.state)
         self._table = table
         return table, operands
@@ -189,21 +191,24 @@ class AdamW(torch.optim.AdamW):
             if not self.param_groups:
                 return
             settings, rates = self._current_settings(), _settings.rates(self.param_groups)
-            multiplier, found_inf = self._scaler_verdict()
+            multiplier, found_inf = _scaler.verdict(
+                getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            )
             table, operands = self._current_table(settings)
             rows, columns = table.rows, operands.columns
             if rows.groups.groups is not settings.groups:
                 rows.groups = Groups(settings.groups, rows.groups.group_of_row)
-            rows.groups.rates[:] = rates
+            device = columns.params.tensors.device
+            rows.groups.set_rates([_options.scalar("lr", lr, device, _options.real) for lr in rates], device)
+            # Ranks agree on the host.
+            multiplier, skip = _scaler.for_step(multiplier, found_inf, None if table.sharding else device)
 
             reduce = None
             may_skip = (
                 settings.clipping.max_norm is not None or settings.skip_nonfinite or found_inf is not None
             )
             if table.sharding and may_skip:
-                reduce = make_reduce(
-                    table.sharding, table.positions, columns, settings, multiplier, bool(found_inf)
-                )
+                reduce = make_reduce(table.sharding, table.positions, columns, settings, multiplier, skip)
             self._engine.use_threads(_threads.current())
             self.last_step = self._engine.step(
                 columns,
@@ -212,12 +217,11 @@ class AdamW(torch.optim.AdamW):
                 clipping=settings.clipping,
                 skip_nonfinite=settings.skip_nonfinite,
                 grad_multiplier=multiplier,
-                skip=bool(found_inf),
+                skip=skip,
                 reduce=reduce,
                 compact=table.compact,
             )
-            if self.last_step.skipped:
-                warn_of_endless_skips(self._step_record, stacklevel=1)
+            self._skips.see(self.last_step, self._step_record, stacklevel=1)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step, after calling `closure` if there is one, and returns what that returned."""

@@ -10,6 +10,7 @@ import torch
 
 from .. import _arrays, _options
 from .._engine import Engine
+from ..kernels.devices import DeviceScalar
 from ..kernels.tables import FLOAT64, Measures
 from . import _threads
 from ._settings import number
@@ -55,10 +56,10 @@ def clip_grad_norm_(
         grads = tuple(param.grad for param in params)
     column = _arrays.read_present("grad", map(local, grads) if sharding else grads)
 
-    engine, measures = Engine(None), Measures(len(params))
+    engine, measures = Engine(None), Measures(len(params)) if sharding else None
     engine.use_threads(_threads.current())
-    norm = engine.norm(column, measures)
-    if sharding:
+    norm: Any = engine.norm(column, measures)
+    if sharding and measures:
         norm = math.sqrt(sharding.sum_squares(measures, np.arange(len(params)), per_tensor=False))
         column = column._replace(wrappers=grads)
     if error_if_nonfinite and not math.isfinite(norm):
@@ -66,13 +67,20 @@ def clip_grad_norm_(
             f"the gradients' norm is non-finite ({norm}), so they cannot be clipped, and error_if_nonfinite "
             "is set"
         )
-    factor = limit / (norm + _GUARD)
-    engine.scale(column, 1.0 if factor >= 1 or limit == math.inf else factor)
+    if isinstance(norm, DeviceScalar):
+        exact = norm._vector.reshape(())
+        factor = _options.scalar(
+            "the factor", (limit / (exact + _GUARD)).clamp(max=1), column.tensors.device, _options.real
+        )
+    else:
+        exact, factor = (
+            torch.tensor(norm, dtype=torch.float64, device="cpu"),
+            min(limit / (norm + _GUARD), 1.0),
+        )
+    engine.scale(column, 1.0 if limit == math.inf else factor)
 
     wide = FLOAT64 in column.tensors.rows["dtype"]
-    result = torch.tensor(norm, dtype=torch.float64, device="cpu").to(
-        torch.float64 if wide else torch.float32
-    )
+    result: torch.Tensor = exact.to(torch.float64 if wide else torch.float32)
     if sharding:
         return dtensor_module().DTensor.from_local(result, sharding.mesh, run_check=False)  # type: ignore[no-any-return]
     return result

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _options
+from .._arrays import device_of
 from .._bits import Bits, read_bits
 from ..kernels.protocol import Clipping
 from ..kernels.tables import Group
@@ -81,13 +82,18 @@ def snapshot(param_groups: ParamGroups) -> list[Any]:
     return [value if value is None or type(value) in (float, bool) else number(value) for value in values]
 
 
-def _rate(group: Mapping[str, Any]) -> float:
-    lr = _options.real("lr", number(group["lr"]))
+def _rate(group: Mapping[str, Any]) -> Any:
     # A schedule that multiplies its way down to zero, as LinearLR does, may end a rounding error below it.
+    if type(lr := group["lr"]) is not float and device_of(lr) is not None:
+        if "initial_lr" not in group:
+            return lr
+        return torch.where(lr < -_ROUNDING * group["initial_lr"], lr, lr.clamp(min=0))
+    lr = _options.real("lr", number(lr))
     if lr < 0 and -lr <= _ROUNDING * number(group.get("initial_lr", 0)):
         return 0.0
     return _options.non_negative("lr", lr)
 
 
-def rates(param_groups: ParamGroups) -> list[float]:
+def rates(param_groups: ParamGroups) -> list[Any]:
+    """Floats, apart from tensors on a GPU, which reading would wait for."""
     return list(map(_rate, param_groups))

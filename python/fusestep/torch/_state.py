@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._arrays import device_of
 from .._bits import Bits
 from . import _compact, _threads
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
@@ -37,7 +38,7 @@ def _empty_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool = False) 
 
 def _zeros_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool) -> torch.Tensor:
     tensor = _empty_like(param, dtype, c_order)
-    if not _threads.in_forked_child():
+    if not (_threads.in_forked_child() and local(tensor).is_cpu):
         return tensor.zero_()
     ctypes.memset(local(tensor).data_ptr(), 0, local(tensor).nbytes)
     return tensor
@@ -53,7 +54,11 @@ def first_entries(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str
     small = [
         p
         for p in params
-        if not is_dtensor(p) and p.numel() <= _SMALL and p.is_contiguous() and p.dtype != torch.float64
+        if not is_dtensor(p)
+        and p.is_cpu
+        and p.numel() <= _SMALL
+        and p.is_contiguous()
+        and p.dtype != torch.float64
     ]
     columns = {
         key: [torch.empty(0, dtype=torch.float32, device="cpu") for _ in small]
@@ -133,15 +138,19 @@ def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits
             _compact.convert(placed_like(param, value, label), None, entry[key + CODES], entry[key + SCALES])
 
 
-def _count(value: Any, label: str) -> torch.Tensor:
-    value = local(value)
-    if isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.is_cpu and value.ndim == 0:
-        count = value
-    else:
-        count = torch.tensor(float(value), dtype=torch.float32, device="cpu")
-    if not (count.item() >= 0 and float(count).is_integer()):
-        raise ValueError(f"{label} must be a whole number that is not negative, not {count.item()}")
-    return count
+def _count(value: Any, param: torch.Tensor | None, label: str) -> torch.Tensor:
+    """Beside a parameter on a GPU, as PyTorch's fused step keeps it, and else on the CPU."""
+    value, part = local(value), local(param)
+    device = part.device if device_of(part) else torch.device("cpu")
+    fits = isinstance(value, torch.Tensor) and (value.dtype, value.device, value.ndim) == (
+        torch.float32,
+        device,
+        0,
+    )
+    # Reading one would wait for the GPU, so there the kernel checks it.
+    if not (fits and device_of(value)) and not ((number := float(value)) >= 0 and number.is_integer()):
+        raise ValueError(f"{label} must be a whole number that is not negative, not {number}")
+    return value if fits else torch.full((), number, dtype=torch.float32, device=device)
 
 
 def _check_keys(entry: Mapping[str, Any], name: str) -> None:
@@ -169,7 +178,7 @@ def fitted(
     code = _compact.dtype_code(param.dtype)
     bits.check(code, repr(name))
     new = {key: value for key, value in entry.items() if key not in MASTER_DTYPES}
-    new["step"] = _count(entry.get("step", 0), f"state[{name!r}]['step']")
+    new["step"] = _count(entry.get("step", 0), param, f"state[{name!r}]['step']")
     for key in MOMENTS[: 2 + amsgrad]:
         _fit_moment(param, new, key, bits, name)
     if master_code := bits.master_dtype(code):
@@ -202,7 +211,7 @@ def adopted(
         return {}
     _check_keys(saved, name)
     entry, lazy = dict(saved), torch.nn.parameter.is_lazy(param)
-    entry["step"] = _count(saved["step"], f"state[{name!r}]['step']").clone()
+    entry["step"] = _count(saved["step"], None, f"state[{name!r}]['step']").clone()
     for key in (*(key + CODES for key in MOMENTS), *MOMENTS, *MASTER_DTYPES):
         if (value := _usable_master(saved, key)) is None:
             entry.pop(key, None)

@@ -94,7 +94,8 @@ class Table:
         group_of_row = [group_of_listed[place] for place in places]
         if not places or (self.sharding and self._idle):
             # Other ranks may have gradients that this one lacks, and their norm needs a row to travel in.
-            self._params += (torch.empty(0, dtype=torch.float32, device="cpu"),)
+            device = local(self._params[0]).device if places else "cpu"
+            self._params += (torch.empty(0, dtype=torch.float32, device=device),)
             names.append("")
             group_of_row.append(0)
 

@@ -9,6 +9,7 @@
 #include "controls.h"
 #include "cuda/work.h"
 #include "cuda_runtime.h"
+#include "simd/float_mode.h"
 
 using operations = std::vector<std::function<void()>>;
 
@@ -128,9 +129,11 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
         fs_work work;
     } launched = {(void (*)(fs_work))kernel, *(const fs_work *)arguments[0]};
     return enqueue(stream, [=]() mutable {
+        const fs_float_mode hosts_mode = fs_swap_float_mode(FS_DEFAULT_FLOAT_MODE);
         /* Backwards, since nothing may rely on the order of blocks. */
         for (blockIdx.x = grid.x; blockIdx.x-- > 0;)
             run_block([](void *l) { ((launch *)l)->kernel(((launch *)l)->work); }, &launched, block.x);
+        fs_swap_float_mode(hosts_mode);
     });
 }
 

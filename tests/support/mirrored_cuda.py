@@ -1,0 +1,135 @@
+"""The CUDA back end for tests that hold NumPy arrays: each call's memory goes to the device and back,
+with its strides, alignment and aliasing as they are."""
+
+import contextlib
+import ctypes
+import dataclasses
+from unittest import mock
+
+import numpy as np
+
+from fusestep import _engine
+from fusestep._arrays.cupy_arrays import CupyDevice
+from fusestep.kernels import select_backend
+from fusestep.kernels.cuda import CudaBackend
+from fusestep.kernels.devices import Twins
+from fusestep.kernels.protocol import Context
+from fusestep.kernels.tables import Rows, Tensors, numpy_dtype
+
+ALIGNMENT = 16
+DEVICE = CupyDevice(0)
+
+
+def _extent(tensor):
+    reaches = [stride * (length - 1) for length, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    low = tensor.address + sum(reach for reach in reaches if reach < 0)
+    return low, tensor.address + sum(reach for reach in reaches if reach > 0) + numpy_dtype(
+        tensor.dtype
+    ).itemsize
+
+
+def _spans(columns):
+    """The ranges of addresses that the tensors touch, merged where they meet."""
+    tensors = (column[row] for column in columns for row in range(len(column)))
+    spans = []
+    for low, high in sorted(_extent(tensor) for tensor in tensors if tensor and 0 not in tensor.shape):
+        if spans and low <= spans[-1][1]:
+            spans[-1][1] = max(high, spans[-1][1])
+        else:
+            spans.append([low, high])
+    return spans
+
+
+@contextlib.contextmanager
+def _mirrored(arguments, books=()):
+    """Yields a context, and the arguments with every column moved."""
+    spans = _spans([argument for argument in arguments if isinstance(argument, Tensors)])
+    hosts = [np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8) for low, high in spans]
+    copies = [
+        np.concatenate([np.zeros(low % ALIGNMENT, np.uint8), host])
+        for (low, _), host in zip(spans, hosts, strict=True)
+    ]
+    context = Context()
+    context.twins = twins = Twins(DEVICE, [*copies, *books])
+    lows = np.array([0, *(low for low, _ in spans)], np.int64)
+    shifts = np.array(
+        [
+            0,
+            *(
+                twins.address(copy) + low % ALIGNMENT - low
+                for (low, _), copy in zip(spans, copies, strict=True)
+            ),
+        ]
+    )
+
+    def moved(column):
+        rows = column.rows.copy()
+        addresses = rows["data"].astype(np.int64)
+        rows["data"] = addresses + shifts[np.searchsorted(lows, addresses, "right") - 1]
+        return Tensors(rows, [column], DEVICE)
+
+    twins.push()
+    yield context, [moved(x) if isinstance(x, Tensors) else x for x in arguments]
+    twins.pull()
+    for host, copy in zip(hosts, copies, strict=True):
+        # Some of it may be mapped read-only.
+        if not np.array_equal(host, written := copy[-len(host) :]):
+            host[:] = written
+
+
+def _tally_arrays(tally):
+    return [] if tally is None else [tally.terms, tally.batches, tally.sum_squares, tally.largest]
+
+
+class MirroredBackend:
+    def __init__(self):
+        self._cuda, self._cpu = CudaBackend(DEVICE), select_backend("c")
+        self.gather, self.scatter = self._cpu.gather, self._cpu.scatter
+
+    def _call(self, name, *arguments, books=()):
+        with _mirrored(arguments, books) as (context, moved):
+            result = getattr(self._cuda, name)(context, *moved)
+        return None if result is None else float(result)
+
+    def _step(self, name, context, step):
+        if step.grad_indices or (step.reduce and step.tally):  # the CPU's alone, like gathers and scatters
+            return getattr(self._cpu, name)(context, step)
+        fields, rows = [field.name for field in dataclasses.fields(step)], step.rows
+        books = [step.result, None if rows.float_counts else rows.counts, *_tally_arrays(step.tally)]
+        with _mirrored([rows.counts, *(getattr(step, field) for field in fields)], books) as (context, moved):
+            step = dataclasses.replace(step, **dict(zip(fields, moved[1:], strict=True)))
+            if rows.float_counts:
+                step.rows = Rows(rows.groups, moved[0], rows._count_of_row)
+                step.rows.records[["position", "offset"]] = rows.records[["position", "offset"]]
+            getattr(self._cuda, name)(context, step)
+
+    def check(self, context, step):
+        self._step("check", context, step)
+
+    def step(self, context, step):
+        self._step("step", context, step)
+
+    def norm(self, _, *arguments):
+        return self._call("norm", *arguments)
+
+    def accumulate(self, _, *arguments):
+        return self._call("accumulate", *arguments, books=_tally_arrays(arguments[-1]))
+
+    def clip(self, _, *arguments):
+        return self._call("clip", *arguments)
+
+    def scale(self, _, *arguments):
+        self._call("scale", *arguments)
+
+    def cast(self, _, *arguments):
+        self._call("cast", *arguments)
+
+
+@contextlib.contextmanager
+def in_place_of_c():
+    """CuPy, or its stand-in, must be imported."""
+    backend = MirroredBackend()
+    with mock.patch.object(
+        _engine, "select_backend", lambda name: backend if name in (None, "c") else select_backend(name)
+    ):
+        yield
