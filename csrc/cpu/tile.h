@@ -60,10 +60,16 @@ FS_INLINE wide_bits dither(wide x, wide_bits noise, int dropped) {
 
 /* ---- Weights ---- */
 
+FS_INLINE bool is_residual(fs_array master) {
+    return master.dtype == FUSESTEP_INT8 || master.dtype == FUSESTEP_INT16;
+}
+
 FS_INLINE wide load_wide_weight(fs_array weight, fs_array master, int64_t i) {
-    if (master.dtype != FUSESTEP_INT8) return load_wide(weight, master, i);
+    if (!is_residual(master)) return load_wide(weight, master, i);
     vw16 visible = load_w16(weight, i);
-    vw16 low = fs_master_low(visible, (vw16)(w16_load_u8(master.data + i) << 8));
+    vw16 low =
+        fs_master_low(visible, master.dtype == FUSESTEP_INT16 ? load_w16(master, i)
+                                                              : (vw16)(w16_load_u8(master.data + i) << 8));
     return join(fs_master_high(visible, low), low);
 }
 
@@ -73,10 +79,11 @@ FS_INLINE void store_weights(fs_array weight, fs_array master, int64_t i, const 
                              const wide_bits *noise) {
     vw16 residuals[WIDES_PER_GROUP];
     FS_EACH_WIDE (n, 0) {
-        if (master.dtype == FUSESTEP_INT8) {
-            wide_bits bits = dither(x[n], noise[n], 8);
+        if (is_residual(master)) {
+            wide_bits bits = dither(x[n], master.dtype == FUSESTEP_INT8 ? noise[n] : (wide_bits){0}, 8);
             vw16 low = w16_low(bits.part);
             store_w16(weight, i + n * WIDE, fs_nearest_weight(w16_high(bits.part), low));
+            if (master.dtype == FUSESTEP_INT16) store_w16(master, i + n * WIDE, low);
             residuals[n] = low >> 8;
         } else if (weight.dtype == FUSESTEP_BFLOAT16 && !master.dtype) {
             store_w16(weight, i + n * WIDE, w16_high(dither(x[n], noise[n], 16).part));

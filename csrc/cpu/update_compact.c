@@ -58,12 +58,13 @@ FS_INLINE void fetch(fs_array array, int64_t i, bool past_cache) {
 }
 
 FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype,
-                               int32_t grad_dtype, bool clamps) {
+                               int32_t grad_dtype, bool multiplies, bool clamps) {
     const fs_array grad = in_place(grad_dtype, span->arrays[FS_GRAD]);
     const fs_array first = in_place(m_dtype, span->arrays[FS_M]);
     const fs_array second = in_place(fs_second_moment_dtype(m_dtype), span->arrays[FS_V]);
     const uint8_t *m_scales = scales_of(span, args, FS_M), *v_scales = scales_of(span, args, FS_V);
-    const fs_scaling scaling = args->update->scaling;
+    fs_scaling scaling = args->update->scaling;
+    if (!multiplies) scaling.multiplier = 1; /* which the compiler can then leave out */
     const fs_coefficients c = args->update->coefficients;
     const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
@@ -129,12 +130,14 @@ FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args,
 FS_INLINE void step_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype) {
     const int32_t grad = span->arrays[FS_GRAD].dtype;
     const bool clamps = isfinite(args->update->scaling.limit);
-    if (!clamps && grad == FUSESTEP_BFLOAT16)
-        advance_moments(span, args, t, m_dtype, FUSESTEP_BFLOAT16, false);
+    if (!clamps && grad == FUSESTEP_BFLOAT16 && args->update->scaling.multiplier == 1)
+        advance_moments(span, args, t, m_dtype, FUSESTEP_BFLOAT16, false, false);
+    else if (!clamps && grad == FUSESTEP_BFLOAT16)
+        advance_moments(span, args, t, m_dtype, FUSESTEP_BFLOAT16, true, false);
     else if (!clamps && grad == FUSESTEP_FLOAT32)
-        advance_moments(span, args, t, m_dtype, FUSESTEP_FLOAT32, false);
+        advance_moments(span, args, t, m_dtype, FUSESTEP_FLOAT32, true, false);
     else
-        advance_moments(span, args, t, m_dtype, grad, true);
+        advance_moments(span, args, t, m_dtype, grad, true, true);
     round_moments(span, args, t, m_dtype);
     if (span->arrays[FS_V_MAX].data) advance_maximum(span, args, t, fs_second_moment_dtype(m_dtype));
 }
