@@ -43,23 +43,21 @@ def clipped(grad: Array, scaling: Scaling) -> Array:
 
 
 def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
-    """One step. A skip selects the old values, which are being read anyway, so it costs no traffic."""
-    g = clipped(grad, scaling)
-    m = _flush(c.beta1 * old.m + c.gain1 * g)
-    v = v_max = _flush(c.beta2 * old.v + (c.gain2 * g) * g)
-    if old.v_max is not None:
-        v_max = _flush(jnp.where((old.v_max < v) | jnp.isnan(v), v, old.v_max))
-    weight = _join(old.param, old.master) * c.decay - c.step_size * m / (jnp.sqrt(v_max) + c.eps)
+    """One step. A skip selects the old values, which are being read anyway, so it costs no traffic.
 
+    Each result is computed from the one before it, after its selection. Given independent results, the TPU
+    compiler makes several passes and copies; the TPU checks count its bytes.
+    """
+    g, moves = clipped(grad, scaling), c.moves_moments != 0
+    m = jnp.where(moves, _flush(c.beta1 * old.m + c.gain1 * g), old.m)
+    v = jnp.where(moves, _flush(c.beta2 * old.v + (c.gain2 * g) * g), old.v)
+    v_max = old.v_max
+    if v_max is not None:
+        v_max = jnp.where(moves, _flush(jnp.where((v_max < v) | jnp.isnan(v), v, v_max)), v_max)
+    root = jnp.sqrt(v if v_max is None else v_max)
+    weight = join(old.param, old.master) * c.decay - c.step_size * m / (root + c.eps)
     param, master = _store(weight, old, c.moves_weights != 0)
-    moves = c.moves_moments != 0
-    return Leaf(
-        param,
-        jnp.where(moves, m, old.m),
-        jnp.where(moves, v, old.v),
-        None if old.v_max is None else jnp.where(moves, v_max, old.v_max),
-        master,
-    )
+    return Leaf(param, m, v, v_max, master)
 
 
 def _flush(moment: Array) -> Array:
@@ -71,7 +69,16 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.int16 if x.dtype.itemsize == 2 else jnp.int32).astype(jnp.int32)
 
 
-def _join(param: Array, master: Array | None) -> Array:
+def bits_with_one_nan(x: Array) -> Array:
+    """Rounding could carry a NaN's payload into infinity or zero."""
+    return jnp.where(jnp.isnan(x), 0x7FC00000, _bits(x))
+
+
+def bfloat16_if(moves: Array, bits: Array, old: Array) -> Array:
+    return lax.bitcast_convert_type(jnp.where(moves, bits, _bits(old)).astype(jnp.int16), jnp.bfloat16)
+
+
+def join(param: Array, master: Array | None) -> Array:
     """The full-precision weight. The parameter is the truth, since it may have been edited."""
     if master is None:
         return param
@@ -90,10 +97,9 @@ def _store(weight: Array, old: Leaf, moves: Array) -> tuple[Array, Array | None]
     if old.master is None:
         return jnp.where(moves, weight, old.param), None
     if old.param.dtype == jnp.float16:
-        param, master = _bits(weight.astype(jnp.float16)), jnp.where(moves, weight, old.master)
-    else:
-        # Ties go away from zero, which is what lets a signed low half restore every master.
-        bits = jnp.where(jnp.isnan(weight), 0x7FC00000, _bits(weight))
-        param, master = (bits + 0x8000) >> 16, jnp.where(moves, bits, _bits(old.master)).astype(jnp.int16)
-    param = jnp.where(moves, param, _bits(old.param)).astype(jnp.int16)
-    return lax.bitcast_convert_type(param, old.param.dtype), master
+        master = jnp.where(moves, weight, old.master)
+        return jnp.where(moves, master, old.param.astype(jnp.float32)).astype(jnp.float16), master
+    # Taking away the signed low half leaves the nearest bfloat16, with ties away from zero.
+    bits = bits_with_one_nan(weight)
+    residual = jnp.where(moves, bits, _bits(old.master)).astype(jnp.int16)
+    return bfloat16_if(moves, (bits - residual.astype(jnp.int32)) >> 16, old.param), residual

@@ -30,7 +30,7 @@ def update(
     state, state_tree = jax.tree.flatten(jax.tree.map(tiling.as_stored, leaf))
 
     def kernel(scalars_ref: Any, grad_ref: Any, *refs: Any) -> None:
-        old = state_tree.unflatten(ref[...] for ref in refs[: len(state)])
+        old = jax.tree.unflatten(state_tree, [ref[...] for ref in refs[: len(state)]])
         new = formula.update(old, grad_ref[...], *_read(scalars_ref, scalars_tree))
         for ref, block in zip(refs[len(state) :], jax.tree.leaves(new), strict=True):
             ref[...] = block
@@ -38,17 +38,17 @@ def update(
     written = _call(
         kernel,
         scalars,
-        [tiling.as_stored(grad), *state],
+        [tiling.as_stored(grad), *(state if interpret else map(_unstaged, state))],
         tiling,
         name="fusestep_update",
-        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state],
+        out_shape=[_result(x.shape, x.dtype, x) for x in state],
         out_specs=[_blocks(tiling)] * len(state),
         input_output_aliases={2 + i: i for i in range(len(state))},
         flops=_UPDATE_FLOPS * grad.size,
         roots=grad.size,
         interpret=interpret,
     )
-    new: Leaf = state_tree.unflatten(map(tiling.as_given, written))
+    new: Leaf = jax.tree.unflatten(state_tree, map(tiling.as_given, written))
     return new
 
 
@@ -69,7 +69,7 @@ def read(tensor: Array, gauge: Gauge, *, tiling: Tiling, interpret: bool) -> Arr
         [tiling.as_stored(tensor)],
         tiling,
         name="fusestep_norm",
-        out_shape=[jax.ShapeDtypeStruct((*tiling.grid, *row), jnp.float32)],
+        out_shape=[_result((*tiling.grid, *row), jnp.float32, tensor)],
         out_specs=[
             pl.BlockSpec((*[None] * len(tiling.grid), *row), lambda *at: (*at, 0, 0), memory_space=pltpu.SMEM)
         ],
@@ -104,6 +104,17 @@ def _call(
             **options,
         )(*operands)
     )
+
+
+def _result(shape: tuple[int, ...], dtype: Any, source: Array) -> jax.ShapeDtypeStruct:
+    """Inside shard_map, it varies between devices as its source does."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.typeof(source).manual_axis_type)
+
+
+def _unstaged(x: Array) -> Array:
+    """XLA would copy some of the state into fast memory and back, around a kernel that streams it anyway."""
+    pinned: Array = pltpu.with_memory_space_constraint(x, pltpu.HBM)
+    return pinned
 
 
 def _blocks(tiling: Tiling) -> pl.BlockSpec:

@@ -30,7 +30,7 @@ class Gauge(NamedTuple):
     def of(scaling: Scaling) -> "Gauge":
         scales = tuple(jnp.asarray(x, scaling.multiplier.dtype) for x in (BIN_SCALE, 1 / BIN_SCALE))
         # XLA would be free to rewrite (x*c) * (x*c) as (x*x) * (c*c) if it could see a constant.
-        return Gauge(scaling, lax.optimization_barrier(scales))  # type: ignore[no-untyped-call]
+        return Gauge(scaling, lax.optimization_barrier(scales))
 
 
 def reading(tensor: Array, gauge: Gauge) -> list[Array]:

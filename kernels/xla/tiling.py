@@ -70,15 +70,15 @@ def stored_order(shape: Shape, itemsize: int) -> Shape:
 
 def _block(shape: Shape) -> Shape:
     """As many elements as fit, from the innermost axis out. A tiled axis is whole, or cut between tiles."""
-    block, room = [], BLOCK_ELEMENTS
-    for size, unit in zip(
-        reversed(shape), itertools.chain((_LANES, _BLOCK_ROWS), itertools.repeat(1)), strict=False
-    ):
-        keep_for_rows = _BLOCK_ROWS if unit == _LANES and len(shape) > 1 else 1
-        step = min(size, room // keep_for_rows // unit * unit)
-        block.append(step)
-        room //= _round_up(step, unit)
-    return tuple(reversed(block))
+    if len(shape) == 1:
+        # A kernel's registers hold a vector in one of their rows.
+        return (min(shape[0], BLOCK_ELEMENTS // _SUBLANES),)
+    block = [min(shape[-1], BLOCK_ELEMENTS // _BLOCK_ROWS)]
+    room = BLOCK_ELEMENTS // _round_up(block[0], _LANES)
+    for size, unit in zip(shape[-2::-1], (_BLOCK_ROWS, *[1] * (len(shape) - 2)), strict=True):
+        block.insert(0, min(size, room // unit * unit))
+        room //= _round_up(block[0], unit)
+    return tuple(block)
 
 
 def _round_up(size: int, unit: int) -> int:

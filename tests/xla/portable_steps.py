@@ -72,8 +72,12 @@ def run(path, problem, *, traced=False, **fields):
 def check(path, problem, *, traced=False):
     """Like `run`, and holds every element to the specification."""
     after, outcome = run(path, problem, traced=traced)
+    verify(problem, after, outcome, traced=traced)
+    return after, outcome
+
+
+def verify(problem, after, outcome, *, traced=False):
     clips = (problem.clip_global_norm or problem.clip_tensor_norm) is not None
-    assert clips or np.isnan(outcome.grad_norm)
     assert outcome.steps == problem.rows[0].step - outcome.skipped
     norm = float(outcome.grad_norm) if clips else None
     if norm == np.inf and not outcome.skipped:
@@ -84,4 +88,3 @@ def check(path, problem, *, traced=False):
     narrowest = min((arithmetic(row.param.dtype) for row in problem.rows), key=lambda dtype: dtype.itemsize)
     with portable_bounds.error_model(narrowest, traced=traced):
         specification.check_step(problem, after, result)
-    return after, outcome

@@ -5,10 +5,11 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from portable_steps import ON_TPU, PATHS, as_step, call, check, run
+from portable_steps import ON_TPU, PATHS, as_step, call, check, run, verify
 
+import fusestep.jax
 from fusestep.kernels import reference
-from fusestep.kernels.xla.protocol import Clipping
+from fusestep.kernels.xla.protocol import Clipping, Outcome
 from support import floats
 from support.compare import assert_same_bits
 from support.floats import BF16, F16, F32, F64
@@ -21,6 +22,8 @@ OPTIONS = {
     "value and tensor norm": {"clip_value": 0.7, "clip_tensor_norm": 3.0, "eps_style": "keras"},
     "value and skip": {"clip_value": 0.7, "skip_nonfinite": True, "betas": (0.5, 0.9999), "eps": 1e-3},
 }
+# The paths share their scalars, and compiling is slow, so tests of those take only this one.
+JNP = PATHS["jnp"]
 
 
 @pytest.fixture(params=PATHS)
@@ -57,28 +60,27 @@ def test_every_element_follows_the_specification(path, options):
             )
 
 
-def test_the_bounds_notice_a_step_that_is_slightly_wrong(monkeypatch):
+def test_the_bounds_notice_a_step_that_is_slightly_wrong():
     problem = mixed_problem(clip_global_norm=0.5)
-    wrong = run(PATHS["jnp"], mixed_problem(clip_global_norm=0.5, lr=1.001e-2))
-    monkeypatch.setattr("portable_steps.run", lambda *_, **__: wrong)
+    wrong = run(JNP, mixed_problem(clip_global_norm=0.5, lr=1.001e-2))
     with pytest.raises(AssertionError, match=r"param\[0\]"):
-        check(PATHS["jnp"], problem)
+        verify(problem, *wrong)
 
 
-def test_every_scalar_may_be_traced(path):
+def test_every_scalar_may_be_traced():
     # These betas are exact in float32.
     options = {"betas": (0.875, 1 - 2**-12), "clip_value": 0.75, "clip_global_norm": 2.0}
     for step in (1, 1023, 10**6):
-        check(path, mixed_problem(step=step, **options), traced=True)
+        check(JNP, mixed_problem(step=step, **options), traced=True)
 
 
 @pytest.mark.skipif(ON_TPU, reason="a TPU has no float64")
-def test_float64_parameters_keep_their_precision_beside_others(path):
+def test_float64_parameters_keep_their_precision_beside_others():
     rng = np.random.default_rng(0)
     rows = [make_row(rng, SHAPE, F64, step=5), make_row(rng, SHAPE, F64, F32, step=5)]
     with jax.enable_x64(True):
-        check(path, Problem(rows, clip_global_norm=1.0, grad_multiplier=0.1))
-        _, outcome = check(path, Problem([rows[0], make_row(rng, SHAPE, BF16, step=5)], clip_tensor_norm=1.0))
+        check(JNP, Problem(rows, clip_global_norm=1.0, grad_multiplier=0.1))
+        _, outcome = check(JNP, Problem([rows[0], make_row(rng, SHAPE, BF16, step=5)], clip_tensor_norm=1.0))
     assert outcome.grad_norm.dtype == F64
 
 
@@ -105,41 +107,41 @@ def test_at_a_rate_of_zero_only_the_moments_move(path):
         assert not np.array_equal(after.rows[0].m, problem.rows[0].m, equal_nan=True)
 
 
-def test_the_callers_skip_and_known_norm_decide(path):
+def test_the_callers_skip_and_known_norm_decide():
     problem = from_rest([3, 4], clip_global_norm=1.0, known_norm=10.0, grad_multiplier=-0.5)
-    after, outcome = check(path, problem)
+    after, outcome = check(JNP, problem)
     assert outcome.grad_norm == 5 and after.rows[0].m[0] < 0
-    assert check(path, dataclasses.replace(problem, known_norm=np.inf))[1].skipped
-    after, outcome = run(path, problem, skip=np.True_)
+    assert check(JNP, dataclasses.replace(problem, known_norm=np.inf))[1].skipped
+    after, outcome = run(JNP, problem, skip=np.True_)
     assert outcome.skipped and outcome.steps == 0
     assert_same_problem(after, problem)
 
 
-def test_measures_that_are_handed_in_replace_the_pass(path):
+def test_measures_that_are_handed_in_replace_the_pass():
     step = as_step(from_rest([3, 4], clip_global_norm=1.0))
-    other_shard = call(path.norm, step.measuring._replace(tensors=(np.array([12, 0], F32),)))
+    other_shard = call(JNP.norm, step.measuring._replace(tensors=(np.array([12, 0], F32),)))
     assert call(
-        path.update, step._replace(measures=call(path.norm, step.measuring) + other_shard)
+        JNP.update, step._replace(measures=call(JNP.norm, step.measuring) + other_shard)
     ).grad_norm == pytest.approx(13, rel=1e-6)
 
 
 def test_thresholds_of_zero_and_infinity():
-    problem, path = from_rest([3, 4]), PATHS["jnp"]
-    after, outcome = run(path, problem, clipping=Clipping(global_norm=F32.type(0)))
+    problem = from_rest([3, 4])
+    after, outcome = run(JNP, problem, clipping=Clipping(global_norm=F32.type(0)))
     assert not outcome.skipped and not after.rows[0].m.any()
-    after, _ = run(path, problem, clipping=Clipping(global_norm=F32.type(np.inf)))
+    after, _ = run(JNP, problem, clipping=Clipping(global_norm=F32.type(np.inf)))
     assert_same_bits(after.rows[0].m, F32.type(1 - 0.9) * problem.rows[0].grad)
 
 
-def test_a_tiny_eps_does_not_turn_zero_gradients_into_nan(path):
-    after, _ = run(path, from_rest([0, 0], eps=1e-50))
+def test_a_tiny_eps_does_not_turn_zero_gradients_into_nan():
+    after, _ = run(JNP, from_rest([0, 0], eps=1e-50))
     assert np.isfinite(after.rows[0].param).all()
 
 
 def test_the_count_stops_at_its_largest_value():
     largest = np.iinfo(np.int32).max
-    after, outcome = run(PATHS["jnp"], from_rest([1, 1], step=largest + 1))
-    expected, _ = check(PATHS["jnp"], from_rest([1, 1], step=largest))
+    after, outcome = run(JNP, from_rest([1, 1], step=largest + 1))
+    expected, _ = check(JNP, from_rest([1, 1], step=largest))
     assert outcome.steps == largest
     assert_same_problem(after, expected)
 
@@ -163,3 +165,15 @@ def test_masters_are_joined_and_split_exactly_for_every_weight(path, dtype):
         assert_same_bits(
             after.master + after.master.dtype.type(0), expected[1] + after.master.dtype.type(0), "master"
         )
+
+
+@pytest.mark.parametrize("backend", ["jnp", "custom_call"] if ON_TPU else ["jnp"])
+def test_the_optimizer_takes_this_step(backend):
+    rng = np.random.default_rng(0)
+    problem = Problem([make_row(rng, SHAPE, BF16, step=4)], clip_global_norm=0.5)
+    (row,), after = problem.rows, problem.map(np.copy)
+    tx = fusestep.jax.adamw(row.lr, weight_decay=row.weight_decay, clip_global_norm=0.5, backend=backend)
+    state = tx.init(row.param)._replace(count=np.int32(3), m=row.m, v=row.v, master=row.master)
+    param, state = jax.tree.map(np.array, jax.jit(tx.step)(row.param, row.grad, state))
+    vars(after.rows[0]).update(param=param, m=state.m, v=state.v, master=state.master)
+    verify(problem, after, Outcome((), state.count, state.grad_norm, state.skipped))
