@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import formula, scalars, squares, tiling
+from . import compact, formula, scalars, squares, tiling
 from .formula import Coefficients, Scaling
 from .protocol import Accumulated, Accumulation, Leaf, Measuring, Outcome, Path, Step, widest
 from .squares import Gauge
@@ -32,7 +32,7 @@ class PortablePath:
             for dtype in dict.fromkeys(dtypes)
         }
         rows = tuple(self.read_tensor(x, gauges[dtype]) for x, dtype in zip(tensors, dtypes, strict=True))
-        return squares.measures(jnp.stack(rows, dtype=widest(rows)))
+        return squares.measures(jnp.concatenate(rows, dtype=widest(rows)).reshape(len(rows), -1))
 
     def update(self, step: Step) -> Outcome:
         dtypes = [widest((leaf.param,)) for leaf in step.leaves]
@@ -50,10 +50,16 @@ class PortablePath:
         def scalings(dtype: Any) -> Scaling:
             return scalars.scaling(step.grad_multiplier, step.clipping.value, verdict.factors, dtype)
 
+        counters = None if step.noise is None else compact.first_counters(step.noise, len(step.leaves), t)
+
         def updated(row: int) -> Leaf:
             scaling = jax.tree.map(lambda x: x[row] if x.ndim else x, scalings(dtypes[row]))
             c = coefficients(step.group_of[row], dtypes[row])
-            return self.update_leaf(step.leaves[row], step.grads[row], scaling, c)
+            leaf, grad = step.leaves[row], step.grads[row]
+            if counters is None or not compact.is_compact(leaf):
+                return self.update_leaf(leaf, grad, scaling, c)
+            new: Leaf = compact.update(leaf, grad, scaling, c, counters[row])
+            return new
 
         leaves = tuple(map(updated, range(len(step.leaves))))
         return Outcome(leaves, jnp.where(verdict.skips, step.steps, t), verdict.grad_norm, verdict.skips)

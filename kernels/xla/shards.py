@@ -76,8 +76,6 @@ def _with_offsets(step: Step, shards: Shards) -> Step:
 
 def on_path(path: Any, kernel: str, request: Request) -> Any:
     """A path of `protocol` takes its measures whole."""
-    if isinstance(request, Step) and request.noise is not None:
-        raise ValueError("master_bits and moment_bits need the C library's custom call, on the CPU or CUDA")
     if isinstance(request, Step) and request.measures is not None:
         request = request._replace(measures=measures.whole(request.measures))
     return getattr(path, kernel)(request)
