@@ -11,7 +11,7 @@ SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels py
 # The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
 XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
 
-.PHONY: install demo test test-c check-c gpu bench lint clean
+.PHONY: install demo test test-c check-c check-tpu gpu bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -34,6 +34,10 @@ check-c: .venv/group-build
 gpu:
 	$(PYTHON) tests/cuda/run_on_gpu.py $(ARGS)
 
+# Compiles for TPUs, and needs none. libtpu is built for x86-64 Linux only.
+check-tpu: install .venv-tpu/installed
+	.venv-tpu/bin/python -m pytest --confcutdir=tests/tpu tests/tpu $(ARGS)
+
 bench: install .venv/group-test .venv/bench
 	python bench/run.py $(ARGS)
 
@@ -44,7 +48,7 @@ lint: .venv/group-test .venv/group-lint
 	clang-format --dry-run --Werror $$(find csrc tests bench -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv .venv-tpu build
 
 # Debian's Python has no ensurepip without python3-venv, but another pip can fill in.
 .venv/created:
@@ -63,4 +67,15 @@ clean:
 # A real install, not an editable one, so that the tests see what users get.
 .venv/installed: .venv/group-build $(XLA) $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/python -Csetup-args=-Dcuda=$(CUDA) .
+	touch $@
+
+# libtpu is kept out of .venv, where JAX would load it. This environment borrows fusestep from there, and its
+# interpreter takes the settings that keep libtpu offline as it starts, before libtpu is even installed.
+SITE_OF = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+.venv-tpu/installed: tests/tpu/requirements.txt tests/tpu/libtpu_offline.py .venv/created
+	python -m venv --clear --without-pip .venv-tpu
+	cp tests/tpu/libtpu_offline.py "$(call SITE_OF,.venv-tpu)"
+	echo 'import libtpu_offline' > "$(call SITE_OF,.venv-tpu)/libtpu_offline.pth"
+	python -m pip --python .venv-tpu/bin/python install --quiet -r $<
+	echo "$(call SITE_OF,.venv)" > "$(call SITE_OF,.venv-tpu)/fusestep.pth"
 	touch $@
