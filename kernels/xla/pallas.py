@@ -1,7 +1,6 @@
 """Private: the Pallas kernels for TPUs. Their bodies are the jnp formulas; this only moves the blocks."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -92,7 +91,7 @@ def _call(
     **options: Any,
 ) -> list[Array]:
     operands = [jnp.stack(scalars), *tensors]
-    traffic = sum(math.prod(x.shape) * x.dtype.itemsize for x in (*operands, *out_shape))
+    traffic = sum(x.nbytes for x in operands) + sum(x.size * x.dtype.itemsize for x in out_shape)
     return list(
         pl.pallas_call(
             kernel,
@@ -100,7 +99,7 @@ def _call(
             grid=tiling.grid,
             in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), *[_blocks(tiling)] * len(tensors)],
             cost_estimate=pl.CostEstimate(flops=flops, transcendentals=roots, bytes_accessed=traffic),
-            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(tiling.grid)),
+            compiler_params=pltpu.CompilerParams(dimension_semantics=[pltpu.PARALLEL] * len(tiling.grid)),
             **options,
         )(*operands)
     )

@@ -53,8 +53,9 @@ def decide(step: Step, measures: Array | None) -> Verdict:
         skips |= ~jnp.isfinite(norm.fraction)
     if max_norm is None:
         return Verdict(no_norm, skips, None)
-    per_tensor = step.clipping.tensor_norm is not None and measures is not None
-    clipped_norm = multiplied(squares.norm(measures)) if per_tensor else norm
+    clipped_norm = norm
+    if step.clipping.tensor_norm is not None and measures is not None:
+        clipped_norm = multiplied(squares.norm(measures))
     return Verdict(norm.value(), skips, _clip_factor(clipped_norm, Scaled.of(max_norm, dtype)))
 
 

@@ -33,7 +33,7 @@ AWKWARD = [
 ]
 LEFT_TO_JNP = [
     *tensors([(), (1,), (0, 3)]),
-    *tensors([(300, 96, 1)], jnp.bfloat16),
+    *tensors([(2, 1)], jnp.bfloat16),
     *tensors([(1000, 3000)], jnp.float16),
 ]
 

@@ -36,11 +36,12 @@ class Step(Program):
 
     def assert_in_place(self):
         large = [x for x in self.written if x.size >= TENSOR_ELEMENTS]
-        assert self.copies(at_least=TENSOR_ELEMENTS) == []
+        copies = self.copies(at_least=TENSOR_ELEMENTS)
+        assert not copies, [(x.opcode, x.type) for x in copies]
         shard_bytes = [math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in large]
-        assert self.memory.alias_size_in_bytes >= sum(shard_bytes)
+        assert self.memory.alias_size_in_bytes >= sum(shard_bytes), self.memory
         # Scalars take a tile each, which can add up to megabytes, but not to a large leaf.
-        assert self.memory.temp_size_in_bytes < max(shard_bytes) / 2
+        assert self.memory.temp_size_in_bytes < max(shard_bytes) / 2, self.memory
 
 
 def tensors(shapes, dtype=jnp.float32):
