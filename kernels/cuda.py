@@ -177,10 +177,8 @@ class CudaBackend:
         return Receipt(device, result if twins is None else device.converted(result, "uint8"))
 
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> DeviceScalar:
-        call, args = (
-            _Call(context, self._device, tensors),
-            native.table("fusestep_norm_args", tensors=tensors),
-        )
+        call = _Call(context, self._device, tensors)
+        args = native.table("fusestep_norm_args", tensors=tensors)
         norm = call.norm_for(args)
         if measures is not None:
             _attach(args, twins := Twins(self._device, [measures.sum_squares, measures.largest]), measures)
@@ -215,10 +213,8 @@ class CudaBackend:
         return norm
 
     def scale(self, context: Context, tensors: Tensors, factor: Scalar) -> None:
-        call, args = (
-            _Call(context, self._device, tensors),
-            native.table("fusestep_scale_args", tensors=tensors),
-        )
+        call = _Call(context, self._device, tensors)
+        args = native.table("fusestep_scale_args", tensors=tensors)
         args.factor = call.scalar(factor, call.lib.FUSESTEP_HOST_MULTIPLIER)
         call.run(call.lib.fusestep_scale, args)
 

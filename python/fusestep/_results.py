@@ -44,15 +44,15 @@ class StepResult:
 
 
 class DeviceStepResult(StepResult):
-    __slots__ = ("_fetched", "captured", "receipt")
+    __slots__ = ("_captured", "_fetched", "_receipt")
 
     def __init__(self, receipt: Receipt) -> None:
-        self.receipt, self.captured = receipt, receipt.device.capturing()
+        self._receipt, self._captured = receipt, receipt.device.capturing()
         self._fetched: StepResult | None = None
 
     def _fetch(self) -> StepResult:
-        if self._fetched is None or self.captured:
-            record = self.receipt.device.read(self.receipt.vector, "uint8").view(RESULT)
+        if self._fetched is None or self._captured:
+            record = self._receipt.device.read(self._receipt.vector, "uint8").view(RESULT)
             if fault := _LATE_FAULTS.get(int(record["skipped"][0])):
                 raise ValueError(f"the step was skipped, because on the device {fault}")
             self._fetched = StepResult(record)
@@ -94,8 +94,8 @@ class SkipWatch:
         if not isinstance(result, DeviceStepResult):
             if result.skipped:
                 warn_of_endless_skips(record, stacklevel + 1)
-        elif not result.captured:
-            self._poll(result.receipt, stacklevel + 1)
+        elif not result._captured:
+            self._poll(result._receipt, stacklevel + 1)
 
     def _poll(self, receipt: Receipt, stacklevel: int) -> None:
         self._steps += 1
