@@ -13,6 +13,9 @@ from ..kernels.tables import BFLOAT16, numpy_dtype
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
+# Bytes. NumPy has copied fewer before the engine has read its arguments.
+_WORTH_THREADS = 256 * 1024
+
 
 def is_traced(value: object) -> bool:
     jax = sys.modules.get("jax")
@@ -100,7 +103,8 @@ def _fits(integers: Any, dtype: DType) -> bool:
 
 def copy_as(array: Any, dtype: DType, backend: str | None) -> Any:
     """A new array in C order. Floats are rounded once, to nearest even."""
-    if is_float(array.dtype) and is_float(dtype):
+    is_small_copy = array.dtype == dtype and array.nbytes < _WORTH_THREADS
+    if is_float(array.dtype) and is_float(dtype) and not is_small_copy:
         return _functions.cast(array, dtype, out=np.empty(array.shape, dtype), backend=backend)
     with np.errstate(over="ignore"):
         return array.astype(dtype, order="C")
