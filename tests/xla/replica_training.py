@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import fusestep as fs
 
@@ -47,6 +48,10 @@ def main(rank, port, path):
     # The second process draws another initial value, which must not count.
     mirrored, seen = train(strategy, 3, range(2 * rank, 2 * rank + 2), seed=rank)
     assert len(strategy.local_results(seen)) == 2
+    # Only the second process has a bad index, and both must hear of it.
+    indices = strategy.per_replica([0, 0, 0, 9])
+    with pytest.raises(IndexError):
+        strategy.run(lambda at: seen.assign_add(mirrored[0].sparse_read(at).sum()), (indices,))
     np.savez(path, *(v.numpy().astype(np.float64) for v in (*mirrored, seen)))
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from replica_helpers import compilations, each, mirrored, refused, variable
 
 import fusestep as fs
@@ -260,6 +261,30 @@ def test_each_replica_gets_its_own_gradients_while_the_loss_writes(strategy):
         [3, 5],
         [6, 10],
     ]
+
+
+def test_gradients_outside_run_compile_once_and_see_through_jitted_helpers():
+    w, scale = fs.Variable(3.0), fs.Variable(1.0)
+    helper = jax.jit(lambda: scale.value() * w.value() ** 2)
+    assert helper() == 9
+    for value in 2.0, 5.0:
+        scale.assign(value)
+        assert value_and_grad(helper, w) == (9 * value, 6 * value)
+    assert value_and_grad(helper, scale) == (45, 9)
+    for repeated in False, True:
+        with compilations() as compiled:
+            assert value_and_grad(lambda: jnp.square(w.value()), w) == (9, 6)
+        assert bool(compiled) != repeated
+
+
+def test_checks_of_the_users_own_raise_and_change_nothing(strategy):
+    v = variable(strategy, 1.0)
+
+    def step(x):
+        checkify.check(v.assign(x) > 0, "not positive")
+
+    with refused(checkify.JaxRuntimeError, "not positive", strategy=strategy, unchanged=[v]):
+        strategy.run(step, (strategy.per_replica([2.0, -2.0]),))
 
 
 def test_an_aggregated_write_that_some_replicas_could_skip_is_refused(strategy):

@@ -17,7 +17,7 @@ def value_and_grad(loss_fn: Callable[[], Any], variables: Any) -> tuple[Any, Any
     """Calls `loss_fn()`, and returns its scalar with the gradients, structured like `variables`.
 
     Inside `run` they are this replica's own. They have the storage dtype, and are zero for a variable that
-    the loss does not depend on. Outside `run` it works too, on any variables, and compiles nothing.
+    the loss does not depend on. Outside `run` it works too, on any variables, one operation at a time.
     """
     leaves, structure = jax.tree.flatten(variables)
     unwrapped = distinct(leaves)

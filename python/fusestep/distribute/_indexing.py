@@ -40,14 +40,15 @@ def is_real(coordinates: Any, rank: int = 1) -> jax.Array:
 def is_out_of_range(coordinates: Any, shape: Shape) -> jax.Array:
     coordinates = jnp.asarray(coordinates, int)
     wrong = (coordinates < 0) | (coordinates >= np.array(shape[: coordinates.shape[1]], np.int64))
-    return wrong & is_real(coordinates, 2)
+    return jnp.logical_and(wrong, is_real(coordinates, 2))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def written(op: str, copy: jax.Array, updates: jax.Array, coordinates: jax.Array | None) -> jax.Array:
     """The copy, which has a leading axis of 1, after a `Write`."""
     if coordinates is None:
-        return jnp.asarray(_OPS[op](copy, updates[None]))
+        assigned: jax.Array = _OPS[op](copy, updates[None])
+        return assigned
     if not updates.size or not copy.size:
         return copy
     depth = coordinates.shape[1]

@@ -78,7 +78,7 @@ class Traced:
         self.devices, self._arguments = strategy._devices, arguments
 
         def flat_function(own: list[Any], shared: list[Any]) -> list[jax.Array]:
-            self.trace.own_level, self.trace.watches = jax.extend.core.get_opaque_trace_state(), []
+            self.trace.watches.clear()
             with strategy._entered(), self.trace.current({}), enable_auto_cast_variables(None):
                 leaves, self.results = jax.tree.flatten(function(*arguments.filled_with(own, shared)))
                 leaves = [read_if_variable(leaf) for leaf in leaves]

@@ -6,6 +6,7 @@ beforehand which variables it will touch, and it may touch them inside JAX's own
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,6 +43,16 @@ def refuse_under_jax(what: str) -> None:
         )
 
 
+class _Reusable(threading.local):
+    """Outside `run` each operation compiles anew in each epoch, so one serves until a trace may be stale."""
+
+    def __init__(self) -> None:
+        self.epoch = next(_epochs)
+
+
+_reusable = _Reusable()
+
+
 class Trace:
     """By itself it serves `value_and_grad` outside `run`, which traces only the differentiated variables."""
 
@@ -50,18 +61,28 @@ class Trace:
     def __init__(self) -> None:
         # What the variables that are being differentiated read as, by their ids.
         self.substitutes: dict[int, jax.Array] = {}
+        # JAX's trace of the outermost function, as against those of its loops and transformations.
+        self._own_level: object = None
 
     @contextlib.contextmanager
     def current(self, substitutes: dict[int, jax.Array]) -> Iterator[None]:
         before = replicas.current.trace, self.substitutes
+        if is_outermost := replicas.current.trace is not self:
+            self._own_level = jax.extend.core.get_opaque_trace_state()
         try:
             replicas.current.trace, self.substitutes = self, self.substitutes | substitutes
-            with _cache_epoch(next(_epochs)):
+            with _cache_epoch(_reusable.epoch if is_outermost and not self.is_run else next(_epochs)):
                 yield
         finally:
             replicas.current.trace, self.substitutes = before
 
+    @property
+    def _is_nested(self) -> bool:
+        return bool(jax.extend.core.get_opaque_trace_state() != self._own_level)
+
     def view(self, variable: Variable) -> "View | None":
+        if not self.is_run and self._is_nested:
+            _reusable.epoch = next(_epochs)
         return View(self, variable) if self.is_run or id(variable) in self.substitutes else None
 
     def value(self, variable: Variable) -> jax.Array:
@@ -119,8 +140,6 @@ class RunTrace(Trace):
         # A failed check's message gives its position here.
         self.errors: list[Exception] = []
         self.watches: list[Watch] = []
-        # JAX's trace of the function itself, as against those of its loops and transformations.
-        self.own_level: object = None
         self.undos: list[Callable[[], None]] = []
         self.afterwards: list[Callable[[], None]] = []
         self.made_variables = False
@@ -176,8 +195,7 @@ class RunTrace(Trace):
         self.errors.append(error)
 
     def watch(self, owner: Any, get: Callable[[Any], Any]) -> None:
-        nested = jax.extend.core.get_opaque_trace_state() != self.own_level
-        self.watches.append(Watch(owner, get, fingerprint(get(owner)), nested))
+        self.watches.append(Watch(owner, get, fingerprint(get(owner)), self._is_nested))
 
     @property
     def outdated_a_loop(self) -> bool:
