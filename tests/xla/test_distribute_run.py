@@ -71,6 +71,8 @@ def test_bad_calls(strategy):
         (RuntimeError, "inside run", lambda: strategy.run(lambda: strategy.run(v.value))),
         (RuntimeError, "jax.jit", jax.jit(lambda: strategy.run(v.value))),
         (RuntimeError, "jax.jit", jax.jit(lambda: value_and_grad(v.value, v))),
+        (RuntimeError, "from NumPy", lambda: strategy.run(fs.Variable, (1.0,))),
+        (RuntimeError, "clips", lambda: strategy.run(fs.make_gradient_clipnorm_fn(1.0), ([(1.0, v)],))),
         (RuntimeError, "all_reduce", lambda: strategy.run(lambda: strategy.reduce("sum", v))),
         (
             ValueError,

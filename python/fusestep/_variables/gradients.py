@@ -62,6 +62,8 @@ def all_reduce_sum_gradients(grads_and_vars: Iterable[Pair]) -> list[Pair]:
 
 def _copy_of_stored_values(label: str, grad: Any, backend: str | None) -> Any:
     stored = grad.values if isinstance(grad, IndexedSlices) else read_if_variable(grad)
+    if values.is_traced(stored):
+        replicas.refuse_in_run("the clip functions work on the host; in run(), use AdamWeightDecay's clips")
     array = values.on_host(label, values.as_gradient(label, stored))
     return values.copy_as(array, values.default_dtype(stored, array), backend)
 

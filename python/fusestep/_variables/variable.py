@@ -63,6 +63,8 @@ class Variable(Writes):
         self._strategy: replicas.Strategy | None = None
 
         value = read_if_variable(initial_value() if callable(initial_value) else initial_value)
+        if values.is_traced(value):
+            replicas.refuse_in_run("a variable that is made in run() needs an initial_value from NumPy")
         given = values.on_host("initial_value", values.as_array("initial_value", value))
         self._dtype = values.default_dtype(value, given) if dtype is None else values.as_dtype(dtype)
         if not values.is_supported(self._dtype):
