@@ -1,5 +1,6 @@
 """Private: indices along a tensor's first axis, as the back ends want them."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +10,24 @@ from ._arrays import Column, read_entries
 from .kernels.tables import Array, Descriptor
 
 
-def read_indices(name: str, value: Any) -> Array:
-    """A dense int64 copy, so that nothing can change it between its check and its use."""
-    if hasattr(value, "mask"):
+def as_integers(name: str, value: Any) -> Array:
+    # NumPy loads numpy.ma on first use, and until then there is no masked array.
+    if "numpy.ma" in sys.modules and np.ma.isMaskedArray(value):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored")
     try:
         given = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be an array of integers on the CPU ({error})") from None
-    # An empty list has no dtype of its own.
-    if given.dtype.kind not in "iu" and (given.size or hasattr(value, "dtype")):
+    if given.dtype.kind in "iu":
+        return given if given.dtype.isnative else given.astype(given.dtype.newbyteorder("="))
+    if given.size:
         raise TypeError(f"{name} must be integers, not {given.dtype}")
+    return given.astype(np.int32)  # NumPy takes an empty list for floats
+
+
+def read_indices(name: str, value: Any) -> Array:
+    """A dense int64 copy, so that nothing can change it between its check and its use."""
+    given = as_integers(name, value)
     if given.dtype.kind == "u" and given.size and (largest := int(given.max())) >= 2**63:
         raise IndexError(f"{name} holds {largest}, which is out of range")
     return np.array(given, np.int64, order="C")

@@ -1,7 +1,7 @@
 """Private module: GradientAccumulator."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -90,6 +90,8 @@ def _as_term(label: str, grad: Any, backend: str | None) -> Any:
         values.as_gradient(label, grad.values)
     if grad is None or isinstance(grad, IndexedSlices):
         return grad
+    if isinstance(grad, tuple) and any(isinstance(entry, Reads) for entry in grad):
+        raise TypeError(f"{label} is a pair with a variable; the accumulator takes only the gradients")
     array = values.as_gradient(label, read_if_variable(grad))
     return values.convert(label, array, values.default_dtype(grad, array), backend)
 
@@ -156,3 +158,6 @@ class GradientAccumulator:
         with self._lock:
             if (sums := self._state()) is not None:
                 sums.clear()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a fusestep.GradientAccumulator cannot be pickled or copied; keep its gradients")

@@ -204,6 +204,10 @@ class AdamWeightDecay:
 
         A gradient is an array, `IndexedSlices`, or None, which leaves its variable and moments alone.
         """
+        if not isinstance(name, str | None):
+            raise TypeError(
+                f"name must be a string, not {name!r}; to clip, make the optimizer with global_clipnorm"
+            )
         if not (pairs := as_pairs(grads_and_vars)):
             return StepResult(new_records(RESULT, 1))
         grads, variables = zip(*pairs, strict=True)
@@ -221,7 +225,7 @@ class AdamWeightDecay:
             table = Table(slots, positions, self._group, self._selection, self._iterations)
             try:
                 result = self._step(table, present)
-            except (IndexError, RuntimeError, TypeError, ValueError):
+            except Exception:  # but not an interrupt, which may come after the step
                 self._slots = before
                 raise
             self._repeat = _Repeat(variables, positions, table)
@@ -237,15 +241,18 @@ class AdamWeightDecay:
                 raise KeyError(f"{var._label} has no slots, since this optimizer has had no gradient for it")
             return slots.by_name[slot_name]
 
+    def _warn_of_left_out(self, listed: Sequence[Variable]) -> None:
+        if left_out := self._slots.keys() - map(id, listed):
+            names = sorted(self._slots[key].variable.name for key in left_out)
+            warnings.warn(f"the checkpoint leaves out these trained variables: {names}", stacklevel=3)
+
     def save(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
         """Writes `variables`, their slots and the count. A failure raises OSError and keeps an old file."""
         from . import saving  # keeps safetensors out of `import fusestep`
 
         listed = distinct(variables)
         with self._lock, _at_rest(listed):
-            if left_out := self._slots.keys() - map(id, listed):
-                names = sorted(self._slots[key].variable.name for key in left_out)
-                warnings.warn(f"the checkpoint leaves out these trained variables: {names}", stacklevel=2)
+            self._warn_of_left_out(listed)
             saving.save(os.fsdecode(path), listed, self._slots, self._iterations)
 
     def load(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
@@ -254,6 +261,7 @@ class AdamWeightDecay:
 
         listed = distinct(variables)
         with self._lock, _at_rest(listed):
+            self._warn_of_left_out(listed)
             saving.load(os.fsdecode(path), listed, self._slots, self._iterations, self._group.amsgrad)
 
     def get_config(self) -> dict[str, Any]:

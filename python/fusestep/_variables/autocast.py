@@ -1,6 +1,7 @@
 """Private module: variables that are read in the dtype of a scope."""
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -57,6 +58,8 @@ class AutoCastVariable(Variable):
     Writes, `numpy()` and `dtype` stay with the storage, which it shares with `variable`.
     """
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
+
     def __new__(cls, variable: Variable) -> Self:
         if not isinstance(variable, Variable):
             raise ValueError(f"variable must be a fusestep.Variable, not {type(variable).__name__}")
@@ -108,6 +111,9 @@ class AutoCastVariable(Variable):
 
     def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Any, ...]]:
         return AutoCastVariable, (self._variable,)
+
+    def __copy__(self) -> Variable:
+        return AutoCastVariable(copy.copy(self._variable))
 
     def __repr__(self) -> str:
         dtypes = f"dtype={self._dtype} dtype_to_cast_to={self._read_dtype}"

@@ -9,6 +9,7 @@ E = TypeVar("E", bound=enum.StrEnum)
 class VariableSynchronization(enum.StrEnum):
     """When a distributed variable's copies are combined. Each member equals its lower-case name."""
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     AUTO = enum.auto()
     NONE = enum.auto()
     ON_WRITE = enum.auto()
@@ -18,6 +19,7 @@ class VariableSynchronization(enum.StrEnum):
 class VariableAggregation(enum.StrEnum):
     """How a distributed variable's copies are combined. Each member equals its lower-case name."""
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     NONE = enum.auto()
     SUM = enum.auto()
     MEAN = enum.auto()

@@ -30,6 +30,7 @@ def create_optimizer(
     """
     if optimizer_type != "adamw":
         warnings.warn(f"optimizer_type={optimizer_type!r} is ignored: this is AdamW", stacklevel=2)
+    init_lr, end_lr = _options.non_negative("init_lr", init_lr), _options.non_negative("end_lr", end_lr)
     train = step_count("num_train_steps", num_train_steps)
     warmup = step_count("num_warmup_steps", num_warmup_steps)
     if (decay_steps := train - warmup * _options.flag("offset_decay", offset_decay)) <= 0:

@@ -29,6 +29,7 @@ _OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.equal: operator.eq,
     np.not_equal: operator.ne,
 }
+_SUMS = (np.add, np.multiply)
 
 
 def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -138,6 +139,9 @@ class Reads(abc.ABC):
     def __float__(self) -> float:
         return float(self.value())
 
+    def __complex__(self) -> complex:
+        return complex(self.value())
+
     def __index__(self) -> int:
         return operator.index(self.value())
 
@@ -157,10 +161,20 @@ class Reads(abc.ABC):
             reflected = inputs[0] is not self
             return self._operate(_OPERATORS[ufunc], inputs[0 if reflected else 1], reflected)
         options = {name: read_if_variable(option) for name, option in options.items()}
-        return getattr(ufunc, method)(*map(read_if_variable, inputs), **options)
+        arrays, dtype = [read_if_variable(x) for x in inputs], self._read_dtype
+        chose_dtype = options.get("dtype") is not None or "out" in options
+        if method in ("reduce", "accumulate") and ufunc in _SUMS and _is_narrow(dtype) and not chose_dtype:
+            # In 16 bits a running sum soon stops growing: at 256 for ones in bfloat16.
+            return getattr(ufunc, method)(*arrays, **options | {"dtype": np.float32}).astype(dtype)
+        return getattr(ufunc, method)(*arrays, **options)
 
     def _operate(self, function: Callable[[Any, Any], Any], other: Any, reflected: bool) -> Any:
         other, dtype = read_if_variable(other), self._read_dtype
+        if getattr(other, "requires_grad", False):
+            raise TypeError(
+                f"an operator on {self._label} gives a NumPy array, which would cut the other operand's "
+                "gradient; use torch.from_numpy(variable.value())"
+            )
         try:
             operand = values.as_array("the operand", other)
         except TypeError:
@@ -170,8 +184,7 @@ class Reads(abc.ABC):
         elif isinstance(other, int | float | complex):
             operand = other  # NumPy keeps the variable's width for a Python number
         operands = (operand, self.value()) if reflected else (self.value(), operand)
-        is_narrow = values.is_float(dtype) and dtype.itemsize == 2
-        if function is operator.matmul and is_narrow and all(_is_numpy(x, dtype) for x in operands):
+        if function is operator.matmul and _is_narrow(dtype) and all(_is_numpy(x, dtype) for x in operands):
             # NumPy has no fast product of float16 matrices, and one of bfloat16 would be float32.
             left, right = (values.copy_as(x, np.dtype(np.float32), self._backend) for x in operands)
             return values.copy_as(left @ right, dtype, self._backend)
@@ -198,6 +211,10 @@ class Reads(abc.ABC):
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     # Comparing element by element also makes variables unhashable.
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return values.is_float(dtype) and dtype.itemsize == 2
 
 
 def _is_numpy(array: Any, dtype: DType) -> bool:

@@ -66,6 +66,7 @@ def _normalize(schedule: object, **checks: Callable[[str, Any], Any]) -> None:
 class PolynomialDecay:
     """Goes from the initial to the end rate in `decay_steps`, then stays there, or with `cycle` restarts."""
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     initial_learning_rate: float
     decay_steps: float
     end_learning_rate: float = 0.0001
@@ -111,6 +112,7 @@ class WarmUp:
     That gets the step itself, as in transformers 2.9.1, or with `offset_decay` the steps since the warm-up.
     """
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     initial_learning_rate: float
     decay_schedule_fn: Schedule
     warmup_steps: float

@@ -37,12 +37,20 @@ class Selection(NamedTuple):
         )
 
     def unmatched(self, names: list[str]) -> list[str]:
-        """The lists that should have an effect but match none of `names`, in words."""
-        return [
-            f"{field}={list(listed)}"
-            for field, listed in zip(self._fields[1:], self[1:], strict=True)
-            if self.weight_decay_rate and listed and not any(_matches(listed, name) for name in names)
-        ]
+        """The lists and patterns that should have an effect but match none of `names`, in words."""
+
+        def finds_any(listed: tuple[str, ...], suffix: str = "") -> bool:
+            return any(_matches(listed, name + suffix) for name in names)
+
+        found = []
+        for field, listed in zip(self._fields[1:], self[1:], strict=True):
+            if not (self.weight_decay_rate and listed):
+                continue
+            if not finds_any(listed):
+                found.append(f"{field}={list(listed)}")
+            elif ported := [p for p in listed if finds_any((p,), ":0") and not finds_any((p,))]:
+                found.append(f"{ported} in {field}, as names have no ':0' here")
+        return found
 
     def config(self) -> dict[str, Any]:
         return {key: list(x) if isinstance(x, tuple) else x for key, x in self._asdict().items()}

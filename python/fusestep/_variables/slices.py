@@ -19,6 +19,7 @@ class IndexedSlices:
         dense_shape: The shape of the whole tensor.
     """
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     __slots__ = ("_dense_shape", "_indices", "_values")
 
     def __init__(self, values: Any, indices: Any, dense_shape: Any = None) -> None:
@@ -93,7 +94,7 @@ def entries_in(label: str, indices: Any, updates: Any, shape: Shape) -> tuple[An
     return coordinates, updates.reshape(len(coordinates), *part)
 
 
-def check_slices(label: str, slices: object, shape: Shape) -> None:
+def check_sparse_delta(label: str, slices: object, shape: Shape) -> None:
     if not isinstance(slices, IndexedSlices):
         raise TypeError(f"sparse_delta must be a fusestep.IndexedSlices, not {type(slices).__name__}")
     if slices.dense_shape not in (None, shape):
@@ -102,7 +103,7 @@ def check_slices(label: str, slices: object, shape: Shape) -> None:
 
 def rows_in(label: str, slices: IndexedSlices, shape: Shape) -> tuple[Any, Any]:
     """The coordinates and the rows of a gradient for a tensor of `shape`."""
-    check_slices(label, slices, shape)
+    check_sparse_delta(label, slices, shape)
     return entries_in(label, slices.indices[..., None], slices.values, shape)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _arrays, _functions
 from .._arrays import torch_tensors
+from .._indices import as_integers
 from .._structure import Structure
 from ..kernels.tables import BFLOAT16, numpy_dtype
 
@@ -49,8 +50,10 @@ def as_dtype(dtype: Any) -> DType:
         return named.newbyteorder("=")
 
 
-def _from_torch(tensor: Any) -> Any:
+def _from_torch(label: str, tensor: Any) -> Any:
     torch = sys.modules["torch"]
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{label} is a sparse PyTorch tensor; pass its rows as fusestep.IndexedSlices")
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(numpy_dtype(BFLOAT16))
@@ -63,7 +66,7 @@ def as_array(label: str, value: Any) -> Any:
         return value
     if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
         raise TypeError(f"{label} is a masked array, whose mask would be ignored; pass its .filled()")
-    array = np.asarray(_from_torch(value) if torch_tensors.is_tensor(value) else value)
+    array = np.asarray(_from_torch(label, value) if torch_tensors.is_tensor(value) else value)
     if not is_supported(array.dtype):
         found = f"dtype {array.dtype}" if hasattr(value, "dtype") else type(value).__name__
         raise TypeError(f"{label} must hold floats, integers, booleans or complex numbers, not {found}")
@@ -138,12 +141,11 @@ def as_gradient(label: str, value: Any) -> Any:
 
 
 def as_indices(value: Any) -> Any:
-    indices = as_array("indices", value)
-    if indices.dtype.kind in "iu":
-        return indices
-    if indices.size:
-        raise TypeError(f"indices must be integers, not {indices.dtype}")
-    return indices.astype(np.int32)
+    if not is_traced(value):
+        return as_integers("indices", value)
+    if value.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, not {value.dtype}")
+    return value
 
 
 def column(name: str, array: Any) -> _arrays.Column:

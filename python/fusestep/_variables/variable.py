@@ -1,7 +1,6 @@
 """Private module: Variable, whose own storage is one NumPy array."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +26,7 @@ class Variable(Writes):
         aggregation: How they are combined.
     """
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     __slots__ = ("_aggregation", "_array", "_strategy", "_synchronization", "_trainable")
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
@@ -131,16 +131,23 @@ class Variable(Writes):
     def aggregation(self) -> VariableAggregation:
         return self._aggregation
 
-    def __reduce__(self) -> tuple[Callable[..., "Variable"], tuple[Any, ...]]:
-        remake = functools.partial(
-            Variable,
-            name=self._name,
-            trainable=self._trainable,
-            synchronization=str(self._synchronization),
-            aggregation=str(self._aggregation),
-            backend=self._backend,
-        )
-        return remake, (self.numpy(),)
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {
+            "name": self._name,
+            "trainable": self._trainable,
+            "synchronization": str(self._synchronization),
+            "aggregation": str(self._aggregation),
+            "backend": self._backend,
+        }
+        if type(self) is Variable or self._strategy is not None:
+            return functools.partial(Variable, **options), (self.numpy(),)  # type: ignore[arg-type]
+        # A user's subclass, whose constructor may take anything.
+        return Variable.__new__, (type(self),), (self.numpy(), options, getattr(self, "__dict__", {}))
+
+    def __setstate__(self, state: tuple[Array, dict[str, Any], dict[str, Any]]) -> None:
+        value, options, attributes = state
+        Variable.__init__(self, value, **options)
+        getattr(self, "__dict__", {}).update(attributes)
 
     def __repr__(self) -> str:
         return f"<Variable {self._name!r} shape={self._shape} dtype={self._dtype}, numpy={self.numpy()!r}>"

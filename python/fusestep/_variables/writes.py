@@ -7,7 +7,7 @@ import numpy as np
 
 from . import values
 from .reads import Reads, read_if_variable
-from .slices import IndexedSlices, check_slices, entries_in
+from .slices import IndexedSlices, check_sparse_delta, entries_in
 
 _UNDEFINED_OPS = {"b": ("add", "sub", "mul", "div", "min", "max"), "c": ("min", "max")}
 
@@ -61,7 +61,7 @@ class Writes(Reads):
         return self
 
     def _scatter_rows(self, op: str, slices: IndexedSlices) -> Self:
-        check_slices(self._label, slices, self._shape)
+        check_sparse_delta(self._label, slices, self._shape)
         updates = self._storable(op, slices.values)
         if not updates.ndim:
             updates = values.namespace(updates).broadcast_to(updates, slices.indices.shape + self._shape[1:])
@@ -150,7 +150,7 @@ class Writes(Reads):
         self, sparse_delta: IndexedSlices, use_locking: bool = False, name: str | None = None
     ) -> Self:
         """Sets `x[b, indices[b, j]] = values[b, j]`, where `b` is every axis of `indices` but the last."""
-        check_slices(self._label, sparse_delta, self._shape)
+        check_sparse_delta(self._label, sparse_delta, self._shape)
         indices = sparse_delta.indices
         if not (batch := indices.shape[:-1]):
             return self._scatter_rows("update", sparse_delta)
