@@ -39,6 +39,10 @@ def step_both(opt, params, twin, copies, steps):
     assert sum(x.nbytes for x in held) == twin.state_nbytes
 
 
+def formats_in(opt):
+    return {(key, x.dtype) for entry in opt.state.values() for key, x in entry.items()}
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("bits", BITS[1:], ids=str)
 def test_it_has_the_bits_of_the_plain_optimizer(bits, dtype):
@@ -61,9 +65,10 @@ def test_a_change_of_precision_converts_as_the_plain_optimizer_does(first, then,
         torch.save(opt.state_dict(), file := io.BytesIO())
         opt = AdamW(params, **keywords(*then))
         opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-        kept = {x.dtype for entry in opt.state.values() for key, x in entry.items() if key != "step"}
-        assert then[1] == 32 or torch.float32 not in kept
+        loaded = formats_in(opt)
     step_both(opt, params, converted, copies, range(3, 10))
+    # A residual that was not saved is made by the step.
+    assert route == "edit" or loaded == formats_in(opt) or (first[0] == 16 and loaded < formats_in(opt))
 
 
 def test_a_parameter_keeps_its_noise_whichever_others_have_gradients():
@@ -111,13 +116,44 @@ def test_the_state_follows_a_parameter_that_changes_dtype():
     assert opt.state[params[0]]["exp_avg_codes"] is codes and "residual_byte" not in opt.state[params[0]]
 
 
-def test_a_host_may_reset_a_moment_by_its_usual_key():
-    opt, params = trained(**SMALLEST)
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"])
+def test_a_host_may_set_a_moment_by_its_usual_key(key):
+    opt, params = trained(amsgrad=True, **SMALLEST)
     for param in params:
-        opt.state[param]["exp_avg"] = torch.zeros_like(param)
-        param.grad.zero_()
+        opt.state[param][key] = torch.full_like(param, 2.0**20)
     opt.step()
-    assert not any("exp_avg" in entry or entry["exp_avg_codes"].any() for entry in opt.state.values())
+    (full := AdamW(params)).load_state_dict(opt.state_dict())
+    assert not any(key in entry for entry in opt.state.values())
+    assert all((entry[key] > 2**19).all() for entry in full.state.values())
+
+
+def test_codes_that_were_dropped_are_not_taken_for_zeros():
+    opt, params = trained(**SMALLEST)
+    opt.state[params[1]]["exp_avg_codes"] = None
+    assert_refused(opt, opt.step, ValueError, "lacks exp_avg")
+
+
+def test_codes_reach_pytorchs_class_through_a_load_at_full_precision():
+    opt, params = trained(**SMALLEST)
+    full, stock = AdamW(params), torch.optim.AdamW(copy.deepcopy(params))
+    full.load_state_dict(opt.state_dict())
+    stock.load_state_dict(copy.deepcopy(full.state_dict()))
+    train(full, [2]), train(stock, [2])
+    torch.testing.assert_close(stock.param_groups[0]["params"], params)
+
+
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_once_the_count_has_stopped_only_a_new_seed_changes_the_noise(reseeds):
+    param = ones((500,), torch.bfloat16)
+    (opt := AdamW([param], betas=(0.0, 0.0), master_bits=16)).step()
+    opt.state[param]["step"].fill_(2**24)
+    weights = []
+    for step in range(2):
+        param.data.fill_(1)
+        opt.param_groups[0]["seed"] = step * reseeds
+        opt.step()
+        weights.append(contents(param))
+    assert opt.state[param]["step"] == 2**24 and (weights[0] != weights[1]) == reseeds
 
 
 def test_pytorchs_class_cannot_take_codes_for_moments():

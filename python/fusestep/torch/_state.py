@@ -9,6 +9,7 @@ import torch
 
 from .._arrays import device_of
 from .._bits import Bits
+from ..kernels.tables import BFLOAT16
 from . import _compact, _threads
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
 from ._sharding import is_dtensor, local, placed_like
@@ -17,6 +18,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": torch.float32}
 _MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
 _RESIDUAL_DTYPES = {"residual": (torch.int16, torch.int32), RESIDUAL_BYTE: (torch.int8,)}
+_CODED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # parameters that can have 8-bit moments
 _HUGE_PAGE = 2 << 20
 # In elements. PyTorch fills no more than this without its threads, so it is safe in a forked child too.
 _SMALL = 1 << 14
@@ -155,16 +157,18 @@ def _count(value: Any, param: torch.Tensor | None, label: str) -> torch.Tensor:
 
 def _check_keys(entry: Mapping[str, Any], name: str) -> None:
     if missing := [
-        key for key in ("step", *MOMENTS[:2]) if entry.get(key) is None and key + CODES not in entry
+        key for key in ("step", *MOMENTS[:2]) if entry.get(key) is None and entry.get(key + CODES) is None
     ]:
         raise ValueError(f"state[{name!r}] lacks {', '.join(missing)}, so it is not AdamW's")
 
 
-def _usable_master(entry: Mapping[str, Any], key: str) -> Any:
-    """PyTorch's own loader casts every entry to the parameter's dtype, which ruins a residual."""
-    master = entry.get(key)
-    ruined = key in _RESIDUAL_DTYPES and getattr(master, "dtype", None) not in _RESIDUAL_DTYPES[key]
-    return None if ruined else master
+def _residual(entry: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """None if there is none, or if PyTorch's own loader ruined it by a cast to the parameter's dtype."""
+    whole, byte = (
+        entry[key] if getattr(entry.get(key), "dtype", None) in dtypes else None
+        for key, dtypes in _RESIDUAL_DTYPES.items()
+    )
+    return _compact.residual_as(dtype, whole, byte)
 
 
 @torch.inference_mode(False)
@@ -184,10 +188,7 @@ def fitted(
     if master_code := bits.master_dtype(code):
         dtype = _compact.torch_dtype(master_code)
         key = _MASTER_KEYS[dtype]
-        if key in _RESIDUAL_DTYPES:
-            master = _compact.residual_as(dtype, *(_usable_master(entry, key) for key in _RESIDUAL_DTYPES))
-        else:
-            master = entry.get(key)
+        master = _residual(entry, dtype) if key in _RESIDUAL_DTYPES else entry.get(key)
         new[key] = _fit(param, master, dtype, bits.rounds_at_random(code), f"state[{name!r}][{key!r}]")
     return new
 
@@ -203,32 +204,33 @@ def _adopted_dtype(key: str, dtype: torch.dtype, bits: Bits) -> torch.dtype:
 def adopted(
     param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], bits: Bits, name: str
 ) -> dict[str, Any]:
-    """A saved entry for our own, rounded no further than `bits`, with no memory shared with its source.
+    """A saved entry for our own, in the formats of `bits`, with no memory shared with its source.
 
     The weights may be loaded, converted or sharded after this, so fitting it to them waits for the step.
     """
     if not saved:
         return {}
     _check_keys(saved, name)
-    entry, lazy = dict(saved), torch.nn.parameter.is_lazy(param)
+    tensors = {key: saved.get(key) for key in (*(key + CODES for key in MOMENTS), *MOMENTS, "master")}
+    entry = {key: value for key, value in saved.items() if key not in (*tensors, *_RESIDUAL_DTYPES)}
     entry["step"] = _count(saved["step"], None, f"state[{name!r}]['step']").clone()
-    for key in (*(key + CODES for key in MOMENTS), *MOMENTS, *MASTER_DTYPES):
-        if (value := _usable_master(saved, key)) is None:
-            entry.pop(key, None)
+    if residual_code := bits.master_dtype(BFLOAT16):
+        dtype = _compact.torch_dtype(residual_code)
+        tensors[_MASTER_KEYS[dtype]] = _residual(saved, dtype)
+    lazy = torch.nn.parameter.is_lazy(param)
+    converts = not (lazy or param.is_meta) and param.dtype in _CODED_DTYPES
+    for key, value in tensors.items():
+        if value is None:
             continue
         if not lazy:
             _check_shape(param, value, f"state[{name!r}][{key!r}]")
         device = value.device if param.is_meta or is_dtensor(value) else param.device
-        if key.endswith(CODES):
-            moment = key.removesuffix(CODES)
+        entry[key], moment, coded = value, key.removesuffix(CODES), key.endswith(CODES)
+        if coded:
             entry[moment + SCALES] = _compact.checked_scales(saved, moment, name).to(device, copy=True)
-        if (
-            key in MOMENTS
-            and bits.moment == 8
-            and not (lazy or param.is_meta or param.dtype == torch.float64)
-        ):
-            # Waiting would keep a float32 copy of it all.
-            _fit_moment(param, entry, key, bits, name)
+        if converts and moment in MOMENTS and coded != (bits.moment == 8):
+            # Waiting would keep a float32 copy of it all, or leave codes in the next state_dict().
+            _fit_moment(param, entry, moment, bits, name)
         # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
         elif value is not live.get(key):
             entry[key] = _empty_like(value.to(device), _adopted_dtype(key, value.dtype, bits)).copy_(value)

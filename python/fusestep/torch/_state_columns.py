@@ -37,7 +37,12 @@ class StateColumns:
         sharded: bool,
     ) -> None:
         self._keys, self._sharded = _keys(entries, amsgrad), sharded
-        self._coded_rows = [row for row, key in enumerate(self._keys["exp_avg"]) if key != "exp_avg"]
+        self._coded = [
+            (row, name)
+            for name in MOMENTS
+            for row, key in enumerate(self._keys.get(name, ()))
+            if key == name + CODES
+        ]
         # No graph depends on the state, so its version counters are left alone.
         self._columns = {
             name: read_entries(name, structure, self._tensors(name, entries))._replace(
@@ -55,7 +60,7 @@ class StateColumns:
     def over(self, entries: Entries) -> dict[str, Column] | None:
         """Columns that hold the tensors in `entries`, or None if any is not where it was."""
         # A host that resets a moment sets the plain key.
-        if any("exp_avg" in entries[row] or "exp_avg_sq" in entries[row] for row in self._coded_rows):
+        if any(name in entries[row] for row, name in self._coded):
             return None
         live = {}
         for name, column in self._columns.items():
