@@ -148,6 +148,12 @@ def test_a_wrong_type_is_named_while_compiling(position, value, words):
         with_defaults(*arguments)
 
 
+def test_nothing_private_of_ours_shows_in_the_module():
+    shown = {name: x for name, x in vars(fs.numba).items() if not name.startswith("_")}
+    ours = [name for name, x in shown.items() if getattr(x, "__module__", "").startswith("fusestep")]
+    assert sorted(ours) == fs.numba.__all__
+
+
 def test_a_users_function_can_be_cached(tmp_path):
     (tmp_path / "user.py").write_text(
         "import numba, fusestep.numba\n"

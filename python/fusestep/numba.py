@@ -8,9 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from . import _arrays, _functions, _numba_overloads
-from ._engine import Engine
-from .kernels.tables import Measures
+from . import _arrays, _engine, _functions, _numba_overloads
+from .kernels import tables as _tables
 
 __all__ = ["accumulate", "adamw_update", "sum_squares"]
 
@@ -53,8 +52,8 @@ def adamw_update(
 @_numba_overloads.compiled_as(_numba_overloads.sum_squares)
 def sum_squares(x: NDArray[Any]) -> float:
     """The sum of the squares, in float64. The root of several such sums is their global norm."""
-    measures = Measures(len((column := _arrays.read("x", x)).tensors))
-    Engine(None).norm(column, measures)
+    measures = _tables.Measures(len((column := _arrays.read("x", x)).tensors))
+    _engine.Engine(None).norm(column, measures)
     return float(measures.sum_squares.sum())
 
 
