@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -111,6 +112,15 @@ class DeviceScalar:
 
     def __bool__(self) -> bool:
         return bool(float(self))
+
+    def __eq__(self, other: object) -> bool:
+        """By identity, `norm == math.inf` and `norm != norm` would be false without a word."""
+        return (
+            float(self) == float(other) if isinstance(other, numbers.Real | DeviceScalar) else NotImplemented
+        )
+
+    # Rates are grouped in a dict, which must not wait.
+    __hash__ = object.__hash__
 
     def __format__(self, format_spec: str) -> str:
         return format(float(self), format_spec)

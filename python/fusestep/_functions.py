@@ -72,6 +72,8 @@ def adamw_update(
     if FLOAT16 in (dtypes := params_column.tensors.rows["dtype"].tolist()):
         raise needs_master(params_column.label(dtypes.index(FLOAT16)))
     clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
+    if _arrays.device_of(lr) and math.prod(lr.shape) == 1:
+        lr = lr.reshape(())  # or it would count as one rate for each tensor, and be read on the host
     groups, rates = _options.make_groups(
         _options.base_group(betas, eps, eps_style, amsgrad=v_max is not None),
         _options.per_tensor(

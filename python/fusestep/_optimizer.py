@@ -220,6 +220,8 @@ class AdamW:
 
     def _widened(self, sources: _arrays.Column, **companions: _arrays.Column | None) -> Any:
         structure = self._binding.structure
+        if (device := self._binding.device) is not None:
+            device.wait()  # the last step may be on another stream than the cast
         copies = tuple(np.empty(param.shape, full_precision(param)) for param in self._binding.descriptors)
         with self._state.receiving(_arrays.read_entries("copies", structure, copies)) as targets:
             self._engine.cast(sources, targets, **companions)

@@ -235,3 +235,23 @@ def test_a_device_scalar_is_a_number_to_a_call_on_the_cpu(gpu):
     sums = np.zeros(2, F32)
     fs.accumulate(sums, np.ones(2, F32), scale=fs.global_norm(gpu.put(np.array([3, 4], F32))))
     assert sums.tolist() == [5, 5]
+
+
+def test_a_device_scalar_equals_its_value(gpu):
+    five, infinite, nan = (fs.global_norm(gpu.put(np.array([3, x], F32))) for x in (4, np.inf, np.nan))
+    assert five == 5 and five != 6 and five != infinite and infinite == np.inf and nan != nan
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
+def test_a_rate_of_one_element_in_any_shape_never_waits(gpu, shape):
+    def columns():
+        return [[np.ones(3, F32), np.ones(2, F32)] for _ in range(4)]
+
+    ours, theirs = columns(), [put(gpu, column) for column in columns()]
+    lr = gpu.put(np.full(shape, 0.25, F32))
+    fs.adamw_update(*theirs, step=1, lr=lr)  # loading a kernel may wait
+    with gpu.never_waiting():
+        fs.adamw_update(*theirs, step=2, lr=lr)
+    for step in (1, 2):
+        fs.adamw_update(*ours, step=step, lr=0.25)
+    assert_same(gpu, theirs[0], ours[0])

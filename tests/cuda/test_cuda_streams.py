@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 
 import fusestep as fs
+from fusestep._arrays import device_of
 from fusestep.kernels import cuda
 from support import emulated_cuda, gpus, mirrored_cuda, strategies
 from support.floats import F32
@@ -23,13 +24,32 @@ def test_a_step_is_ordered_on_the_current_stream(streaming_gpu):
     gpu = streaming_gpu
     param, grad = ones(gpu), ones(gpu)
     opt = fs.AdamW(param, weight_decay=0, clip_global_norm=np.inf)
-    opt.step(grad), gpu.fill(grad, 0)  # loading a kernel may wait
+    opt.step(grad), gpu.fill(grad, 1)  # loading a kernel may wait, and CuPy fills zeros without one
     # On a real GPU the stream is kept busy, so a step on another would see the old gradient.
     with gpu.other_stream(), gpu.never_waiting():
         gpu.fill(grad, 2)
         result = opt.step(grad)
         gpu.fill(grad, 3)
     assert result.grad_norm == np.sqrt(4 * 70_001)
+
+
+@pytest.mark.parametrize("read", [fs.AdamW.master_weights, fs.AdamW.moments], ids=lambda read: read.__name__)
+def test_copies_of_the_state_wait_for_a_step_on_another_stream(streaming_gpu, read):
+    gpu = streaming_gpu
+    opt, grad, expected = fs.AdamW(ones(gpu, 9)), ones(gpu, 9), fs.AdamW(np.ones(9, F32))
+    opt.step(grad), read(opt)  # loading a kernel may wait
+    with gpu.other_stream(), gpu.never_waiting():
+        opt.step(grad)
+    expected.step(np.ones(9, F32)), expected.step(np.ones(9, F32))
+    assert np.array_equal(read(opt), read(expected))
+
+
+def test_a_sample_s_pinned_memory_outlives_its_copy(emulated):
+    array = ones(emulated, 4)
+    fetch = device_of(array).download_later(array)
+    assert fetch() is None and emulated.cupy.waits == 0
+    del fetch
+    assert emulated.cupy.waits == 1
 
 
 def test_a_graph_replays_with_a_changing_rate(streaming_gpu):

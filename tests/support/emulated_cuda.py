@@ -100,7 +100,7 @@ def fake_cupy():
             return SimpleNamespace(launch=lambda: controls().emulator_replay(graph, current[-1].ptr))
 
         def record(self):
-            event = SimpleNamespace(done=False)
+            event = SimpleNamespace(done=False, synchronize=lambda: event.done or self.synchronize())
             queue(lambda: setattr(event, "done", True))
             return event
 

@@ -1,6 +1,7 @@
 """Private: the reader for CuPy arrays, and a GPU through CuPy. Whoever has such an array has imported it."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -91,4 +92,10 @@ class CupyDevice(Device):
             pinned: Array = cupyx.empty_pinned(vector.shape, vector.dtype)
             vector.get(out=pinned, blocking=False)
             event = self._stream().record()
-        return lambda: pinned if event.done else None
+
+        def fetch() -> Array | None:
+            return pinned if event.done else None
+
+        # Dropped early, `pinned` would go back to CuPy's pool, and the copy would overwrite its next user.
+        weakref.finalize(fetch, event.synchronize)
+        return fetch
