@@ -85,7 +85,9 @@ def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> An
     if (count := _automatic_devices(ctx)) > 1:
         devices = handlers.devices_of(platform)[:count]
         if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext) or call.batch_rank:
-            return _jnp_instead(ctx, operands, call, "under vmap or a partial shard_map over Auto mesh axes")
+            return _jnp_instead(
+                ctx, operands, call, "over Auto mesh axes under vmap, or beside Explicit or manual axes"
+            )
         if len(devices) < count or ctx.module_context.lowering_parameters.for_export:
             return _jnp_instead(ctx, operands, call, "over Auto mesh axes in a program for other devices")
         handlers.register(platform)
@@ -100,7 +102,7 @@ def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> An
 def _lower_for_tpu(ctx: Any, *operands: Any, call: Call) -> Any:
     if _automatic_devices(ctx) > 1:
         return _jnp_instead(ctx, operands, call, "on TPUs over Auto mesh axes, outside shard_map")
-    return _portable(ctx, operands, call, "PALLAS" if call.backend == "custom_call" else "TPU_DEFAULT")
+    return _portable(ctx, operands, call, "PALLAS")
 
 
 def _lower_elsewhere(ctx: Any, *operands: Any, call: Call) -> Any:

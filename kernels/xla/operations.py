@@ -47,23 +47,31 @@ def _warn_of_unknown_shards(mesh: Any) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run(call: Call, replicas: bool, *operands: jax.Array) -> Sequence[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _run(call: Call, replicas: bool, of_terms: shards.Variation, *operands: jax.Array) -> Sequence[jax.Array]:
     mesh = jax.sharding.get_abstract_mesh()
     if not replicas and measures_itself(call.request(operands)):
         _warn_of_unknown_shards(mesh)
-    layout = shards.in_shard_map(call, operands, () if replicas else mesh.manual_axes)
+    layout = shards.in_shard_map(call, operands, () if replicas else mesh.manual_axes, of_terms)
     return shards.run(call, layout, _placed(call, operands))
 
 
-def _submit(request: Request, backend: str | None, pooled: bool, replicas: bool) -> Any:
+def _submit(
+    request: Request, backend: str | None, pooled: bool, replicas: bool, terms: Sequence[jax.Array] = ()
+) -> Any:
     call, operands = flatten(request, backend, pooled)
-    return call.outcome(operands, _run(call, replicas, *operands))
+    return call.outcome(operands, _run(call, replicas, shards.variation(terms), *operands))
 
 
-def update(step: Step, backend: str | None = None, *, replicas: bool = False) -> Outcome:
-    """Static scalars must be in range. An operand that is not skips the step."""
-    outcome: Outcome = _submit(ranges.guarded(step), backend, step.clipping.tensor_norm is None, replicas)
+def update(
+    step: Step, backend: str | None = None, *, replicas: bool = False, terms: Sequence[jax.Array] = ()
+) -> Outcome:
+    """Static scalars must be in range. An operand that is not skips the step.
+
+    If the gradients are sums, `terms` are the last that were added, which tell shards from copies.
+    """
+    pooled = step.clipping.tensor_norm is None
+    outcome: Outcome = _submit(ranges.guarded(step), backend, pooled, replicas, terms)
     return outcome
 
 

@@ -114,4 +114,4 @@ def pallas_path(*, interpret: bool) -> Path:
 
 
 JNP: Path = PortablePath(_update_in_jnp, _read_in_jnp)
-PALLAS = TPU_DEFAULT = pallas_path(interpret=False)
+PALLAS = pallas_path(interpret=False)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,11 @@ import numpy as np
 
 from ..tables import BLOCK
 from . import measures, primitives
-from .protocol import Accumulated, Step
+from .protocol import Accumulated, Leaf, Step
 from .requests import Call, Request, flatten, measures_itself, tensors_of
+
+# For each leaf, the manual axes along which it may differ.
+Variation = tuple[frozenset[Any], ...]
 
 
 class Shards(NamedTuple):
@@ -36,14 +39,21 @@ def explicit_mesh(types: Sequence[Any]) -> Any:
     return next((each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes), None)
 
 
-def in_shard_map(call: Call, operands: Sequence[jax.Array], axes: Sequence[Any]) -> Shards:
-    """A leaf is split along those of these manual axes where its gradient varies.
+def variation(tensors: Sequence[jax.Array]) -> Variation:
+    return tuple(primitives.varying_axes(jax.typeof(tensor)) for tensor in tensors)
 
-    Its parameter would not do: a replica may have been cast to varying, to take each device's own gradient.
+
+def in_shard_map(
+    call: Call, operands: Sequence[jax.Array], axes: Sequence[Any], of_terms: Variation = ()
+) -> Shards:
+    """A leaf is split along those of these manual axes where its gradient varies, or its sum's terms did.
+
+    Its parameter would not do, nor a sum made like it: a replica may have been cast to varying, to take each
+    device's own gradient.
     """
-    _, grads = tensors_of(call.request(operands))
-    varying = [primitives.varying_axes(jax.typeof(grad)) for grad in grads]
-    used = tuple(axis for axis in axes if any(axis in own for own in varying))
+    of_grads = variation(tensors_of(call.request(operands))[1])
+    used = tuple(axis for axis in axes if any(axis in own for own in of_grads))
+    varying = of_terms or of_grads
     copies = tuple(math.prod(jax.lax.axis_size(axis) for axis in used if axis not in own) for own in varying)
 
     def number(leaf: int) -> Any:
@@ -81,6 +91,23 @@ def on_path(path: Any, kernel: str, request: Request) -> Any:
     return getattr(path, kernel)(request)
 
 
+@jax.custom_jvp
+def _without_derivative(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return operands
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    """State that is packed or rounded by its bits would drop terms of the derivative without a sign."""
+    raise NotImplementedError(
+        "fusestep's step cannot be differentiated with 16-bit parameters or with moment_bits below 32"
+    )
+
+
+def _is_packed(leaf: Leaf) -> bool:
+    return min(leaf.param.dtype.itemsize, leaf.m.dtype.itemsize) < 4
+
+
 def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     """With no primitive, so that it can be differentiated. The compiler partitions it."""
     from . import portable
@@ -88,6 +115,8 @@ def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     def results(*arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(on_path(portable.JNP, call.kernel, call.request(arrays)))
 
+    if call.kernel == "update" and any(map(_is_packed, call.request(operands).leaves)):
+        operands = _without_derivative(operands)
     mesh = explicit_mesh([jax.typeof(operand) for operand in operands])
     if mesh is None:
         return results(*operands)

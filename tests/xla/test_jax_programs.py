@@ -127,6 +127,24 @@ def test_only_the_jnp_back_end_can_be_differentiated():
     assert jax.jit(jax.grad(weight), static_argnums=1)(0.1, "jnp") == pytest.approx(-1, rel=2.0**-20)
 
 
+@pytest.mark.parametrize(("dtype", "moment_bits"), [(BF16, None), (F16, None), (F32, 16), (F32, 8)])
+def test_packed_state_refuses_a_derivative_that_would_lose_terms(dtype, moment_bits):
+    def weight(lr):
+        tx, one = adamw(lr, backend="jnp", moment_bits=moment_bits), jnp.ones((), dtype)
+        return tx.step(one, one, tx.init(one))[0].astype(F32)
+
+    with pytest.raises(NotImplementedError, match="16-bit parameters or with moment_bits"):
+        jax.eval_shape(jax.grad(weight), 0.1)
+    # A step that does not depend on the variable is only a constant.
+    assert jax.eval_shape(jax.grad(jax.jit(lambda x: x * weight(0.1))), 1.0).shape == ()
+
+
+def test_a_step_is_exported_once_its_custom_calls_are_allowed():
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("fusestep_update")]
+    exported = jax.export.export(jax.jit(TX.step), disabled_checks=allowed)(*start())
+    assert_same_trees(exported.call(*start()), TX.step(*start()))
+
+
 def lowered_for(platform, step, *arguments):
     return jax.jit(step).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 

@@ -160,7 +160,7 @@ def test_a_vmap_over_a_sharded_axis_gathers_nothing(mode, backend):
     assert sizes_of(compiled.as_text(), "all-gather") == []
     assert compiled(grads).tolist() == [5, 10, 20, 40]
     if mode == "auto":
-        with pytest.raises(ValueError, match="cannot run under vmap"):
+        with pytest.raises(ValueError, match="cannot run over Auto mesh axes under vmap"):
             jax.jit(jax.vmap(functools.partial(first_norm, backend="custom_call"))).lower(grads)
 
 
@@ -185,6 +185,35 @@ def test_a_replica_that_was_cast_to_varying_still_counts_once():
         return CLIPPED.step(params, jax.lax.pmean(grads, "x"), CLIPPED.init(params))[1].grad_norm
 
     assert norm(jnp.ones(2), jnp.array([2.0, 3.0, 4.0, 5.0])) == 5
+
+
+@pytest.mark.parametrize("backend", [None, "jnp"])
+def test_a_replica_that_was_cast_to_varying_is_no_shard_once_accumulated(backend):
+    options = {"clip_value": 100.0, "clip_global_norm": 100.0, "moment_bits": 16}
+    tx = adamw(0.01, accumulate_steps=2, backend=backend, **options)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_for("auto"), in_specs=P(), out_specs=(P(), P("x")))
+    def step(grads):
+        params = jax.lax.pcast(grads, "x", to="varying")
+        carried = jax.lax.fori_loop(0, 2, lambda _, c: tx.step(c[0], grads, c[1]), (params, tx.init(params)))
+        return carried[1].grad_norm, carried[1].m[None]
+
+    norm, m = step(jnp.ones(64))
+    assert norm == 8
+    assert_same_trees(*np.asarray(m))
+
+
+def test_auto_axes_beside_explicit_ones_take_jnp_or_raise():
+    kinds = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((2, 2), ("x", "y"), kinds)
+    grads = place({"w": np.array([[1, 2], [2, 4]], np.float32)}, mesh, {"w": P("x", "y")})
+    state = CLIPPED.init(grads)
+    compiled = jax.jit(CLIPPED.step).lower(grads, grads, state).compile()
+    assert handlers_in(compiled.as_text()) == [] == sizes_of(compiled.as_text(), "all-gather")
+    assert compiled(grads, grads, state)[1].grad_norm == 5
+    with pytest.raises(ValueError, match="beside Explicit"):
+        jax.jit(adamw(0.01, clip_global_norm=1.0, backend="custom_call").step).lower(grads, grads, state)
 
 
 @pytest.mark.parametrize("moment_bits", [None, 8])

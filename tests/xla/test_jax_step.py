@@ -173,6 +173,15 @@ def test_injected_hyperparameters_are_traced_and_can_change():
         assert state.inner_state.count == 1
 
 
+def test_optax_can_map_over_the_state_of_a_masked_optimizer():
+    tx, params = adamw(0.1, mask={"w": True, "b": False}), draw(SMALL, 0)
+    names = {"w": "weight", "b": "bias"}
+    named = optax.tree_utils.tree_map_params(
+        tx, lambda x, name: None if x is None else name, tx.init(params), names, is_leaf=lambda x: x is None
+    )
+    assert named.m == named.v == names and named.master == dict.fromkeys(names) and named.count == 0
+
+
 def test_weight_decay_may_be_a_schedule_and_the_mask_a_prefix_or_a_function():
     params = {"layer": {"w": jnp.ones(2), "b": jnp.ones(2)}, "norm": jnp.ones(2)}
     zeros = jax.tree.map(jnp.zeros_like, params)

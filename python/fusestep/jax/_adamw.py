@@ -48,7 +48,8 @@ class _AdamW:
     def init(self, params: Any) -> AdamWState:
         """The first state, laid out over the devices as `params` are."""
         parameters = Parameters(params)
-        parameters.chosen_by(self.mask)
+        if parameters.arrays:  # optax.tree_utils.tree_map_params passes an empty stand-in
+            parameters.chosen_by(self.mask)
         return _state.initial(
             parameters,
             self.bits,
@@ -96,6 +97,7 @@ class _AdamW:
                 measures=measures if reuses_measures else None,
             ),
             self.backend,
+            terms=step.grads,
         )
         last_norm = 0 if state.grad_norm is None else state.grad_norm
         return (
