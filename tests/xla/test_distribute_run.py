@@ -1,10 +1,12 @@
 """`run`: its arguments and results, and everything that a cached program could get wrong."""
 
+import collections
 import dataclasses
 import functools
 import gc
 import signal
 import types
+import typing
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,11 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 from jax.experimental import checkify
 from replica_helpers import compilations, each, mirrored, refused, variable
 
 import fusestep as fs
-from fusestep.distribute import MirroredStrategy, get_replica_context, value_and_grad
+from fusestep.distribute import MirroredStrategy, examples, get_replica_context, value_and_grad
 
 SCALE = 1.0
 
@@ -66,6 +69,7 @@ def test_bad_calls(strategy):
         (ValueError, "distinct", lambda: MirroredStrategy(jax.devices()[:1] * 2)),
         (ValueError, "backend", lambda: variable(strategy, 1.0, backend="reference")),
         (TypeError, "jax.devices", lambda: MirroredStrategy(["cpu:0"])),
+        (TypeError, "masked", lambda: strategy.run(abs, (np.ma.array([1.0], mask=True),))),
         (TypeError, "args=", lambda: strategy.run(abs, np.ones(2))),
         (TypeError, "per-replica", lambda: v.assign(strategy.per_replica([1.0, 2.0]))),
         (RuntimeError, "inside run", lambda: strategy.run(lambda: strategy.run(v.value))),
@@ -147,6 +151,124 @@ def test_whatever_the_function_refers_to_may_change(strategy, monkeypatch):
     assert first(strategy, step, True, Options(1)) == 240
     assert first(strategy, step, False, Options(1)) == -240
     assert first(strategy, step, False, Options(2)) == -480
+
+
+class Indirect:
+    def __init__(self):
+        self.made_with = SCALE
+
+    def __rmul__(self, other):
+        return other * SCALE
+
+    @functools.cached_property
+    def cached(self):
+        return SCALE
+
+    def apply_gradients(self, pairs):
+        for _, v in pairs:
+            v.assign(jnp.full(v.shape, SCALE))
+
+
+class Record(typing.NamedTuple):
+    base: float
+
+    def scaled(self):
+        return self.base * SCALE
+
+
+class Table(dict):
+    def scaled(self):
+        return SCALE
+
+
+@jax.custom_vjp
+def scaled_backward(x):
+    return x
+
+
+scaled_backward.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent * SCALE,))
+
+
+@pytest.mark.parametrize(
+    ("held", "use"),
+    [
+        pytest.param(Indirect, lambda kind: kind().made_with, id="constructor"),
+        pytest.param(Indirect(), lambda x: 1 * x, id="operator"),
+        pytest.param(Indirect(), lambda x: object.__new__(type(x)).cached, id="cached_property"),
+        pytest.param(Record(1.0), lambda x: x.scaled(), id="named_tuple"),
+        pytest.param(Table(), lambda x: x.scaled(), id="dict_subclass"),
+        pytest.param(scaled_backward, lambda f: jax.grad(f)(1.0), id="custom_vjp"),
+        *(
+            pytest.param(kind({"get": lambda: SCALE}), lambda x: x["get"](), id=kind.__name__)
+            for kind in (collections.UserDict, collections.ChainMap, types.MappingProxyType)
+        ),
+    ],
+)
+def test_code_that_is_reached_indirectly_may_change(strategy, monkeypatch, held, use):
+    for scale in 2.0, 3.0:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert first(strategy, lambda: use(held)) == scale
+
+
+def test_an_example_model_follows_the_users_own_optimizer(strategy, monkeypatch):
+    step, layer = examples.single_loss_example(Indirect, strategy)
+    for scale in 2.0, 3.0:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        step()
+        assert layer.kernel.numpy().item() == scale
+
+
+def test_a_pytorch_argument_counts_by_its_values(strategy):
+    tensor = torch.ones(1)
+    assert [first(strategy, jnp.asarray, tensor.add_(1)) for _ in range(2)] == [[2], [3]]
+
+
+def test_an_accumulator_made_inside_run_starts_empty_each_time(strategy):
+    made = []
+
+    def step():
+        made.append(fs.GradientAccumulator())
+        made[-1]([jnp.ones(1)])
+        return made[-1].step
+
+    assert [first(strategy, step) for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize("kind", [fs.AdamWeightDecay, examples.SGD])
+def test_a_learning_rate_that_only_the_trace_would_set_is_refused(strategy, kind):
+    optimizer = kind(0.5)
+    with pytest.raises(RuntimeError, match="set it before"):
+        strategy.run(lambda: setattr(optimizer, "learning_rate", 0.1))
+    assert optimizer.learning_rate == 0.5
+    assert first(strategy, lambda: kind(0.25).learning_rate) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "good", "bad"),
+    [
+        (np.int8, np.int32, [-128, 127], [0, 128]),
+        (np.uint32, np.int32, [0, 2**31 - 1], [0, -1]),
+        (np.int32, np.uint32, [0, 2**31 - 1], [2**31, 0]),
+    ],
+)
+def test_a_traced_integer_that_a_variable_cannot_hold_is_refused(strategy, stored, given, good, bad):
+    v = variable(strategy, stored(1))
+    with refused(ValueError, "out of range", strategy=strategy, unchanged=[v]):
+        strategy.run(v.assign, (strategy.per_replica(given(bad)),))
+    strategy.run(v.assign, (strategy.per_replica(given(good)),))
+    assert each(strategy, v).tolist() == good
+
+
+def test_integers_do_not_wrap_on_their_way_in_or_out(strategy):
+    large = np.array([2**40])
+    for call in (
+        lambda: strategy.run(abs, (2**31,)),
+        lambda: strategy.run(lambda: large),
+        lambda: strategy.run(lambda: get_replica_context().all_reduce("sum", large)),
+    ):
+        with pytest.raises(ValueError, match="out of range for int32"):
+            call()
+    assert strategy.reduce("mean", strategy.per_replica(np.uint8([200, 201]))) == 200.5
 
 
 def test_each_variable_gets_its_own_program_and_endless_compiling_warns(strategy):

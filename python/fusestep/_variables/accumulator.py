@@ -108,6 +108,8 @@ class GradientAccumulator:
         self._strategy = replicas.current.strategy
         self._sums: Sums | None = None
         self._length = 0
+        if replicas.current.trace is not None:
+            replicas.current.trace.made_variables = True
 
     def _is_unused(self) -> bool:
         return self._sums is None

@@ -35,6 +35,10 @@ def _beta(name: str, value: Any) -> float:
     return beta
 
 
+def _checked_rate(rate: float | Schedule) -> float | Schedule:
+    return rate if callable(rate) else _options.non_negative("learning_rate", rate)
+
+
 class _Repeat(NamedTuple):
     """The last call's variables, which of them had a gradient, and their table."""
 
@@ -98,7 +102,7 @@ class AdamWeightDecay:
     ) -> None:
         self._lock = new_lock(self)
         self._backend, self._engine = backend, Engine(backend)
-        self.learning_rate = learning_rate
+        self._learning_rate = _checked_rate(learning_rate)
         self._decay = _options.non_negative("decay", decay)
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
@@ -141,8 +145,9 @@ class AdamWeightDecay:
 
     @learning_rate.setter
     def learning_rate(self, rate: float | Schedule) -> None:
+        replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before, or use a schedule")
         with self._lock:
-            self._learning_rate = rate if callable(rate) else _options.non_negative("learning_rate", rate)
+            self._learning_rate = _checked_rate(rate)
 
     @property
     def iterations(self) -> Variable:

@@ -55,6 +55,11 @@ class Trace(Protocol):
     """A call of `run` or `value_and_grad` that JAX is tracing."""
 
     is_run: bool
+    # If so, the function is traced again at its next call, which must get new ones.
+    made_variables: bool
+
+    def flag(self, wrong: Any, error: Exception) -> None:
+        """Makes `run` raise `error`, and keep all old values, if any element is true on any replica."""
 
     def view(self, variable: "Variable") -> View | None: ...
 

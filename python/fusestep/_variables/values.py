@@ -10,6 +10,7 @@ from .._arrays import torch_tensors
 from .._indices import as_integers
 from .._structure import Structure
 from ..kernels.tables import BFLOAT16, numpy_dtype
+from . import replicas
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
@@ -117,17 +118,27 @@ def _generality(dtype: DType) -> int:
     return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
 
 
+def _check_range(label: str, integers: Any, dtype: DType) -> None:
+    if not integers.size or np.can_cast(integers.dtype, dtype):
+        return
+    error = ValueError(f"{label} is out of range for {dtype}")
+    if not is_traced(integers):
+        if not _fits(integers, dtype):
+            raise error
+    elif (trace := replicas.current.trace) is not None and trace.is_run:
+        stored = integers.astype(dtype)
+        trace.flag((stored.astype(integers.dtype) != integers) | ((stored < 0) != (integers < 0)), error)
+
+
 def convert(label: str, array: Any, dtype: DType, backend: str | None) -> Any:
     """`array` in `dtype`. It may be rounded, but never truncated or wrapped around."""
     if array.dtype == dtype:
         return array
     if array.size and _generality(array.dtype) > _generality(dtype):
         raise TypeError(f"{label} is {array.dtype}, which cannot be stored as {dtype} without loss")
-    if is_traced(array):
-        return array.astype(dtype)
-    if dtype.kind in "iu" and not _fits(array, dtype):
-        raise ValueError(f"{label} is out of range for {dtype}")
-    return copy_as(array, dtype, backend)
+    if dtype.kind in "iu":
+        _check_range(label, array, dtype)
+    return array.astype(dtype) if is_traced(array) else copy_as(array, dtype, backend)
 
 
 def as_gradient(label: str, value: Any) -> Any:

@@ -32,6 +32,8 @@ def combine(aggregation: VariableAggregation, array: jax.Array) -> jax.Array:
         # A sum with zeros would move less, but lose -0.0 and subnormal numbers.
         first: jax.Array = jax.lax.all_gather(array, AXIS)[0]
         return first
+    if aggregation == VariableAggregation.MEAN and array.dtype.kind in "iu":
+        array = array.astype(float)  # since their sum could wrap around
     total = wide_sum(array)
     if aggregation == VariableAggregation.MEAN:
         total = total / jax.lax.axis_size(AXIS)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .._variables.reads import read_if_variable
-from . import _collectives
+from . import _collectives, _devices
 from ._trace import running
 
 if TYPE_CHECKING:
@@ -33,9 +33,11 @@ class ReplicaContext:
 
     def all_reduce(self, reduce_op: str, value: Any) -> Any:
         """The "sum" or "mean" over the replicas of a pytree of arrays, variables and IndexedSlices."""
-        return _collectives.all_reduce(
-            _collectives.reduction(reduce_op), jax.tree.map(read_if_variable, value)
+        aggregation = _collectives.reduction(reduce_op)
+        arrays = jax.tree.map(
+            lambda x: _devices.as_jax_array("a value to reduce", read_if_variable(x)), value
         )
+        return _collectives.all_reduce(aggregation, arrays)
 
 
 def get_replica_context() -> ReplicaContext | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._variables import values
@@ -61,6 +62,12 @@ def narrowed(label: str, array: Any) -> Any:
     """A copy of a NumPy array in the dtype that JAX would give it, if its integers fit."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     return array.copy() if dtype == array.dtype else values.convert(label, array, dtype, None)
+
+
+def as_jax_array(label: str, value: Any) -> jax.Array:
+    """By itself, JAX would wrap NumPy's 64-bit integers around."""
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    return jnp.asarray(narrowed(label, np.asarray(value)) if is_numpy else value)
 
 
 def on_each_replica(mesh: jax.sharding.Mesh, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:

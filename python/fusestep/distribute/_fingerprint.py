@@ -10,7 +10,7 @@ import functools
 import hashlib
 import sys
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,8 +26,18 @@ from .._variables.variable import Variable
 _LIBRARIES = sys.stdlib_module_names | {"flax", "fusestep", "jax", "jaxlib", "ml_dtypes", "numpy", "optax"}
 # These are immutable, or tell the trace themselves what it depends on.
 _OPAQUE = (Variable, AdamWeightDecay, GradientAccumulator, jax.Array, jax.core.Tracer)
-# Code uses these without naming them.
-_IMPLICIT = frozenset(["__call__", "__getattr__", "__getitem__", "__iter__", "__wrapped__"])
+# Code uses these without naming them. __eq__ is left out, since a dataclass's names every field.
+_OPERATORS = "add and floordiv matmul mod mul or pow sub truediv xor"
+_PROTOCOLS = (
+    "abs array bool call contains enter exit float ge get getattr getitem gt index int invert iter jax_array "
+    "le len lt neg next wrapped"
+)
+_IMPLICIT = frozenset(
+    [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")]
+    + [f"__{name}__" for name in _PROTOCOLS.split()]
+    + ["apply_gradients"]  # which the example models call
+)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
 class Fingerprint(NamedTuple):
@@ -73,6 +83,7 @@ class _Walk:
         # Holds each object, so that its id is not reused during the walk.
         self._seen: dict[int, tuple[int, Any]] = {}
         self._names = set(_IMPLICIT)
+        self._classes: set[type] = set()
         # For each object with attributes, those that no code has named so far.
         self._unnamed: list[dict[str, Any]] = []
 
@@ -117,9 +128,11 @@ class _Walk:
 
     def _items(self, items: Any) -> None:
         self._follow(type(items), *items)
+        self._attributes_of_subclass(items)
 
     def _dict(self, mapping: dict[Any, Any]) -> None:
         self._follow(type(mapping), *mapping, *mapping.values())
+        self._attributes_of_subclass(mapping)
 
     def _method(self, method: types.MethodType) -> None:
         self._follow(types.MethodType, method.__func__, method.__self__)
@@ -133,6 +146,13 @@ class _Walk:
     def _property(self, member: property) -> None:
         self._follow(property, member.fget)
 
+    def _cached_property(self, member: functools.cached_property[Any]) -> None:
+        self._follow(type(member), member.func)
+
+    def _custom_derivative(self, function: Any) -> None:
+        self._identity(function)
+        self._follow(type(function), *map(vars(function).get, ("fun", "fwd", "bwd", "jvp")))
+
     def _wrapper(self, wrapper: Any) -> None:
         self._follow(type(wrapper), wrapper.__wrapped__)
 
@@ -144,7 +164,10 @@ class _Walk:
     def _function(self, function: types.FunctionType) -> None:
         if function.__dict__:
             self._unnamed.append(dict(function.__dict__))
-        if _is_library(function.__globals__.get("__name__")):
+        cells = map(_content, function.__closure__ or ())
+        if _is_library(module := function.__globals__.get("__name__")):
+            if module == "fusestep.distribute.examples":  # whose models close over the user's optimizer
+                self._follow(module, *cells)
             return self._identity(function)
         loaded, attributes = _names_in(function.__code__)
         self._names |= attributes
@@ -153,7 +176,7 @@ class _Walk:
             types.FunctionType,
             function.__defaults__,
             function.__kwdefaults__,
-            *map(_content, function.__closure__ or ()),
+            *cells,
             *map(function.__globals__.get, loaded),
         )
 
@@ -163,17 +186,30 @@ class _Walk:
             self._unnamed.append(dict(vars(module)))
 
     def _class(self, kind: type) -> None:
-        self._identity(kind)
+        """Code that refers to the class itself may call it."""
+        self._members(kind)
         if not _is_library(kind.__module__):
-            self._unnamed.append(dict(vars(kind)))
-            self._queue.extend(kind.__bases__)
+            self._follow(type, *(getattr(kind, name, None) for name in _CONSTRUCTORS))
+
+    def _members(self, kind: type) -> None:
+        self._identity(kind)
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self._unnamed += (dict(vars(base)) for base in kind.__mro__ if not _is_library(base.__module__))
 
     def _instance(self, value: Any) -> None:
         self._identity(value)
+        self._attributes(value)
+
+    def _attributes_of_subclass(self, container: Any) -> None:
+        if not _is_library(type(container).__module__):
+            self._attributes(container)
+
+    def _attributes(self, value: Any) -> None:
         attributes = dict(getattr(value, "__dict__", ()))
         kind: Any = type(value)
         self._unnamed.append(attributes | {name: getattr(value, name, None) for name in _slots(kind)})
-        self._queue.append(kind)
+        self._members(kind)
 
 
 @functools.lru_cache(1024)
@@ -190,13 +226,15 @@ _VISITORS: dict[Any, Callable[[_Walk, Any], None] | None] = {
     np.ndarray: _Walk._array,
     _OPAQUE: _Walk._identity,
     IndexedSlices: _Walk._slices,
-    (list, tuple, set, frozenset, deque): _Walk._items,
-    dict: _Walk._dict,
+    (list, tuple, set, frozenset, deque, UserList): _Walk._items,
+    (dict, UserDict, ChainMap, types.MappingProxyType): _Walk._dict,
     types.FunctionType: _Walk._function,
     types.MethodType: _Walk._method,
     types.BuiltinMethodType: _Walk._builtin,
     functools.partial: _Walk._partial,
     property: _Walk._property,
+    functools.cached_property: _Walk._cached_property,
+    (jax.custom_jvp, jax.custom_vjp): _Walk._custom_derivative,
     (staticmethod, classmethod): _Walk._wrapper,
     types.ModuleType: _Walk._module,
     type: _Walk._class,

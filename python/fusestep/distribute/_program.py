@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.extend.core
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
 
+from .._arrays import torch_tensors
+from .._variables import values
 from .._variables.autocast import enable_auto_cast_variables
 from .._variables.reads import read_if_variable
 from . import _devices
@@ -25,8 +26,20 @@ from ._variables import DistributedVariable
 if TYPE_CHECKING:
     from ._strategy import Strategy
 
+_ARGUMENT = "an argument of run()"
 _NUMBERS = (int, float, complex)
 _COLLECTIVES = ("all_", "pmax", "pmin", "ppermute", "psum", "reduce_scatter")
+
+
+def _checked_argument(leaf: Any) -> Any:
+    if type(leaf) is int:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+        if not limits.min <= leaf <= limits.max:
+            raise ValueError(f"{_ARGUMENT} is out of range for {limits.dtype}")
+    # Otherwise a tensor would count by its identity, whatever it holds, and a mask would be dropped.
+    elif torch_tensors.is_tensor(leaf) or isinstance(leaf, np.ma.MaskedArray):
+        return values.as_array(_ARGUMENT, leaf)
+    return leaf
 
 
 class Arguments:
@@ -38,11 +51,11 @@ class Arguments:
         self.own: list[Any] = []
         self.shared: list[Any] = []
         kinds = []
-        for leaf in leaves:
+        for leaf in map(_checked_argument, leaves):
             if isinstance(leaf, PerReplica):
                 kind, leaf = "own", leaf._on(devices)
             elif isinstance(leaf, np.ndarray | np.generic):
-                kind, leaf = "shared", _devices.narrowed("an argument of run()", np.asarray(leaf))
+                kind, leaf = "shared", _devices.narrowed(_ARGUMENT, np.asarray(leaf))
             elif isinstance(leaf, jax.Array):
                 kind, leaf = "shared", jax.device_put(leaf, devices.same)
             else:
@@ -84,7 +97,7 @@ class Traced:
                 leaves = [read_if_variable(leaf) for leaf in leaves]
             # None marks the arrays; it is never a leaf itself.
             self.static_results = [None if _is_array(leaf) else leaf for leaf in leaves]
-            return [jnp.asarray(leaf) for leaf in leaves if _is_array(leaf)]
+            return [_devices.as_jax_array("a result of run()", leaf) for leaf in leaves if _is_array(leaf)]
 
         def on_a_replica(own: list[Any], shared: list[Any]) -> None:
             self.trace = RunTrace(strategy)

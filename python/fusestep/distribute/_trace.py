@@ -57,6 +57,7 @@ class Trace:
     """By itself it serves `value_and_grad` outside `run`, which traces only the differentiated variables."""
 
     is_run = False
+    made_variables = False
 
     def __init__(self) -> None:
         # What the variables that are being differentiated read as, by their ids.
@@ -142,7 +143,6 @@ class RunTrace(Trace):
         self.watches: list[Watch] = []
         self.undos: list[Callable[[], None]] = []
         self.afterwards: list[Callable[[], None]] = []
-        self.made_variables = False
 
     def _new_ref(self, shape: Shape, dtype: Any) -> Any:
         """It belongs to the enclosing trace, and so becomes a constant of the function's jaxpr."""

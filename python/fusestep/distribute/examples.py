@@ -36,7 +36,7 @@ class SGD:
     __slots__ = ("__weakref__", "_learning_rate")
 
     def __init__(self, learning_rate: float = 0.01) -> None:
-        self.learning_rate = learning_rate
+        self._learning_rate = _options.non_negative("learning_rate", learning_rate)
 
     @property
     def learning_rate(self) -> float:
@@ -45,6 +45,7 @@ class SGD:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
+        replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before")
         self._learning_rate = _options.non_negative("learning_rate", rate)
 
     def _rate(self) -> Any:
