@@ -46,6 +46,7 @@ OPTIMIZER_ONLY = [
     ({"seed": 0.5}, TypeError),
     ({"master_bits": 7}, ValueError),
     ({"moment_bits": 0}, ValueError),
+    ({"moment_bits": np.array([8, 8])}, ValueError),
 ]
 
 

@@ -47,7 +47,7 @@ FULL = Bits()
 
 def _one_of(name: str, value: Any, choices: list[int]) -> int:
     bits = 32 if value is None else _options.unwrap(value)
-    if bits not in choices:
+    if not isinstance(bits, int | float) or bits not in choices:
         raise ValueError(f"{name} must be None or one of {choices}, not {value!r}")
     return int(bits)
 

@@ -1,4 +1,7 @@
-"""Private: the state of `adamw`. Users' checkpoints hold it field by field, so its layout is fixed."""
+"""Private: the state of `adamw`. Users' checkpoints hold it field by field, so its layout is fixed.
+
+Pickles name this module, so it must not move.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
