@@ -7,19 +7,13 @@ import sys
 import tempfile
 from typing import Any
 
-import fusestep as fs
 from bench.targets import Target
 from fusestep._bench.agreement import check_agreement
 from fusestep._bench.fusestep_numpy import FusestepStep
 from fusestep._bench.inputs import StepInputs
-from fusestep._bench.runner import Contender, StepRunner
+from fusestep._bench.runner import Contender
 from fusestep._bench.timing import time_interleaved
 from fusestep._bench.workloads import (
-    BETAS,
-    EPS,
-    LR,
-    MAX_NORM,
-    WEIGHT_DECAY,
     StepWorkload,
     gpt2_shapes,
     small_shapes,
@@ -46,20 +40,10 @@ print(time.perf_counter() - start)
 """
 
 
-class _Step(FusestepStep):
-    def __init__(self, inputs: StepInputs, **options: Any) -> None:
-        StepRunner.__init__(self, inputs)
-        self._params = [self.copy_in(weight) for weight in inputs.weights()]
-        max_norm = MAX_NORM if self.workload.clipped else None
-        self._optimizer = fs.AdamW(
-            self._params, LR, BETAS, EPS, WEIGHT_DECAY, clip_global_norm=max_norm, **options
-        )
-
-
 def _speed(workload: StepWorkload, rounds: int, **options: Any) -> float:
     inputs = StepInputs(workload)
     timings = time_interleaved(
-        {name: _Step(inputs, backend=name, **options) for name in ("c", "numba")}, rounds
+        {name: FusestepStep(inputs, backend=name, **options) for name in ("c", "numba")}, rounds
     )
     return timings["c"].median / timings["numba"].median
 
@@ -76,7 +60,7 @@ def _first_steps() -> dict[str, float]:
 
 def measure(rounds: int) -> dict[str, float]:
     workloads = {workload.name: workload for workload in step_workloads(gpt2_shapes(), small_shapes())}
-    contender, ratios = Contender("ours", "", functools.partial(_Step, backend="numba")), {}
+    contender, ratios = Contender("ours", "", functools.partial(FusestepStep, backend="numba")), {}
     for name in ("plain", "clipped", "mixed", "small"):
         check_agreement("numba", contender, workloads[name])
         ratios[f"numba_{name}"] = _speed(workloads[name], rounds)
