@@ -1,6 +1,6 @@
 """The full benchmark: fusestep against its peers and a bare streaming loop, and every target.
 
-It takes about 15 minutes and 19 GiB. Only a complete run writes to bench/results/.
+It takes about 12 minutes and 19 GiB. Only a complete run writes to bench/results/.
 """
 
 import argparse
