@@ -1,18 +1,17 @@
 """Private: indices along a tensor's first axis, as the back ends want them."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ._arrays import Column, read_entries
+from ._arrays.numpy_arrays import is_masked
 from .kernels.tables import Array, Descriptor
 
 
 def as_integers(name: str, value: Any) -> Array:
-    # NumPy loads numpy.ma on first use, and until then there is no masked array.
-    if "numpy.ma" in sys.modules and np.ma.isMaskedArray(value):
+    if is_masked(value):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored")
     try:
         given = np.asarray(value)

@@ -43,7 +43,7 @@ def _strides_like(param: Descriptor, itemsize: int) -> list[int]:
     return strides
 
 
-def _zeros(
+def zeros_in_one_block(
     params: Sequence[Descriptor], dtypes: Sequence[np.dtype[Any] | None], in_c_order: Sequence[bool] = ()
 ) -> tuple[Array | None, ...]:
     """All from one block, which gets huge pages where a small tensor alone would not."""
@@ -110,12 +110,13 @@ class State:
 
     def _slot(self, name: str, codes: Sequence[int | None], in_c_order: Sequence[bool] = ()) -> Slot:
         dtypes = [None if code is None else numpy_dtype(code) for code in codes]
-        return self._read(name, _zeros(self.binding.descriptors, dtypes, in_c_order))
+        return self._read(name, zeros_in_one_block(self.binding.descriptors, dtypes, in_c_order))
 
     def _scales(self, name: str) -> Slot:
         blocks = [p._replace(shape=(count_blocks(math.prod(p.shape)),)) for p in self.binding.descriptors]
         return self._read(
-            f"{name}_scales", _zeros(blocks, [numpy_dtype(UINT8)] * len(blocks), [True] * len(blocks))
+            f"{name}_scales",
+            zeros_in_one_block(blocks, [numpy_dtype(UINT8)] * len(blocks), [True] * len(blocks)),
         )
 
     def blank(self, seed: int) -> "State":

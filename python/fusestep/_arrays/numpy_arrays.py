@@ -9,9 +9,14 @@ from .._errors import unsupported_dtype
 from ..kernels.tables import DTYPE_CODES, Descriptor
 
 
-def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+def is_masked(value: object) -> bool:
     # NumPy loads numpy.ma on first use, and until then there is no masked array.
-    if (masked := sys.modules.get("numpy.ma")) and isinstance(array, masked.MaskedArray):
+    masked = sys.modules.get("numpy.ma")
+    return masked is not None and isinstance(value, masked.MaskedArray)
+
+
+def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
+    if is_masked(array):
         raise TypeError(
             f"{label} is a masked array, whose mask would be ignored; pass its .data or .filled()"
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._state import _zeros
+from .._state import zeros_in_one_block
 from ..kernels.tables import Descriptor
 from . import values
 from .values import DType
@@ -42,7 +42,9 @@ def new_slots(variables: Sequence[Variable], amsgrad: bool) -> dict[int, Slots]:
                 made[id(variable)].by_name[name] = slot
     for name, wanted in on_host.items():
         layouts = [Descriptor(0, 0, v.shape, v._array.strides, False) for v, _ in wanted]
-        for (variable, _), array in zip(wanted, _zeros(layouts, [dtype for _, dtype in wanted]), strict=True):
+        for (variable, _), array in zip(
+            wanted, zeros_in_one_block(layouts, [dtype for _, dtype in wanted]), strict=True
+        ):
             assert array is not None, "each has a dtype"
             made[id(variable)].by_name[name] = Variable._over(
                 array, f"{variable.name}/{name}", variable._backend

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _arrays, _functions
 from .._arrays import torch_tensors
+from .._arrays.numpy_arrays import is_masked
 from .._indices import as_integers
 from .._structure import Structure
 from ..kernels.tables import BFLOAT16, numpy_dtype
@@ -65,7 +66,7 @@ def as_array(label: str, value: Any) -> Any:
     """Numbers in their own dtype, copied only if need be."""
     if is_traced(value):
         return value
-    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
+    if is_masked(value):
         raise TypeError(f"{label} is a masked array, whose mask would be ignored; pass its .filled()")
     array = np.asarray(_from_torch(label, value) if torch_tensors.is_tensor(value) else value)
     if not is_supported(array.dtype):
