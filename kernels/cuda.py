@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import native
+from . import abi
 from .devices import Device, DeviceScalar, Twins, Vector
 from .library import ffi, shared_library_path
 from .protocol import Clipping, Context, Scalar, Step
@@ -27,9 +27,9 @@ def _library() -> Any:
         library = ffi.dlopen(library_path())
     except OSError as error:
         return f"fusestep's CUDA library did not load ({error})"
-    fault = native.new_struct("fusestep_fault")
+    fault = abi.new_struct("fusestep_fault")
     if status := library.fusestep_device_count(ffi.new("int32_t *"), fault):
-        reason = native.refusal(status, fault).other_field
+        reason = abi.refusal(status, fault).other_field
         return f"there is no GPU, or no driver for the CUDA that fusestep was built with ({reason})"
     return library
 
@@ -77,7 +77,7 @@ class _Call:
         )
         # A new one each time, since only the framework knows when a stream or a graph is done with it.
         self._kept: list[object] = [workspace := device.empty(size, "uint8")]
-        self.struct = native.new_struct(
+        self.struct = abi.new_struct(
             "fusestep_device",
             ordinal=device.ordinal,
             stream=_pointer("void", device.stream()),
@@ -112,8 +112,8 @@ class _Call:
         return norm
 
     def run(self, function: Any, *arguments: object, flags: int = 0) -> None:
-        struct = native.new_struct("fusestep_context", device=self.struct, flags=flags)
-        native.call(self.lib, self._context, struct, function, self._first, arguments)
+        struct = abi.new_struct("fusestep_context", device=self.struct, flags=flags)
+        abi.call(self.lib, self._context, struct, function, self._first, arguments)
 
 
 class CudaBackend:
@@ -126,7 +126,7 @@ class CudaBackend:
         self._device = device
 
     def _step_args(self, call: _Call, twins: Twins | None, step: Step) -> Any:
-        lib, args, rows = call.lib, native.step_args(step), step.rows
+        lib, args, rows = call.lib, abi.step_args(step), step.rows
         args.grad_multiplier = call.scalar(step.grad_multiplier, lib.FUSESTEP_HOST_MULTIPLIER)
         if step.known_norm is not None:
             args.known_norm = call.scalar(step.known_norm, lib.FUSESTEP_HOST_KNOWN_NORM)
@@ -162,7 +162,7 @@ class CudaBackend:
         lib, args = call.lib, self._step_args(call, twins, step)
         result = device.full(RESULT.itemsize, "uint8") if twins is None else twins.vector(step.result)
         args.result = _pointer("fusestep_result", device.address(result))
-        before, after = native.step_phases(step)
+        before, after = abi.step_phases(step)
         if step.reduce is None:
             call.run(lib.fusestep_adamw, args, before | after)
         else:
@@ -178,7 +178,7 @@ class CudaBackend:
 
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> DeviceScalar:
         call = _Call(context, self._device, tensors)
-        args = native.table("fusestep_norm_args", tensors=tensors)
+        args = abi.table("fusestep_norm_args", tensors=tensors)
         norm = call.norm_for(args)
         if measures is not None:
             _attach(args, twins := Twins(self._device, [measures.sum_squares, measures.largest]), measures)
@@ -197,7 +197,7 @@ class CudaBackend:
         tally: Tally | None,
     ) -> DeviceScalar:
         call = _Call(context, self._device, sums)
-        args = native.table("fusestep_accumulate_args", sums=sums, grads=grads)
+        args = abi.table("fusestep_accumulate_args", sums=sums, grads=grads)
         args.flags = call.lib.FUSESTEP_OVERWRITE * overwrite
         args.scale, norm = call.scalar(scale, call.lib.FUSESTEP_HOST_MULTIPLIER), call.norm_for(args)
         if tally is not None:
@@ -207,17 +207,17 @@ class CudaBackend:
         return norm
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> Scalar:
-        call, args = _Call(context, self._device, tensors), native.clip_args(tensors, clipping)
+        call, args = _Call(context, self._device, tensors), abi.clip_args(tensors, clipping)
         norm = call.norm_for(args) if clipping.value is None else 0.0
         call.run(call.lib.fusestep_clip, args)
         return norm
 
     def scale(self, context: Context, tensors: Tensors, factor: Scalar) -> None:
         call = _Call(context, self._device, tensors)
-        args = native.table("fusestep_scale_args", tensors=tensors)
+        args = abi.table("fusestep_scale_args", tensors=tensors)
         args.factor = call.scalar(factor, call.lib.FUSESTEP_HOST_MULTIPLIER)
         call.run(call.lib.fusestep_scale, args)
 
     def cast(self, context: Context, sources: Tensors, *others: Tensors | None) -> None:
         call = _Call(context, self._device, sources)
-        call.run(call.lib.fusestep_cast, native.cast_args(sources, *others))
+        call.run(call.lib.fusestep_cast, abi.cast_args(sources, *others))

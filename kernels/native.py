@@ -1,143 +1,33 @@
-"""Private: the C back end, through cffi, which releases the GIL for each call."""
+"""Private: the C back end on the CPU, through cffi, which releases the GIL for each call."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
+from .abi import buffer_of, call, cast_args, clip_args, new_struct, step_args, step_phases, table
 from .library import ffi, load
-from .protocol import SCATTER_OPS, Clipping, Context, Refusal, Status, Step
-from .tables import GROUP, ROW, TENSOR, Array, Measures, Tally, Tensors
-
-
-def new_struct(name: str, **fields: object) -> Any:
-    return ffi.new(f"{name} *", {"size": ffi.sizeof(name), **fields})
-
-
-def refusal(status: int, fault: Any) -> Refusal:
-    field, other_field = (
-        ffi.string(name).decode() if name else "" for name in (fault.field, fault.other_field)
-    )
-    return Refusal(Status(status), field, fault.index, other_field, fault.other_index, fault.dtypes)
-
-
-def _typed(ctype: str, array: Array | None) -> Any:
-    return ffi.NULL if array is None else ffi.from_buffer(f"{ctype}[]", array)
-
-
-def table(name: str, **columns: Tensors | None) -> Any:
-    """The arguments of a call, with its columns set. They must outlive it."""
-    args = new_struct(name, stride=TENSOR.itemsize, count=len(next(iter(columns.values())) or ()))
-    for field, column in columns.items():
-        if column is not None:
-            setattr(args, field, _typed("fusestep_tensor", column.rows))
-    return args
+from .protocol import SCATTER_OPS, Clipping, Context, Step
+from .tables import Array, Measures, Tally, Tensors
 
 
 def _attach(args: Any, measures: Measures | None) -> None:
     if measures is not None:
-        args.sum_squares = _typed("double", measures.sum_squares)
-        args.largest = _typed("double", measures.largest)
+        args.sum_squares = buffer_of("double", measures.sum_squares)
+        args.largest = buffer_of("double", measures.largest)
 
 
 def _attach_tally(args: Any, tally: Tally | None) -> None:
     _attach(args, tally)
     if tally is not None:
-        args.terms = _typed("int64_t", tally.terms)
-        args.batches = _typed("int64_t", tally.batches)
+        args.terms = buffer_of("int64_t", tally.terms)
+        args.batches = buffer_of("int64_t", tally.batches)
 
 
 def _index_pointers(indices: Mapping[int, Array], count: int) -> Any:
     pointers = ffi.new("int64_t *[]", count)
     for row, array in indices.items():
-        pointers[row] = _typed("int64_t", array)
+        pointers[row] = buffer_of("int64_t", array)
     return pointers
-
-
-def _clip_flags(clipping: Clipping) -> int:
-    lib = load()
-    flags = lib.FUSESTEP_CLIP_VALUE, lib.FUSESTEP_CLIP_TENSOR_NORM, lib.FUSESTEP_CLIP_GLOBAL_NORM
-    return sum(flag for flag, threshold in zip(flags, clipping, strict=True) if threshold is not None)
-
-
-def step_args(step: Step) -> Any:
-    """All but the scalars, the result and the measures, which lie wherever the tensors do."""
-    lib, groups = load(), step.rows.groups
-    args = table(
-        "fusestep_adamw_args",
-        params=step.params,
-        grads=step.grads,
-        m=step.m,
-        v=step.v,
-        v_max=step.v_max,
-        masters=step.masters,
-        cast_out=step.cast_out,
-        m_scales=step.m_scales,
-        v_scales=step.v_scales,
-        v_max_scales=step.v_max_scales,
-    )
-    args.flags = (
-        _clip_flags(step.clipping)
-        | lib.FUSESTEP_SKIP_NONFINITE * step.skip_nonfinite
-        | lib.FUSESTEP_ZERO_GRADS * step.zero_grads
-        | lib.FUSESTEP_FLOAT_STEPS * step.rows.float_counts
-        | lib.FUSESTEP_COMPACT * step.compact
-    )
-    args.rows, args.row_stride = _typed("fusestep_row", step.rows.records), ROW.itemsize
-    args.groups, args.group_stride = _typed("fusestep_group", groups.records), GROUP.itemsize
-    args.group_count = len(groups.records)
-    args.max_value, args.max_norm = step.clipping.value or 0, step.clipping.max_norm or 0
-    return args
-
-
-def step_phases(step: Step) -> tuple[int, int]:
-    """Those before `step.reduce`, and those after."""
-    lib = load()
-    # Accumulation measures the sums as stored, which is not what a clip by value leaves.
-    measured = step.tally is not None and step.clipping.value is None
-    before = lib.FUSESTEP_PLAN | (0 if measured else lib.FUSESTEP_MEASURE)
-    after = lib.FUSESTEP_DECIDE | lib.FUSESTEP_APPLY
-    return before, after
-
-
-def clip_args(tensors: Tensors, clipping: Clipping) -> Any:
-    args = table("fusestep_clip_args", tensors=tensors)
-    args.flags = _clip_flags(clipping)
-    args.threshold = clipping.max_norm if clipping.value is None else clipping.value
-    return args
-
-
-def cast_args(*columns: Tensors | None) -> Any:
-    fields = "sources", "targets", "source_masters", "target_masters", "source_scales", "target_scales"
-    return table("fusestep_cast_args", **dict(zip(fields, columns, strict=True)))
-
-
-def call(
-    lib: Any,
-    context: Context,
-    native: Any,
-    function: Callable[..., int],
-    first: Tensors,
-    arguments: tuple[object, ...],
-) -> None:
-    """Gives the fusestep_context `native` its fault and a workspace that is large enough."""
-    native.fault = fault = new_struct("fusestep_fault")
-
-    def attempt() -> int:
-        native.workspace, native.workspace_bytes = ffi.from_buffer(context.workspace), len(context.workspace)
-        return function(*arguments, native)
-
-    status = attempt() if len(context.workspace) else Status.SMALL_WORKSPACE
-    if status == Status.SMALL_WORKSPACE:
-        size = lib.fusestep_workspace_bytes(
-            _typed("fusestep_tensor", first.rows), len(first), TENSOR.itemsize
-        )
-        # A malformed table has no size; any that holds its rows lets the call say what is wrong.
-        context.workspace = np.empty(size or 1024 * (len(first) + 1), np.uint8)
-        status = attempt()
-    if status:
-        raise refusal(status, fault)
 
 
 class NativeBackend:
@@ -168,7 +58,7 @@ class NativeBackend:
         skip = ffi.new("int32_t *", step.skip)
         args.grad_multiplier, args.skip = scalars, skip
         args.known_norm = ffi.NULL if step.known_norm is None else scalars + 1
-        args.result = _typed("fusestep_result", step.result)
+        args.result = buffer_of("fusestep_result", step.result)
         if step.grad_indices:
             args.grad_indices = _kept_alive = _index_pointers(step.grad_indices, len(step.params))
         _attach_tally(args, step.tally)
@@ -183,9 +73,7 @@ class NativeBackend:
         if step.reduce is None:
             self._run_phases(context, step, before | after)
             return
-        measures = Measures(len(step.params))
-        if step.tally is not None:
-            measures.sum_squares[:], measures.largest[:] = step.tally.sum_squares, step.tally.largest
+        measures = step.measures_to_reduce()
         self._run_phases(context, step, before, measures)
         skip = bool(step.reduce(measures)) or step.skip
         self._run_phases(context, dataclasses.replace(step, skip=skip), after, measures)

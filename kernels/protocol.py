@@ -115,6 +115,18 @@ class Step:
     # Returning true skips the step.
     reduce: Callable[[Measures], bool | None] | None = None
 
+    @property
+    def is_measured(self) -> bool:
+        """Accumulation measures the sums as stored, which is not what a clip by value leaves."""
+        return self.tally is not None and self.clipping.value is None
+
+    def measures_to_reduce(self) -> Measures:
+        """For `reduce` to change, while any tally stays as it is."""
+        measures = Measures(len(self.params))
+        if self.tally is not None:
+            measures.sum_squares[:], measures.largest[:] = self.tally.sum_squares, self.tally.largest
+        return measures
+
 
 class Backend(Protocol):
     """Every method either does all of its work or raises `Refusal` having done none."""

@@ -32,6 +32,11 @@ AMSGRAD, MAXIMIZE, KERAS_EPS = 1, 2, 4
 BLOCK = 32
 
 
+def full_precision(code: int) -> int:
+    """The dtype of a float tensor's arithmetic, of its sums, and of its moments unless they are compact."""
+    return FLOAT64 if code == FLOAT64 else FLOAT32
+
+
 @functools.cache
 def numpy_dtype(code: int) -> np.dtype[Any]:
     if code != BFLOAT16:

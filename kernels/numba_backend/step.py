@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..protocol import SCATTER_OPS, Clipping, Step, Threads
-from ..tables import ABSENT, AMSGRAD, BLOCK, FLOAT32, FLOAT64, INT8, Array, Measures
+from ..tables import ABSENT, AMSGRAD, BLOCK, FLOAT32, FLOAT64, INT8, Array, full_precision
 from . import calls, loops, slices
 from .dtype_sets import (
     COMPACT_MASTERS,
@@ -142,7 +142,7 @@ def _applying_sweep(job: Job, step: Step) -> int:
     for row in sparse:
         # The slices are clipped as they are summed, into a block of the arithmetic's precision.
         param, grad, m, master, _ = formats[row]
-        real = FLOAT64 if param == FLOAT64 else FLOAT32
+        real = full_precision(param)
         job.plans["combine"][row] = address_of_loop(loops.combine, real, grad, SCATTER_OPS.index("add"), True)
         addresses[row] = address_of_loop(loops.update, param, real, m, master, False)
     return job.sweep(addresses, fill=slices.fill_with_summed_slices if sparse else None)
@@ -156,8 +156,7 @@ def run_step(job: Job, step: Step, threads: Threads) -> None:
     if step.zero_grads:
         job.plans["zeroes_grad"] = grads != ABSENT
     call.apply = _applying_sweep(job, step)
-    # Accumulation measures the sums as stored, which is not what a clip by value leaves.
-    if call.needs_measure and (tally is None or step.clipping.value is not None):
+    if call.needs_measure and not step.is_measured:
         call.measure = _measuring_sweep(job, step, active_grads)
     if tally is not None:
         call.terms, call.batches = job.keep(tally.terms), job.keep(tally.batches)
@@ -166,9 +165,7 @@ def run_step(job: Job, step: Step, threads: Threads) -> None:
     if step.reduce is None:
         job.measure_into(tally)
     else:
-        job.measure_into(measures := Measures(job.count))
-        if tally is not None:
-            measures.sum_squares[:], measures.largest[:] = tally.sum_squares, tally.largest
+        job.measure_into(measures := step.measures_to_reduce())
         if call.measure:
             job.run_sweep(call.measure)
         call.measure, call.skip = 0, bool(step.reduce(measures)) or step.skip

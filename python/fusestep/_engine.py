@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ._arrays import Column
-from ._errors import explain, mixed_devices
+from ._errors import mixed_devices
 from ._indices import check_slices, sort_sparse_grads
+from ._refusals import explain
 from ._results import DeviceStepResult, StepResult
 from .kernels import select_backend
 from .kernels.cuda import CudaBackend
@@ -56,7 +57,7 @@ def _refuse_other_devices(columns: Iterable[Column | None], witness: Column) -> 
             raise mixed_devices(column.label(row), column.tensors.device, witness_label, device)
 
 
-def _refuse_devices(what: str, *columns: Column) -> None:
+def _require_cpu(what: str, *columns: Column) -> None:
     for column in columns:
         if column.tensors.device is not None:
             raise ValueError(f"{what} runs on the CPU only, but {column.name} is on {column.tensors.device}")
@@ -84,7 +85,7 @@ class Engine:
             return self._backend
         _refuse_other_devices(columns.values(), column)
         if self._name not in (None, "c"):
-            _refuse_devices(f"backend {self._name!r}", column)
+            _require_cpu(f"backend {self._name!r}", column)
         return CudaBackend(device)
 
     def _run(
@@ -117,7 +118,7 @@ class Engine:
     ) -> tuple[Step, dict[str, Column | None]]:
         if indices := options.get("grad_indices"):
             assert columns.grads is not None, "indices come with gradients"
-            _refuse_devices("a sparse step", columns.params, columns.grads)
+            _require_cpu("a sparse step", columns.params, columns.grads)
             grads, indices = sort_sparse_grads(columns.params, columns.grads, indices)
             columns, options = columns._replace(grads=grads), {**options, "grad_indices": indices}
         named = columns._asdict()
@@ -210,7 +211,7 @@ class Engine:
 
     def gather(self, source: Column, indices: Array, target: Column) -> None:
         """`indices` is a vector from `read_indices`, here and in `scatter` and `step`."""
-        _refuse_devices("gather", source, target)
+        _require_cpu("gather", source, target)
         check_slices(target, indices, source)
         self._run(
             lambda backend: backend.gather(self._context, source.tensors, indices, target.tensors),
@@ -219,7 +220,7 @@ class Engine:
         )
 
     def scatter(self, target: Column, indices: Array, updates: Column, op: str) -> None:
-        _refuse_devices("scatter", target, updates)
+        _require_cpu("scatter", target, updates)
         check_slices(updates, indices, target)
         self._run(
             lambda backend: backend.scatter(self._context, target.tensors, indices, updates.tensors, op),

@@ -54,6 +54,7 @@ def adamw_update(
 
     Args:
         step: This step's number, from 1. Like `lr` and `weight_decay`, one value or one for each tensor.
+        weight_decay: Decoupled: a weight is first multiplied by `1 - lr * weight_decay`.
         eps_style: "torch" adds `eps` to the bias-corrected root, "keras" to the uncorrected one.
         v_max: The running maxima of `v`; turns AMSGrad on.
         grad_multiplier: Applied first: a loss scale's inverse, 1 / micro-batches, or both.
@@ -65,6 +66,7 @@ def adamw_update(
         residual: The int16 low halves of bfloat16 parameters, zeros at first; None for other parameters.
         cast_out: 16-bit arrays that receive the parameters, even when the step is skipped.
         zero_grads: Zeroes the gradients, even when the step is skipped.
+        backend: "c", "numba" or "reference", which runs or raises. None is C, or Numba where C cannot load.
     """
     engine = Engine(backend)
     params_column = _arrays.read("params", params)

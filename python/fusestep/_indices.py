@@ -40,10 +40,19 @@ def sliceable(column: Column, row: int) -> Descriptor:
     return tensor
 
 
+def check_range(label: str, indices: Array, shape: tuple[int, ...], axis: int = 0) -> None:
+    """That `indices` all lie along `axis` of the tensor `label`. A negative one does not wrap around."""
+    if indices.size and (indices.min() < 0 or indices.max() >= shape[axis]):
+        index = indices[(indices < 0) | (indices >= shape[axis])][0]
+        raise IndexError(
+            f"index {index} is out of range for {label}, whose axis {axis} has length {shape[axis]}"
+        )
+
+
 def check_slices(slices: Column, indices: Array, whole: Column, row: int = 0) -> None:
     """That there is a slice of `whole` for each index. A back end cannot see how many indices there are."""
-    length, *rest = sliceable(whole, row).shape
-    expected = (*indices.shape, *rest)
+    shape = sliceable(whole, row).shape
+    expected = indices.shape + shape[1:]
     if (tensor := slices.tensors[row]) is None:
         raise TypeError(f"{slices.label(row)} must be an array, not None")
     if tensor.shape != expected:
@@ -51,9 +60,7 @@ def check_slices(slices: Column, indices: Array, whole: Column, row: int = 0) ->
             f"{slices.label(row)} has shape {tensor.shape}, but indices of shape {indices.shape} into "
             f"{whole.label(row)} need {expected}"
         )
-    if indices.size and (indices.min() < 0 or indices.max() >= length):
-        index = indices[(indices < 0) | (indices >= length)][0]
-        raise IndexError(f"index {index} is out of range for {whole.label(row)}, which has {length} rows")
+    check_range(whole.label(row), indices, shape)
 
 
 def sort_sparse_grads(

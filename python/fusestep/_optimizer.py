@@ -14,9 +14,9 @@ from ._device_state import new_state
 from ._engine import Engine, StepColumns
 from ._locks import new_lock
 from ._results import SkipWatch, StepResult
-from ._state import column_of, full_precision
+from ._state import column_of
 from .kernels.protocol import Scalar
-from .kernels.tables import FLOAT64, Array
+from .kernels.tables import FLOAT64, Array, full_precision, numpy_dtype
 
 _NOTHING = contextlib.nullcontext()
 
@@ -32,6 +32,7 @@ class AdamW:
         lr: A number, or a function of `steps`. On a GPU the number may be there, and is read at each step.
         weight_decay: One value, or structured like `params`.
         lr_scale: Multiplies the rate; one value, or structured like `params`.
+        amsgrad: Divides by the running maximum of the second moment.
         master_bits: For bfloat16 parameters: 24 keeps an 8-bit residual, and 16 none.
         moment_bits: 16 or 8, in place of float32 moments.
         seed: Of the random rounding that those two use. It is stored with the state.
@@ -39,6 +40,7 @@ class AdamW:
     The other arguments are as in `adamw_update`.
     """
 
+    __module__ = "fusestep"
     # So that `opt.weight_decay = 0` raises, where it would otherwise do nothing.
     __slots__ = (
         "__weakref__",
@@ -166,6 +168,14 @@ class AdamW:
         """Takes one step with `grads`, or else with the accumulated sum, which it clears.
 
         A None gradient leaves its parameter, moments and step count alone.
+
+        Args:
+            grads: Structured like `params`. They are only read.
+            grad_multiplier: Applied first: a loss scale's inverse, 1 / micro-batches, or both.
+            known_norm: The global norm of the gradients as stored. It is trusted, and saves a pass.
+
+        Raises:
+            RuntimeError: If there is nothing to step with, or if there are both `grads` and a pending sum.
         """
         device = self._binding.device
         multiplier = _options.scalar("grad_multiplier", grad_multiplier, device, _options.finite)
@@ -222,7 +232,10 @@ class AdamW:
         structure = self._binding.structure
         if (device := self._binding.device) is not None:
             device.wait()  # the last step may be on another stream than the cast
-        copies = tuple(np.empty(param.shape, full_precision(param)) for param in self._binding.descriptors)
+        copies = tuple(
+            np.empty(param.shape, numpy_dtype(full_precision(param.dtype)))
+            for param in self._binding.descriptors
+        )
         with self._state.receiving(_arrays.read_entries("copies", structure, copies)) as targets:
             self._engine.cast(sources, targets, **companions)
         return structure.pack(copies)

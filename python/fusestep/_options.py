@@ -9,7 +9,7 @@ import numpy as np
 
 from ._arrays import device_of
 from ._errors import mixed_devices
-from ._structure import Structure, is_array
+from ._structure import Structure, is_array, is_one_value
 from .kernels.devices import Device, DeviceScalar
 from .kernels.protocol import Clipping, Scalar
 from .kernels.tables import Array, Group, Groups
@@ -136,7 +136,7 @@ def base_group(betas: Any, eps: Any, eps_style: Any, amsgrad: bool) -> Group:
 
 def per_tensor(name: str, value: Any, structure: Structure, check: Callable[[str, Any], T]) -> list[T]:
     """One value for each tensor, from one for all or from an argument structured like them."""
-    if structure.is_one_value(value):
+    if is_one_value(value):
         return [check(name, value)] * structure.length
     entries = structure.match(name, value.tolist() if is_array(value) else value)
     return [check(structure.label(name, index), entry) for index, entry in enumerate(entries)]

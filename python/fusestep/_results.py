@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .kernels.cuda import Receipt
 from .kernels.tables import RESULT, Array
 
-_SKIPS_BEFORE_WARNING = 32
+SKIPS_BEFORE_WARNING = 32
 # By fusestep_late_fault.
 _LATE_FAULTS = {
     2: "lr was negative or not finite",
@@ -17,11 +17,12 @@ _LATE_FAULTS = {
 
 
 class StepResult:
-    """What one step did. It stays valid after later steps.
+    """What one step did. Steps return it, and it stays valid after later ones; it is not made by hand.
 
     After a step on a GPU, reading it waits for the device. After a captured one, it tells of the last replay.
     """
 
+    __module__ = "fusestep"  # what pickles name, so that this file may move
     __slots__ = ("_grad_norm", "_skipped")
 
     def __init__(self, _record: Array) -> None:
@@ -70,7 +71,7 @@ class DeviceStepResult(StepResult):
 def _warn(record: Array, stacklevel: int) -> None:
     cause = _LATE_FAULTS.get(int(record["skipped"][0]), "the gradients are not finite")
     warnings.warn(
-        f"AdamW skipped {_SKIPS_BEFORE_WARNING} steps in a row: {cause}, and nothing is being learned",
+        f"AdamW skipped {SKIPS_BEFORE_WARNING} steps in a row: {cause}, and nothing is being learned",
         RuntimeWarning,
         stacklevel=stacklevel + 1,
     )
@@ -78,7 +79,7 @@ def _warn(record: Array, stacklevel: int) -> None:
 
 def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
     """Call it after a skipped step. It warns once in a run of them."""
-    if record["skips_in_a_row"][0] == _SKIPS_BEFORE_WARNING:
+    if record["skips_in_a_row"][0] == SKIPS_BEFORE_WARNING:
         _warn(record, stacklevel + 1)
 
 
@@ -99,12 +100,12 @@ class SkipWatch:
 
     def _poll(self, receipt: Receipt, stacklevel: int) -> None:
         self._steps += 1
-        if self._sample is None and self._steps % _SKIPS_BEFORE_WARNING == 0:
+        if self._sample is None and self._steps % SKIPS_BEFORE_WARNING == 0:
             self._sample = receipt.device.download_later(receipt.vector)
         if self._sample is None or (values := self._sample()) is None:
             return
         self._sample, record = None, values.view(RESULT)
         # No step is counted during a run of skips, so the count tells runs apart.
-        if record["skips_in_a_row"][0] >= _SKIPS_BEFORE_WARNING and record["steps"][0] != self._warned_after:
+        if record["skips_in_a_row"][0] >= SKIPS_BEFORE_WARNING and record["steps"][0] != self._warned_after:
             self._warned_after = int(record["steps"][0])
             _warn(record, stacklevel + 1)

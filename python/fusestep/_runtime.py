@@ -6,10 +6,10 @@ from typing import Any
 
 from . import _options
 from ._arrays import batch
-from ._errors import explain_setting
+from ._refusals import explain_setting
 from .kernels import cuda, thread_count, why_numba_is_unavailable
+from .kernels.abi import new_struct, refusal
 from .kernels.library import ffi, load, package_path, why_unavailable
-from .kernels.native import new_struct, refusal
 from .kernels.protocol import Refusal
 
 _VARIABLES = (

@@ -13,8 +13,6 @@ from ._bits import FULL, Bits, count_blocks
 from .kernels.devices import Twins
 from .kernels.protocol import Scalar
 from .kernels.tables import (
-    FLOAT32,
-    FLOAT64,
     RESULT,
     UINT8,
     Array,
@@ -22,16 +20,13 @@ from .kernels.tables import (
     Groups,
     Rows,
     Tally,
+    full_precision,
     new_records,
     numpy_dtype,
 )
 
 _CACHE_LINE = 64
 _NOTHING = contextlib.nullcontext()
-
-
-def full_precision(param: Descriptor) -> np.dtype[Any]:
-    return numpy_dtype(FLOAT64 if param.dtype == FLOAT64 else FLOAT32)
 
 
 def _strides_like(param: Descriptor, itemsize: int) -> list[int]:
@@ -125,7 +120,7 @@ class State:
         )
 
     def new_sums(self) -> Slot:
-        dtypes = [FULL.moment_dtype(param.dtype, second=False) for param in self.binding.descriptors]
+        dtypes = [full_precision(param.dtype) for param in self.binding.descriptors]
         # To the user, a gradient of the wrong shape differs from its parameter.
         return self._slot("params", dtypes)
 

@@ -17,6 +17,11 @@ def _is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not is_one_thing
 
 
+def is_one_value(value: object) -> bool:
+    """Whether a hyper-parameter is for all tensors. An array with an axis is one number for each."""
+    return isinstance(value, numbers.Number) or not (_is_collection(value) or getattr(value, "ndim", 0) > 0)
+
+
 def _some(keys: Iterable[object]) -> str:
     shown = sorted(map(repr, keys))
     return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
@@ -69,12 +74,6 @@ class Structure(NamedTuple):
         if len(entries) != self.length:
             raise ValueError(f"{name} has {len(entries)} entries, but {self.name} has {self.length}")
         return entries
-
-    def is_one_value(self, value: object) -> bool:
-        """Whether a hyper-parameter is for all entries. An array with an axis is one number for each."""
-        return isinstance(value, numbers.Number) or not (
-            _is_collection(value) or getattr(value, "ndim", 0) > 0
-        )
 
 
 def _entries(name: str, value: Any) -> tuple[Any, ...]:

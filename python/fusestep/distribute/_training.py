@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _options
-from .._results import _SKIPS_BEFORE_WARNING, warn_of_endless_skips
+from .._results import SKIPS_BEFORE_WARNING, warn_of_endless_skips
 from .._variables import values
 from .._variables.adam import AdamWeightDecay
 from .._variables.reads import read_if_variable
@@ -75,18 +75,18 @@ class Skips:
 
     def __init__(self, count: Variable) -> None:
         self.count = count
-        self._runs_left, self._warned = _SKIPS_BEFORE_WARNING, False
+        self._runs_left, self._warned = SKIPS_BEFORE_WARNING, False
 
     def after_run(self) -> None:
         self._runs_left -= 1
         if self._runs_left > 0:
             return
         count, warned = int(self.count), self._warned
-        self._warned = count >= _SKIPS_BEFORE_WARNING
-        self._runs_left = _SKIPS_BEFORE_WARNING - (0 if self._warned else count)
+        self._warned = count >= SKIPS_BEFORE_WARNING
+        self._runs_left = SKIPS_BEFORE_WARNING - (0 if self._warned else count)
         if self._warned and not warned:
             record = new_records(RESULT, 1)
-            record["skips_in_a_row"] = _SKIPS_BEFORE_WARNING
+            record["skips_in_a_row"] = SKIPS_BEFORE_WARNING
             warn_of_endless_skips(record, stacklevel=4)
 
 
