@@ -285,7 +285,7 @@ class AdamWeightDecay:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
-        """`custom_objects` has the classes of your own schedules, by name."""
+        """A new optimizer from `get_config`. `custom_objects` has your own schedules' classes, by name."""
         arguments = dict(config)
         if "learning_rate" in arguments:
             arguments["learning_rate"] = schedules.deserialize(arguments["learning_rate"], custom_objects)

@@ -102,6 +102,7 @@ class AutoCastVariable(Variable):
 
     @property
     def device(self) -> Any:
+        """That of the wrapped variable."""
         return self._variable.device
 
     @property

@@ -73,6 +73,7 @@ class Reads(abc.ABC):
 
     @property
     def name(self) -> str:
+        """As it was given. It need not be unique."""
         return self._name
 
     @property
@@ -82,17 +83,21 @@ class Reads(abc.ABC):
 
     @property
     def shape(self) -> Shape:
+        """A tuple, which no write changes."""
         return self._shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._shape)
 
     def get_shape(self) -> Shape:
+        """The same as `shape`."""
         return self._shape
 
     def value(self) -> Any:

@@ -88,6 +88,7 @@ class PolynomialDecay:
             raise ValueError("decay_steps must be positive, not 0")
 
     def __call__(self, step: Any) -> Any:
+        """The float32 rate at `step`, which may be an array or a variable."""
         steps = _as_steps(step).astype(np.float32)
         xp, length = values.namespace(steps), np.float32(self.decay_steps)
         if self.cycle:
@@ -98,10 +99,12 @@ class PolynomialDecay:
         return (initial - end) * left ** np.float32(self.power) + end
 
     def get_config(self) -> dict[str, Any]:
+        """The arguments that would make this schedule again, in a form that JSON can hold."""
         return dataclasses.asdict(self)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """The schedule that gave `config`."""
         return cls(**config)
 
 
@@ -139,6 +142,7 @@ class WarmUp:
         return np.float32(self.initial_learning_rate) * done ** np.float32(self.power)
 
     def __call__(self, step: Any) -> Any:
+        """The float32 rate at `step`, which may be an array or a variable."""
         steps = _as_steps(step)
         xp, offset = values.namespace(steps), self.warmup_steps * self.offset_decay
         if xp is np and not steps.ndim:
@@ -154,11 +158,12 @@ class WarmUp:
         )
 
     def get_config(self) -> dict[str, Any]:
+        """The arguments that would make this schedule again, in a form that JSON can hold."""
         config = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return config | {"decay_schedule_fn": serialize("decay_schedule_fn", self.decay_schedule_fn)}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
-        """`custom_objects` has the classes of your own schedules, by name."""
+        """The schedule that gave `config`. `custom_objects` has your own schedules' classes, by name."""
         inner = deserialize(config.get("decay_schedule_fn"), custom_objects)
         return cls(**{**config, "decay_schedule_fn": inner})

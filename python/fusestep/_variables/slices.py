@@ -27,18 +27,22 @@ class IndexedSlices:
 
     @property
     def values(self) -> Any:
+        """The rows."""
         return self._values
 
     @property
     def indices(self) -> Any:
+        """The rows' positions along axis 0."""
         return self._indices
 
     @property
     def dense_shape(self) -> Shape | None:
+        """The shape of the whole tensor, if it was given."""
         return self._dense_shape
 
     @property
     def dtype(self) -> DType:
+        """That of `values`."""
         dtype: DType = self._values.dtype
         return dtype
 

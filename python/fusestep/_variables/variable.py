@@ -21,9 +21,12 @@ class Variable(Writes):
     Args:
         initial_value: Numbers, an array or a function that returns them. They are copied. Python floats
             become float32, and Python ints int32.
+        name: For messages, and for the patterns of `AdamWeightDecay`.
+        dtype: What to store it as. Floats may be rounded, but nothing is truncated or wrapped around.
         trainable: A note for the training loop; true by default, unless `synchronization` is "on_read".
         synchronization: When copies are combined, for a variable made in a strategy's scope.
         aggregation: How they are combined.
+        backend: Runs its casts, gathers and scatters, as in `fusestep.AdamW`.
     """
 
     __module__ = "fusestep"  # what pickles name, so that this file may move
@@ -117,18 +120,22 @@ class Variable(Writes):
 
     @property
     def device(self) -> Any:
+        """Where the value lies: "cpu", unless the variable is distributed."""
         return "cpu"
 
     @property
     def trainable(self) -> bool:
+        """A note for the training loop. Optimizers train whatever they are given."""
         return self._trainable
 
     @property
     def synchronization(self) -> VariableSynchronization:
+        """When the copies of a distributed variable are combined."""
         return self._synchronization
 
     @property
     def aggregation(self) -> VariableAggregation:
+        """How the copies of a distributed variable are combined."""
         return self._aggregation
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -20,10 +20,12 @@ class ReplicaContext:
 
     @property
     def strategy(self) -> "Strategy":
+        """The strategy that is running."""
         return self._strategy
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """The number of devices, in all processes."""
         return self._strategy.num_replicas_in_sync
 
     @property
@@ -32,7 +34,10 @@ class ReplicaContext:
         return jax.lax.axis_index(_collectives.AXIS)
 
     def all_reduce(self, reduce_op: str, value: Any) -> Any:
-        """The "sum" or "mean" over the replicas of a pytree of arrays, variables and IndexedSlices."""
+        """The "sum" or "mean" over the replicas of a pytree of arrays, variables and IndexedSlices.
+
+        A sum of integers keeps their dtype, and wraps around as in JAX.
+        """
         aggregation = _collectives.reduction(reduce_op)
         arrays = jax.tree.map(
             lambda x: _devices.as_jax_array("a value to reduce", read_if_variable(x)), value
@@ -41,6 +46,6 @@ class ReplicaContext:
 
 
 def get_replica_context() -> ReplicaContext | None:
-    """None outside `run`."""
+    """Inside `run`, what this replica knows of the others. None outside it."""
     trace = running()
     return None if trace is None else ReplicaContext(trace.strategy)

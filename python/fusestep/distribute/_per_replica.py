@@ -43,6 +43,7 @@ class PerReplica:
 
     @property
     def dtype(self) -> Any:
+        """Of every replica's array."""
         return self._stacked.dtype
 
     def _on(self, devices: Devices) -> Any:

@@ -109,7 +109,10 @@ class Strategy:
         return tuple(shares if running() else _per_replica.without_padding(shares))
 
     def reduce(self, reduce_op: str, value: Any) -> Any:
-        """The "sum" or "mean" over all replicas of whatever `local_results` takes, outside `run`."""
+        """The "sum" or "mean" over all replicas of whatever `local_results` takes, outside `run`.
+
+        A sum of integers keeps their dtype, and wraps around as in JAX.
+        """
         aggregation = _collectives.reduction(reduce_op)
         if running():
             raise RuntimeError("reduce() is for use outside run(); use get_replica_context().all_reduce()")

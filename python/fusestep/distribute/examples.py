@@ -40,6 +40,7 @@ class SGD:
 
     @property
     def learning_rate(self) -> float:
+        """Setting another compiles nothing."""
         replicas.watch(self, SGD._rate)
         return self._learning_rate
 
@@ -81,6 +82,8 @@ class SGD:
 
 
 class _Dense:
+    """One unit. Its `bias` is None without `use_bias`."""
+
     def __init__(self, inputs: int, use_bias: bool) -> None:
         limit = np.sqrt(6 / (inputs + 1))  # Glorot's, for one unit
         kernel = np.random.default_rng().uniform(-limit, limit, (inputs, 1))
@@ -121,7 +124,7 @@ class _BatchNormalization:
             normal = normal * r + d
         return normal * self.gamma.value() + self.beta.value()
 
-    def update_averages(self, x: Any) -> None:
+    def _update_averages(self, x: Any) -> None:
         def follow(average: Variable, new: Any, momentum: float = self._momentum) -> None:
             average.assign_sub((average.value() - new) * (1 - momentum))
 
@@ -196,7 +199,7 @@ def batchnorm_example(
     def model_fn(x: Any) -> Any:
         x = jnp.asarray(x)
         loss = _minimize(optimizer, lambda: layer.dense(layer(x)).sum() - 1, variables)
-        layer.update_averages(x)
+        layer._update_averages(x)
         return loss
 
     def dataset_fn() -> Iterator[Any]:
