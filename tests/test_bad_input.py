@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusestep as fs
-from support.floats import BF16, F16, F32, F64
+from fusestep.testing._floats import BF16, F16, F32, F64
 from support.producers import Exporter
 from support.snapshots import refused
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusestep as fs
-from support.floats import F32
+from fusestep.testing._floats import F32
 from support.snapshots import refused
 
 

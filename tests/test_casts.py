@@ -6,11 +6,23 @@ import torch
 from hypothesis import given
 
 import fusestep as fs
+from fusestep import testing
 from fusestep.kernels import reference
+from fusestep.testing import assert_guards_intact, assert_same_bits, place
+from fusestep.testing._floats import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    NARROW,
+    WIDE,
+    bits,
+    every_pattern,
+    values,
+    wide,
+)
 from support import strategies
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64, FLOATS, NARROW, WIDE, bits, every_pattern, values, wide
-from support.layouts import assert_guards_intact, place
 from support.producers import as_torch
 
 
@@ -19,7 +31,7 @@ def rounded(x, dtype):
     return reference.round_to(wide(x), dtype)
 
 
-@given(x=strategies.tensors(), dtype=strategies.dtypes, source=strategies.layouts, target=strategies.layouts)
+@given(x=testing.tensors(), dtype=strategies.dtypes, source=testing.layouts(), target=testing.layouts())
 def test_cast_gives_the_specification_in_any_layout(backend, x, dtype, source, target):
     out = place(np.ones(x.shape, dtype), target)
     assert fs.cast(place(x, source), dtype, out=out, backend=backend) is out

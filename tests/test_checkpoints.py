@@ -12,9 +12,10 @@ import safetensors.numpy
 import torch
 
 import fusestep as fs
+from fusestep.testing import place
+from fusestep.testing._floats import BF16, F16, F32, F64, values
+from fusestep.testing._layouts import NAMED
 from support.children import output_of
-from support.floats import BF16, F16, F32, F64, values
-from support.layouts import NAMED, place
 from support.snapshots import refused, snapshot
 
 KINDS = {

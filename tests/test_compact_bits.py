@@ -5,11 +5,11 @@ import pytest
 
 import fusestep as fs
 from fusestep.kernels import reference_compact as spec
+from fusestep.testing import assert_guards_intact, assert_same_bits, place
+from fusestep.testing._floats import BF16, F16, F32, F64, values, wide
+from fusestep.testing._layouts import NAMED
 from support.backends import threads
 from support.compact import FORMATS, contents, keywords
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64, values, wide
-from support.layouts import NAMED, assert_guards_intact, place
 
 SHAPES = [(), (0, 3), (31,), (33,), (7, 5, 9), (19, 70)]
 SEED = 2**63 + 2**31 + 5

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fusestep as fs
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, F64, values, wide
 from support.compact import contents, keywords
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, F64, values, wide
 from support.snapshots import refused
 
 BITS = [(32, 32), (24, 16), (24, 8), (16, 8)]

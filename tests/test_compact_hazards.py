@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusestep as fs
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F16, F32, F64, bits, every_pattern, values, wide
 from support.compact import FORMATS, contents, keywords
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64, bits, every_pattern, values, wide
 from support.snapshots import refused
 
 MANY = 2**20

@@ -22,8 +22,8 @@ import pytest
 import torch
 
 import fusestep as fs
-from support.bounds import gamma, roundoff
-from support.floats import F32
+from fusestep.testing._bounds import gamma, roundoff
+from fusestep.testing._floats import F32
 
 NAME = "distilbert/distilgpt2"
 STEPS, LR, (BETA1, BETA2), DECAY, MAX_NORM = 10, 1e-3, (0.9, 0.999), 0.1, 1.0

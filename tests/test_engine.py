@@ -12,7 +12,7 @@ from fusestep import _arrays
 from fusestep._engine import Engine, StepColumns
 from fusestep.kernels.protocol import Clipping
 from fusestep.kernels.tables import RESULT, Group, Groups, Rows, Tally, new_records
-from support.floats import F32
+from fusestep.testing._floats import F32
 from support.problems import Problem, Row, assert_same_problem, make_row
 from support.snapshots import refused
 from support.specification import check_step

@@ -8,13 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusestep as fs
+from fusestep import testing
 from fusestep.kernels import reference
+from fusestep.kernels.reference import arithmetic_dtype
+from fusestep.testing import (
+    Arithmetic,
+    Bounded,
+    assert_guards_intact,
+    assert_same_bits,
+    assert_within,
+    exact,
+    place,
+)
+from fusestep.testing._floats import F32, F64, FLOATS, WIDE, wide
 from support import strategies
-from support.bounds import Arithmetic, Bounded, exact
-from support.compare import assert_same_bits, assert_within
-from support.floats import F32, F64, FLOATS, WIDE, arithmetic, wide
-from support.layouts import assert_guards_intact, place
-from support.specification import bounded_factor, bounded_norm
+from support.specification import bounded_factor, bounded_norm, scaled
 
 INF, NAN = math.inf, math.nan
 
@@ -37,8 +45,8 @@ def test_global_norm_meets_the_specification(backend, tensors, layouts, data):
 
 @st.composite
 def sums_and_terms(draw):
-    total = draw(strategies.tensors(dtypes=st.sampled_from(WIDE)))
-    term = strategies.tensors(shapes=st.just(total.shape), within=total.dtype)
+    total = draw(testing.tensors(st.sampled_from(WIDE)))
+    term = testing.tensors(shape=total.shape, within=total.dtype)
     return total, draw(st.one_of(term, term.flatmap(strategies.broadcast), st.none()))
 
 
@@ -61,8 +69,8 @@ def test_accumulate_meets_the_specification(backend, pairs, layouts, scale, over
         if term is None:
             assert_same_bits(actual, start)
             continue
-        scaled = ops.multiply(ops.convert(exact(term)), exact(reference.round_scalar(scale, total.dtype)))
-        assert_within(actual, ops.add(exact(start), scaled), "sum")
+        product = ops.multiply(ops.convert(exact(term)), exact(reference.round_scalar(scale, total.dtype)))
+        assert_within(actual, ops.add(exact(start), product), "sum")
         assert_same_bits(used, term)
 
 
@@ -82,8 +90,8 @@ def assert_scaled(actual, x, norm, c):
     if norm.value + norm.error <= c:
         assert_same_bits(actual, x)
     elif math.isfinite(norm.value):
-        scaled = Arithmetic(arithmetic(x.dtype)).scale(exact(x), bounded_factor(norm, c))
-        assert_within(actual, Arithmetic(x.dtype).convert(scaled))
+        clipped = scaled(Arithmetic(arithmetic_dtype(x.dtype)), exact(x), bounded_factor(norm, c))
+        assert_within(actual, Arithmetic(x.dtype).convert(clipped))
     elif x.size and c != INF:
         assert np.isnan(wide(actual)).any()
 

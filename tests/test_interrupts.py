@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import fusestep as fs
+from fusestep.testing._floats import BF16, F32
 from support import backends
 from support.children import output_of
-from support.floats import BF16, F32
 from support.snapshots import snapshot
 
 PACKAGE = os.path.dirname(fs.__file__)

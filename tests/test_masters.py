@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from support.bounds import Bounded, gamma
-from support.compare import assert_same_bits, assert_within
-from support.floats import BF16, F16, F32, NARROW, bits, every_pattern, values, wide
+from fusestep.testing import Bounded, assert_same_bits, assert_within
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import BF16, F16, F32, NARROW, bits, every_pattern, values, wide
 
 each_narrow_dtype = pytest.mark.parametrize("dtype", NARROW, ids=str)
 

@@ -11,11 +11,11 @@ import fusestep as fs
 from fusestep import _arrays
 from fusestep._engine import Engine
 from fusestep.kernels import thread_count
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F16, F32, values
 from fusestep.torch import _threads
 from support import backends
 from support.children import output_of, python
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, values
 from support.installs import copy_of_the_package
 
 # Prints how many functions had to be compiled for the smallest call there is.

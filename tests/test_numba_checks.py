@@ -17,7 +17,7 @@ from fusestep.kernels.numba_backend import overlap
 from fusestep.kernels.numba_backend.backend import NumbaBackend
 from fusestep.kernels.protocol import Clipping, Context, Refusal, Status, Step
 from fusestep.kernels.tables import RESULT, Group, Groups, Rows, Tally, new_records
-from support.floats import BF16, F16, F32, F64, FLOATS
+from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS
 from support.snapshots import refused
 
 SHAPE = (3, 11)

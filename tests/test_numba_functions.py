@@ -12,10 +12,9 @@ from numba.core.errors import TypingError
 
 import fusestep as fs
 from fusestep.numba import accumulate, adamw_update, sum_squares
+from fusestep.testing import assert_guards_intact, assert_same_bits, place
+from fusestep.testing._floats import F32, F64, FLAVOURS, values
 from support.children import output_of, python
-from support.compare import assert_same_bits
-from support.floats import F32, F64, FLAVOURS, values
-from support.layouts import assert_guards_intact, place
 from support.snapshots import refused
 
 LENGTHS = [*range(67), 2**16 - 1, 2**17 + 33]

@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusestep as fs
+from fusestep.kernels.reference import arithmetic_dtype
+from fusestep.testing import Bounded, assert_same_bits, assert_within
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS, values
 from support import strategies
-from support.bounds import Bounded, gamma
-from support.compare import assert_same_bits, assert_within
-from support.floats import BF16, F16, F32, F64, FLOATS, arithmetic, values
 from support.snapshots import refused, snapshot
 
 
@@ -64,7 +65,7 @@ def test_what_the_optimizer_returns_is_a_full_precision_copy():
     opt.step(ones(*FLOATS))
     before = snapshot([opt, params])
     for copies in (opt.master_weights(), *opt.moments()):
-        assert [x.dtype for x in copies] == [arithmetic(dtype) for dtype in FLOATS]
+        assert [x.dtype for x in copies] == [arithmetic_dtype(dtype) for dtype in FLOATS]
     for copies in (opt.master_weights(), *opt.moments(), opt.state_dict().values()):
         for x in copies:
             x[...] = 7
@@ -159,7 +160,7 @@ def test_an_accumulated_step_is_the_step_of_the_sum(backend, rng, dtypes, rounds
             opt.accumulate(grads)
             for i, g in enumerate(grads):
                 if g is not None:
-                    sums[i] = g.astype(arithmetic(g.dtype)) + (0 if sums[i] is None else sums[i])
+                    sums[i] = g.astype(arithmetic_dtype(g.dtype)) + (0 if sums[i] is None else sums[i])
         assert opt.accumulated == count
         results = opt.step(grad_multiplier=1 / count), direct.step(sums, grad_multiplier=1 / count)
         assert results[0].grad_norm == results[1].grad_norm

@@ -11,8 +11,8 @@ import torch
 
 import fusestep as fs
 from fusestep._arrays.dlpack import capsule_pointer
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, FLOATS, values
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, FLOATS, values
 from support.problems import Problem, assert_same_problem, make_row, run_function
 from support.producers import Exporter, LegacyExporter
 from support.snapshots import refused, snapshot

@@ -9,9 +9,9 @@ import torch
 import fusestep as fs
 from fusestep.kernels import reference
 from fusestep.kernels.tables import Group
-from support.bounds import Bounded, gamma
-from support.compare import assert_same_bits, assert_within
-from support.floats import BF16, F16, F32, F64, bits, values
+from fusestep.testing import Bounded, assert_same_bits, assert_within
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import BF16, F16, F32, F64, bits, values
 from support.problems import Problem, make_row, run_function
 from support.specification import check_step
 

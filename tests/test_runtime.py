@@ -58,7 +58,7 @@ def test_the_pytorch_adapter_loads_on_first_use():
 
 
 def test_only_the_listed_names_are_public():
-    lazy = {"distribute", "jax", "numba", "torch"}
+    lazy = {"distribute", "jax", "numba", "testing", "torch"}
     assert {name for name in vars(fs) if not name.startswith("_")} - lazy == {*fs.__all__, "kernels"}
 
 

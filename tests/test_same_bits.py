@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusestep as fs
+from fusestep import testing
+from fusestep.testing import Layout, assert_same_bits, assert_within_ulps, place
+from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS, values
+from fusestep.testing._layouts import NAMED
 from support import backends, strategies
-from support.compare import assert_same_bits, assert_within_ulps
-from support.floats import BF16, F16, F32, F64, FLOATS, values
-from support.layouts import NAMED, Layout, place
 from support.problems import Problem, assert_same_problem, make_row, run_function, run_optimizer
 from support.producers import PRODUCERS
 
@@ -57,7 +58,7 @@ def assert_all_same(actual, expected):
         assert_same_bits(x, y, f"output {index}")
 
 
-@given(tensors=strategies.tensor_lists(), layout=strategies.layouts)
+@given(tensors=strategies.tensor_lists(), layout=testing.layouts())
 def test_every_instruction_set_and_numba_measure_accumulate_and_clip_to_the_same_bits(tensors, layout):
     expected = other_functions(tensors, layout)
     for target in backends.COMPILED:
@@ -93,7 +94,7 @@ def test_any_alignment_gives_the_same_bits_norms_included(compiled_backend, prob
     assert_same_outcome(stepped(problem, layouts, backend=compiled_backend), stepped(problem))
 
 
-@given(tensors=strategies.tensor_lists(flavours=strategies.finite_flavours), layout=strategies.layouts)
+@given(tensors=strategies.tensor_lists(finite=True), layout=testing.layouts())
 @np.errstate(all="ignore")
 def test_norms_agree_within_a_float32_ulp_across_strides_orders_and_back_ends(backend, tensors, layout):
     other = fs.global_norm([place(x, layout) for x in reversed(tensors)], backend=backend)

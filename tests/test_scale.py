@@ -13,9 +13,9 @@ import torch
 
 import fusestep as fs
 from fusestep.kernels import native
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, values
-from support.layouts import NAMED, place
+from fusestep.testing import assert_same_bits, place
+from fusestep.testing._floats import BF16, F32, values
+from fusestep.testing._layouts import NAMED
 from support.snapshots import refused
 
 _TILE = 2**22  # bytes

@@ -7,15 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusestep as fs
-from fusestep import _arrays
+from fusestep import _arrays, testing
 from fusestep._engine import Engine, StepColumns
 from fusestep.kernels.protocol import SCATTER_OPS, Clipping
+from fusestep.kernels.reference import arithmetic_dtype
 from fusestep.kernels.tables import RESULT, Group, Groups, Rows, new_records
-from support import strategies
+from fusestep.testing import assert_guards_intact, assert_same_bits, place
+from fusestep.testing._floats import BF16, F32, F64, FLAVOURS, FLOATS, values
 from support.backends import threads
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, F64, FLAVOURS, FLOATS, arithmetic, values
-from support.layouts import assert_guards_intact, place
 from support.snapshots import refused
 
 few = settings(max_examples=50)
@@ -50,7 +49,7 @@ def step(params, grads, m, v, indices=None, *, clipping=(), masters=None, backen
     shape=slice_shapes,
     index_shape=st.sampled_from([(), (0,), (1,), (9,), (40,), (2, 3), (2, 0)]),
     formats=st.tuples(dtypes, dtypes),
-    layouts=st.tuples(strategies.layouts, strategies.layouts),
+    layouts=st.tuples(testing.layouts(), testing.layouts()),
     flavour=st.sampled_from(FLAVOURS),
 )
 def test_a_gather_is_a_cast_of_the_chosen_rows(backend, rng, shape, index_shape, formats, layouts, flavour):
@@ -119,7 +118,7 @@ def test_a_gather_refuses_bad_arrays(backend):
 @np.errstate(all="ignore")
 def scattered(x, indices, updates, op):
     x = x.copy()
-    for index, u in zip(indices, updates.astype(arithmetic(x.dtype)), strict=True):
+    for index, u in zip(indices, updates.astype(arithmetic_dtype(x.dtype)), strict=True):
         old = x[index].astype(u.dtype)
         extremes = np.where(u < old, u, old), np.where(u > old, u, old)
         x[index] = (u, old + u, old - u, old * u, old / u, *extremes)[SCATTER_OPS.index(op)]
@@ -133,7 +132,7 @@ def scattered(x, indices, updates, op):
     count=st.integers(0, 9),
     dtype=dtypes,
     op=st.sampled_from(SCATTER_OPS),
-    layouts=st.tuples(strategies.layouts, strategies.layouts),
+    layouts=st.tuples(testing.layouts(), testing.layouts()),
     flavour=st.sampled_from(FLAVOURS),
     one_update=st.booleans(),
 )
@@ -186,7 +185,7 @@ def test_a_scatter_checks_its_last_entry_before_it_writes_its_first(backend, dty
     shape=slice_shapes,
     count=st.integers(0, 7),
     formats=st.tuples(st.sampled_from([F32, F64, BF16]), dtypes),
-    layouts=st.tuples(strategies.layouts, strategies.layouts),
+    layouts=st.tuples(testing.layouts(), testing.layouts()),
     clipping=st.sampled_from([(), (0.5,), (None, 0.5), (0.75, None, 2.0)]),
 )
 def test_a_sparse_step_without_duplicates_is_the_dense_one(
@@ -199,8 +198,8 @@ def test_a_sparse_step_without_duplicates_is_the_dense_one(
     dense[indices] = slices
     start = (
         values(rng, shape, dtype),
-        values(rng, shape, arithmetic(dtype)),
-        np.ones(shape, arithmetic(dtype)),
+        values(rng, shape, arithmetic_dtype(dtype)),
+        np.ones(shape, arithmetic_dtype(dtype)),
     )
 
     def run(grad, grad_indices):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import fusestep as fs
+from fusestep.testing import Bounded, assert_same_bits, assert_within
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS, wide
 from support import backends
-from support.bounds import Bounded, gamma
-from support.compare import assert_same_bits, assert_within
-from support.floats import BF16, F16, F32, F64, FLOATS, wide
 from support.problems import Problem, assert_same_problem, make_row, run_function
 from support.snapshots import snapshot
 

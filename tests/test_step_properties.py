@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS
+from fusestep.testing._layouts import NAMED
 from support import strategies
-from support.floats import BF16, F16, F32, F64, FLOATS
-from support.layouts import NAMED
 from support.problems import Problem, assert_all_guards_intact, make_row, run_function, run_optimizer
 from support.specification import check_step
 

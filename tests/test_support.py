@@ -5,10 +5,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from support.bounds import Bounded, exact, roundoff
-from support.compare import assert_same_bits, assert_within, assert_within_ulps
-from support.floats import F32, F64, WIDE
-from support.layouts import NAMED, assert_guards_intact, place
+from fusestep.testing import (
+    Bounded,
+    assert_guards_intact,
+    assert_same_bits,
+    assert_within,
+    assert_within_ulps,
+    exact,
+    place,
+)
+from fusestep.testing._bounds import roundoff
+from fusestep.testing._floats import F32, F64, WIDE
+from fusestep.testing._layouts import NAMED
 from support.problems import Problem, make_row
 from support.snapshots import refused
 from support.specification import check_step, expected_row

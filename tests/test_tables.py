@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusestep as fs
-from fusestep import _arrays
+from fusestep import _arrays, testing
 from fusestep._arrays import batch
 from fusestep.kernels import protocol, tables
 from fusestep.kernels.library import ffi, load
+from fusestep.testing import Layout, place
+from fusestep.testing._floats import F32
 from support import strategies
-from support.floats import F32
-from support.layouts import Layout, place
 from support.problems import assert_same_problem, run_function
 from support.producers import Exporter, as_torch
 from support.snapshots import refused
@@ -63,12 +63,12 @@ def descriptors(arrays):
 
 @st.composite
 def any_array(draw):
-    x = draw(strategies.tensors())
+    x = draw(testing.tensors())
     forwards = place(x, Layout(draw(st.integers(0, 2)), (draw(st.integers(1, 3)),)))
     return draw(
         st.sampled_from(
             [
-                place(x, draw(strategies.layouts)),
+                place(x, draw(testing.layouts())),
                 draw(strategies.broadcast(x)),
                 as_torch(forwards),
                 torch.nn.Parameter(as_torch(forwards)),

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64, FLOATS, values
-from support.layouts import Layout, assert_guards_intact, place
+from fusestep.testing import Layout, assert_guards_intact, assert_same_bits, place
+from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS, values
 from support.problems import Problem, make_row, run_function, run_optimizer
 from support.specification import check_step
 

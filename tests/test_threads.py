@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fusestep as fs
+from fusestep.testing._floats import BF16, F32, values
 from support import backends
 from support.children import output_of
-from support.floats import BF16, F32, values
 from support.snapshots import snapshot
 
 LARGE = 2**18  # enough for the pool to be used

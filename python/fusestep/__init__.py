@@ -69,6 +69,6 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # So that these work after a bare `import fusestep`, which must not load their frameworks.
-    if name in ("distribute", "jax", "numba", "torch"):
+    if name in ("distribute", "jax", "numba", "testing", "torch"):
         return getattr(__import__(f"fusestep.{name}"), name)
     raise AttributeError(f"module 'fusestep' has no attribute {name!r}")

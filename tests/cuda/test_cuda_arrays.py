@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F16, F32, F64
 
 SHAPES = [(130, 129), (7,), (), (0, 3), (4, 33)]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from support.floats import F32
+from fusestep.testing._floats import F32
 from support.snapshots import snapshot
 from test_interrupts import interrupt_at
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 import fusestep as fs
 from fusestep._arrays import device_of
 from fusestep.kernels import cuda
+from fusestep.testing._floats import F32
 from support import emulated_cuda, gpus, mirrored_cuda, strategies
-from support.floats import F32
 from support.problems import assert_same_problem, run_optimizer
 
 

@@ -8,8 +8,8 @@ import torch
 
 import fusestep as fs
 import fusestep.torch
-from support.compare import assert_same_bits
-from support.floats import BF16, F32
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32
 
 SHAPES = {(130, 129): BF16, (7,): F32, (3, 5): F32}
 

@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from fusestep.testing import assert_same_bits
+from fusestep.testing._bounds import gamma
 from fusestep.torch import AdamW
-from support.bounds import gamma
-from support.compare import assert_same_bits
 
 NORM_CLIPS = ["clip_global_norm", "clip_tensor_norm"]
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from fusestep.kernels import reference
+from fusestep.kernels.reference import arithmetic_dtype
+from fusestep.testing import Arithmetic, Bounded, assert_same_bits, assert_within, exact
+from fusestep.testing._floats import BF16, wide
 from fusestep.torch import AdamW
 from support import snapshots
-from support.bounds import Arithmetic, Bounded, exact
-from support.compare import assert_same_bits, assert_within
-from support.floats import BF16, arithmetic, wide
 from support.specification import bounded_factor, bounded_norm, expected_row
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -100,7 +100,7 @@ def _row(opt, group, param):
     entry, weight = opt.state.get(param, {}), array(param)
     moments = {
         name: wide(array(entry[key]) if key in entry else np.zeros(param.shape)).astype(
-            arithmetic(weight.dtype)
+            arithmetic_dtype(weight.dtype)
         )
         for name, key in MOMENTS.items()
     }
@@ -119,7 +119,7 @@ def _row(opt, group, param):
 
 
 def _unscaled(row, multiplier, clip_value):
-    ops = Arithmetic(arithmetic(row.param.dtype))
+    ops = Arithmetic(arithmetic_dtype(row.param.dtype))
     g = ops.multiply(ops.convert(exact(row.grad)), exact(multiplier))
     return g if clip_value is None else ops.clamp(g, clip_value)
 

@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import fusestep as fs
+from fusestep.testing import assert_same_bits
 from fusestep.torch import AdamW
 from pytorch.oracle import (
     FLOATS,
@@ -22,7 +23,6 @@ from pytorch.oracle import (
     train,
     trained,
 )
-from support.compare import assert_same_bits
 
 CLIPS = [
     {},

@@ -6,11 +6,12 @@ import math
 import pytest
 import torch
 
+from fusestep.kernels.reference import arithmetic_dtype
+from fusestep.testing import Bounded, assert_same_bits, assert_within
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import F32, wide
 from fusestep.torch import clip_grad_norm_
 from pytorch.oracle import FLOATS, array, contents, give_gradients, ones, parameters
-from support.bounds import Bounded, gamma
-from support.compare import assert_same_bits, assert_within
-from support.floats import F32, arithmetic, wide
 from support.snapshots import refused
 
 pytorch_clip = torch.nn.utils.clip_grad_norm_
@@ -43,8 +44,8 @@ def test_the_norm_and_the_gradients_are_pytorchs_in_float64(dtype, max_norm):
     stored = array(params[0]).dtype
     # Each side sums in float64. We then round the factor and the product, and store the result.
     sums = 2 * gamma(sum(param.numel() for param in params) + 4)
-    assert abs(norm.item() - expected) <= (sums + gamma(1, arithmetic(stored))) * expected
-    relative = math.expm1(sums + gamma(2, arithmetic(stored)) + gamma(1, stored))
+    assert abs(norm.item() - expected) <= (sums + gamma(1, arithmetic_dtype(stored))) * expected
+    relative = math.expm1(sums + gamma(2, arithmetic_dtype(stored)) + gamma(1, stored))
     subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
     for param, twin in zip(params, twins, strict=True):
         value = wide(array(twin.grad))

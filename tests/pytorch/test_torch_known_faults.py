@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import F32
 from fusestep.torch import AdamW
 from pytorch.oracle import FLOATS, checked_step, contents, full_weight, give_gradients, ones, parameters
-from support.bounds import gamma
-from support.floats import F32
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from bench.widening import fast_bfloat16_products
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import BF16
 from fusestep.torch import AdamW
-from support.bounds import gamma
-from support.floats import BF16
 
 NAME = "distilbert/distilgpt2"
 STEPS, LR, DECAY, MAX_NORM = 30, 5e-6, 0.1, 1.0

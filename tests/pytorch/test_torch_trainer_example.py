@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support.bounds import gamma
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import F32
 from support.children import python
-from support.floats import F32
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_with_trainer.py"
 STEPS, LR, MAX_NORM = 3, 1e-4, 1.0

@@ -1,1 +1,1 @@
-"""What the tests share: inputs, comparisons and derived error bounds."""
+"""What the tests share that is particular to fusestep, on top of fusestep.testing."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .floats import BF16, F16, F32
+from fusestep.testing._floats import BF16, F16, F32
 
 # (parameter dtype, master_bits, moment_bits): every kind of weight and of moment that is rounded at random.
 FORMATS = [

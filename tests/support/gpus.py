@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from fusestep.testing._floats import BF16
+
 from . import emulated_cuda
 from .backends import HAS_GPU
-from .floats import BF16
 from .producers import as_torch
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no NVIDIA GPU")

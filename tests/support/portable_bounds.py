@@ -15,32 +15,18 @@ from unittest import mock
 import jax
 import numpy as np
 
-from . import bounds, specification
-from .bounds import Bounded, exact, gamma
+from fusestep.testing import Arithmetic, exact
+
+from . import specification
 
 # In units of u, which is at least half an ulp. For v4 and v5e, JAX's "Numerical accuracy" page gives 3 ulps
 # for a root and 198 for a reciprocal, which a quotient then multiplies. Later TPUs are closer.
 ROOT_ROUNDINGS, QUOTIENT_ROUNDINGS = (6, 397) if jax.default_backend() == "tpu" else (1, 1)
 
 
-class Flushing(bounds.Arithmetic):
+class Flushing(Arithmetic):
     def __init__(self, dtype):
-        super().__init__(dtype)
-        self._subnormal = self._normal
-        self.dtype = dtype
-
-    def _read(self, a):
-        return Bounded(a.value, a.error + np.where(abs(a.value) < self._normal, abs(a.value), 0))
-
-    def loosen(self, a, roundings):
-        extra = np.where(np.isfinite(a.value + a.error), abs(a.value) + a.error, 0)
-        return Bounded(a.value, a.error + gamma(roundings, self.dtype) * extra)
-
-    def multiply(self, a, b):
-        return super().multiply(self._read(a), self._read(b))
-
-    def maximum(self, a, b):
-        return super().maximum(self._read(a), self._read(b))
+        super().__init__(dtype, flush_subnormals=True)
 
     def divide(self, a, b):
         return self.loosen(super().divide(a, b), QUOTIENT_ROUNDINGS - 1)
@@ -74,8 +60,8 @@ def error_model(dtype, *, traced=False):
     ops = Flushing(dtype)
 
     def correction(beta, step):
-        power = bounds.power(beta, step)
-        in_double = bounds.DOUBLE.subtract(exact(1), power)
+        power = specification.power(beta, step)
+        in_double = specification.DOUBLE.subtract(exact(1), power)
         # Python's float64 squares a static beta, with two roundings for each bit.
         in_double = Flushing(np.float64).loosen(in_double, 2 * step.bit_length())
         return ops.loosen(in_double, correction_roundings(step, traced=traced))

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import fusestep as fs
-
-from . import floats, layouts
-from .compare import assert_same_bits
-from .floats import BF16, F16, F32
+from fusestep.kernels.reference import arithmetic_dtype
+from fusestep.testing import assert_guards_intact, assert_same_bits, place
+from fusestep.testing._floats import BF16, F16, F32, values, wide
+from fusestep.testing._layouts import DENSE
 
 ARRAYS = ("param", "grad", "m", "v", "v_max", "master", "cast_out")
 
@@ -63,10 +63,10 @@ class Problem:
         ]
         return dataclasses.replace(self, rows=rows)
 
-    def placed(self, choices=(layouts.DENSE,)):
+    def placed(self, choices=(DENSE,)):
         """A guarded copy, whose arrays take the layouts in turn."""
         turns = itertools.cycle(choices)
-        return self.map(lambda x: layouts.place(x, next(turns)))
+        return self.map(lambda x: place(x, next(turns)))
 
     def labelled_arrays(self):
         return {f"{name}[{i}]": x for i, row in enumerate(self.rows) for name, x in row.arrays().items()}
@@ -74,26 +74,26 @@ class Problem:
 
 def make_row(rng, shape, dtype=F32, grad_dtype=None, *, flavours=None, amsgrad=False, cast_to=None, **rest):
     """Random arrays. `flavours` says what kind of values "param", "grad" and "state" get."""
-    flavour, real = (flavours or {}).get, floats.arithmetic(dtype)
+    flavour, real = (flavours or {}).get, arithmetic_dtype(dtype)
 
     def moment():
-        return floats.values(rng, shape, real, flavour("state", "ordinary"))
+        return values(rng, shape, real, flavour("state", "ordinary"))
 
     grad_dtype = dtype if grad_dtype is None else grad_dtype
     row = Row(
-        floats.values(rng, shape, dtype, flavour("param", "ordinary")),
-        floats.values(rng, shape, grad_dtype, flavour("grad", "ordinary"), within=real),
+        values(rng, shape, dtype, flavour("param", "ordinary")),
+        values(rng, shape, grad_dtype, flavour("grad", "ordinary"), within=real),
         moment(),
         np.array(abs(moment())),
         v_max=np.array(abs(moment())) if amsgrad else None,
-        cast_out=None if cast_to is None else floats.values(rng, shape, cast_to),
+        cast_out=None if cast_to is None else values(rng, shape, cast_to),
         **rest,
     )
     if dtype == BF16:
         row.master = np.array(rng.integers(-(2**15), 2**15, shape), np.int16)
     elif dtype == F16:
         # Some of these round to their weight, and the rest are stale, as after an edit.
-        row.master = np.array(floats.wide(row.param) * (1 + rng.uniform(-1, 1, shape) * 2**-11), F32)
+        row.master = np.array(wide(row.param) * (1 + rng.uniform(-1, 1, shape) * 2**-11), F32)
     return row
 
 
@@ -151,4 +151,4 @@ def assert_same_problem(actual, expected):
 
 def assert_all_guards_intact(problem):
     for label, x in problem.labelled_arrays().items():
-        layouts.assert_guards_intact(x, label)
+        assert_guards_intact(x, label)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .floats import BF16
+from fusestep.testing._floats import BF16
 
 
 def as_torch(x):

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-
-from .compare import assert_within
-from .floats import wide
+from fusestep.testing import assert_within
+from fusestep.testing._floats import wide
 
 _FOLDER = Path(__file__).parent.parent / "recorded"
 

@@ -13,25 +13,58 @@ import math
 import numpy as np
 
 from fusestep.kernels import reference
+from fusestep.kernels.reference import arithmetic_dtype
 from fusestep.kernels.tables import Group
+from fusestep.testing import Arithmetic, Bounded, assert_same_bits, assert_within, exact
+from fusestep.testing._bounds import gamma, roundoff
+from fusestep.testing._floats import BF16, F16, F64, wide
 
-from . import bounds
-from .bounds import DOUBLE, Arithmetic, Bounded, exact
-from .compare import assert_same_bits, assert_within
-from .floats import BF16, F16, arithmetic, wide
+DOUBLE = Arithmetic(F64)
+
+
+def power(base, exponent):
+    """Any order of multiplications loses under `exponent` roundings, and the specification's pow two."""
+    value = np.float64(base) ** exponent
+    return Bounded(value, value * gamma(exponent + 2) + 2.0**-1022)
+
+
+def norm_error(norm, tensors):
+    """The error of the norm of `Bounded` tensors, whose n squares are summed in float64 in any order.
+
+    The elements' own errors move a norm by at most their norm. Each square then meets at most n roundings
+    on either side, which the root halves before it rounds once more; or it underflows, by 2^-1074.
+    """
+    if not math.isfinite(norm):
+        return 0.0
+    count = sum(np.size(x.value) for x in tensors)
+    inherited = math.sqrt(sum(np.sum(np.broadcast_to(x.error, np.shape(x.value)) ** 2) for x in tensors))
+    return inherited + gamma(count + 2) * (norm + inherited) + math.sqrt(count * 2.0**-1074)
+
+
+def clip_factor_error(norm, max_norm):
+    """min(1, c / norm) is monotonic, so its values at the ends of the norm's range enclose both sides'."""
+    ends = norm.value + norm.error, norm.value - norm.error
+    lowest, highest = (1.0 if end <= max_norm else max_norm / end for end in ends)
+    return 0.0 if lowest == 1 else highest - lowest + gamma(4) * highest
+
+
+def scaled(ops, a, factor):
+    """A clip factor keeps its relative precision, however small it is."""
+    error = factor.error + (roundoff(ops.dtype) + roundoff(F64)) * (factor.value + factor.error)
+    return ops.multiply(a, Bounded(factor.value, error))
 
 
 def bounded_norm(tensors):
     """The norm of `Bounded` tensors."""
     with np.errstate(all="ignore"):
         norm = reference.global_norm(x.value for x in tensors)
-        return Bounded(np.float64(norm), bounds.norm_error(norm, tensors))
+        return Bounded(np.float64(norm), norm_error(norm, tensors))
 
 
 def bounded_factor(norm, max_norm):
     if max_norm is None:
         return exact(1)
-    return Bounded(reference.clip_factor(norm.value, max_norm), bounds.clip_factor_error(norm, max_norm))
+    return Bounded(reference.clip_factor(norm.value, max_norm), clip_factor_error(norm, max_norm))
 
 
 def _multiplier(problem, row):
@@ -39,7 +72,7 @@ def _multiplier(problem, row):
 
 
 def _unscaled(problem, row):
-    ops = Arithmetic(arithmetic(row.param.dtype))
+    ops = Arithmetic(arithmetic_dtype(row.param.dtype))
     g = ops.multiply(ops.convert(exact(row.grad)), exact(_multiplier(problem, row)))
     return g if problem.clip_value is None else ops.clamp(g, problem.clip_value)
 
@@ -58,7 +91,7 @@ def _norm(problem, rows):
 def _gradients_are_finite(problem, rows):
     if problem.known_norm is not None:
         return math.isfinite(problem.known_norm)
-    real = [arithmetic(row.param.dtype).type for row in rows]
+    real = [arithmetic_dtype(row.param.dtype).type for row in rows]
     return all(
         np.isfinite(as_real(wide(row.grad)) * as_real(problem.grad_multiplier)).all()
         for row, as_real in zip(rows, real, strict=True)
@@ -68,16 +101,14 @@ def _gradients_are_finite(problem, rows):
 def _step_scalars(group, lr, step):
     """The decay, step size and epsilon, which are prepared in float64."""
     one, lr = exact(1), exact(lr)
-    root = DOUBLE.sqrt(DOUBLE.subtract(one, bounds.power(group.beta2, step)))
-    step_size = DOUBLE.divide(
-        DOUBLE.multiply(lr, root), DOUBLE.subtract(one, bounds.power(group.beta1, step))
-    )
+    root = DOUBLE.sqrt(DOUBLE.subtract(one, power(group.beta2, step)))
+    step_size = DOUBLE.divide(DOUBLE.multiply(lr, root), DOUBLE.subtract(one, power(group.beta1, step)))
     eps = exact(group.eps) if group.keras_eps else DOUBLE.multiply(exact(group.eps), root)
     return DOUBLE.subtract(one, DOUBLE.multiply(lr, exact(group.weight_decay))), step_size, eps
 
 
 def _errors(row, weight, g, group, lr):
-    ops = Arithmetic(arithmetic(row.param.dtype))
+    ops = Arithmetic(arithmetic_dtype(row.param.dtype))
     beta1, gain1, beta2, gain2 = (
         ops.convert(exact(x)) for x in (group.beta1, 1 - group.beta1, group.beta2, 1 - group.beta2)
     )
@@ -99,7 +130,7 @@ def expected_row(problem, row, factor):
     dtype = row.param.dtype
     group = Group(*problem.betas, problem.eps, row.weight_decay, keras_eps=problem.eps_style == "keras")
     lr, weight = reference.round_scalar(row.lr, dtype), reference.join_master(row.param, row.master)
-    g = Arithmetic(arithmetic(dtype)).scale(_unscaled(problem, row), factor)
+    g = scaled(Arithmetic(arithmetic_dtype(dtype)), _unscaled(problem, row), factor)
     m = reference.flush(reference.first_moment(wide(row.m), g.value, group), dtype)
     v = reference.flush(reference.second_moment(wide(row.v), g.value, group), dtype)
     v_max = v if row.v_max is None else reference.flush(np.maximum(wide(row.v_max), v), dtype)

@@ -1,44 +1,19 @@
-"""Hypothesis strategies. Hypothesis picks the structure and a seed; NumPy fills in the elements."""
+"""Strategies for fusestep's own options and whole problems, on top of those in fusestep.testing."""
 
 import math
 
 import numpy as np
 from hypothesis import strategies as st
 
-from . import floats
-from .floats import FLOATS, NARROW
-from .layouts import NAMED, Layout
+from fusestep import testing
+from fusestep.testing._choices import EPSILONS, STEPS
+from fusestep.testing._floats import F16, FLOATS, NARROW
+from fusestep.testing._strategies import betas, dtypes, flavours, generators, rates, weight_decays
+
 from .problems import Problem, make_row
 
-generators = st.integers(0, 2**32).map(np.random.default_rng)
-dtypes = st.sampled_from(FLOATS)
-
-shapes = st.one_of(
-    st.tuples(st.integers(1, 300)),
-    st.lists(st.integers(1, 9), min_size=2, max_size=4).map(tuple),
-    st.sampled_from([(), (0,), (3, 0, 2), (1, 1), (2, 1025), (67, 33)]),
-)
-
-layouts = st.sampled_from(list(NAMED.values())) | st.builds(
-    Layout,
-    rotation=st.integers(0, 3),
-    steps=st.lists(st.sampled_from([1, 1, -1, 2, -3]), min_size=1, max_size=3).map(tuple),
-    misalignment=st.integers(0, 63),
-)
-layout_lists = st.lists(layouts, min_size=1, max_size=5)
-
-# Mostly ordinary, since one NaN or overflow can skip a step and so hide the rest of an example.
-flavours = st.sampled_from(("ordinary",) * 3 + floats.FLAVOURS)
-finite_flavours = st.sampled_from(("ordinary",) * 2 + floats.FINITE_FLAVOURS)
-
-rates = st.sampled_from([1e-3, 3e-5, 1.0, 0.0]) | st.floats(1e-9, 10)
-weight_decays = st.sampled_from([0.01, 0.0]) | st.floats(1e-6, 2)
-betas = st.tuples(
-    st.sampled_from([0.9, 0.0, 0.99]) | st.floats(0.01, 0.999),
-    st.sampled_from([0.999, 0.95, 0.0, 0.999999]) | st.floats(0.01, 0.99999),
-)
-epsilons = st.sampled_from([1e-8, 1e-6, 1e-15, 1e-3, 0.0])
-steps = st.integers(1, 12) | st.sampled_from([1000, 10**6, 2**31 + 1, 2**40])
+layout_lists = st.lists(testing.layouts(), min_size=1, max_size=5)
+steps = st.sampled_from([*STEPS, 2**31 + 1, 2**40])
 multipliers = st.sampled_from([1.0, 1.0, 2.0**-16, 1 / 3, 1e3, -0.7, 0.0])
 thresholds = st.sampled_from([1.0, 0.1, 1e-7, 1e4]) | st.floats(1e-3, 100)
 norm_thresholds = thresholds | st.just(math.inf)
@@ -51,13 +26,8 @@ def broadcast(draw, x):
     return np.broadcast_to(x[(*kept, ...)], x.shape)
 
 
-@st.composite
-def tensors(draw, dtypes=dtypes, shapes=shapes, flavours=flavours, within=None):
-    return floats.values(draw(generators), draw(shapes), draw(dtypes), draw(flavours), within=within)
-
-
 def tensor_lists(**options):
-    return st.lists(tensors(**options), max_size=4)
+    return st.lists(testing.tensors(**options), max_size=4)
 
 
 @st.composite
@@ -76,12 +46,12 @@ def _clipping(draw):
 @st.composite
 def problems(draw, *, for_optimizer=False):
     """Dense problems for `adamw_update`, or else for `AdamW`, which takes float16 but has fewer outputs."""
-    param_dtypes = st.sampled_from([d for d in FLOATS if for_optimizer or d != floats.F16])
+    param_dtypes = st.sampled_from([d for d in FLOATS if for_optimizer or d != F16])
     rng, amsgrad, rows = draw(generators), draw(st.booleans()), []
     for _ in range(draw(st.integers(1, 3))):
         row = make_row(
             rng,
-            draw(shapes),
+            draw(testing.shapes()),
             draw(param_dtypes),
             draw(st.none() | dtypes),
             flavours={name: draw(flavours) for name in ("param", "grad", "state")},
@@ -97,7 +67,7 @@ def problems(draw, *, for_optimizer=False):
     return Problem(
         rows,
         betas=draw(betas),
-        eps=draw(epsilons),
+        eps=draw(st.sampled_from([*EPSILONS, 0.0])),
         eps_style=draw(st.sampled_from(["torch", "keras"])),
         skip_nonfinite=draw(st.booleans()),
         grad_multiplier=draw(multipliers),

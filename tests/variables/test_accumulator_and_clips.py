@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, F64, FLOATS
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, F64, FLOATS
 from support.snapshots import refused, snapshot
 
 ONES = np.ones((3, 2), F32)

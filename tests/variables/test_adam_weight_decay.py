@@ -11,8 +11,8 @@ import pytest
 
 import fusestep as fs
 from fusestep._engine import Engine
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, FLOATS, values
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, FLOATS, values
 from support.snapshots import refused, snapshot
 
 

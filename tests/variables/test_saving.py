@@ -9,7 +9,7 @@ import safetensors
 import safetensors.numpy
 
 import fusestep as fs
-from support.floats import BF16, F32, FLOATS, values
+from fusestep.testing._floats import BF16, F32, FLOATS, values
 from support.snapshots import refused, snapshot
 from test_interrupts import interrupt_at
 

@@ -12,8 +12,8 @@ from hypothesis.extra import numpy as arrays
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import fusestep as fs
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, F64, FLOATS, values
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, F64, FLOATS, values
 
 I32 = np.dtype(np.int32)
 SEEDS = st.integers(0, 2**32 - 1)

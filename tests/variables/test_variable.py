@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import fusestep as fs
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F16, F32, F64, NARROW
 from support.children import output_of
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64, NARROW
 from support.snapshots import refused
 
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 from jax_support import draw, in_place
 
 from fusestep.jax import adamw
-from support.floats import BF16, F32
+from fusestep.testing._floats import BF16, F32
 
 KINDS = {
     "both": ((128, 256), F32),

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, values
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F16, F32, values
 
 # The first is long enough for several threads.
 MIXED = {

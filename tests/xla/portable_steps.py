@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from fusestep.kernels import reference
+from fusestep.kernels.reference import arithmetic_dtype
 from fusestep.kernels.xla import portable
 from fusestep.kernels.xla.protocol import Clipping, Group, Leaf, Step
+from fusestep.testing._floats import F32, F64
 from support import portable_bounds, specification
-from support.floats import F32, F64, arithmetic
 
 ON_TPU = jax.default_backend() == "tpu"
 PATHS = {"jnp": portable.JNP, "pallas": portable.PALLAS if ON_TPU else portable.pallas_path(interpret=True)}
@@ -85,6 +86,8 @@ def verify(problem, after, outcome, *, traced=False):
         norm = abs(problem.grad_multiplier) * reference.global_norm(problem.column("grad"))
         assert norm > float(np.finfo(F32).max)
     result = SimpleNamespace(skipped=bool(outcome.skipped), grad_norm=norm)
-    narrowest = min((arithmetic(row.param.dtype) for row in problem.rows), key=lambda dtype: dtype.itemsize)
+    narrowest = min(
+        (arithmetic_dtype(row.param.dtype) for row in problem.rows), key=lambda dtype: dtype.itemsize
+    )
     with portable_bounds.error_model(narrowest, traced=traced):
         specification.check_step(problem, after, result)

@@ -1,6 +1,6 @@
 """Runs the numeric checks of the jnp path and the Pallas kernels on a TPU, where CI has only an interpreter.
 
-Needs JAX with its TPU support, optax, pytest and fusestep. Further arguments go to pytest.
+Needs JAX with its TPU support, optax, pytest, hypothesis and fusestep. Further arguments go to pytest.
 """
 
 import argparse

@@ -14,8 +14,8 @@ from replica_helpers import compilations, each, mirrored, refused, variable
 
 import fusestep as fs
 from fusestep.distribute import examples
+from fusestep.testing import assert_same_bits
 from support import children
-from support.compare import assert_same_bits
 from support.recorded import WEIGHTS, assert_close, moment_tolerance
 
 pytestmark = pytest.mark.filterwarnings("ignore:run.. has compiled")

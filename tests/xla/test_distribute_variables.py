@@ -11,7 +11,7 @@ from replica_helpers import each, mirrored, refused, variable
 
 import fusestep as fs
 from fusestep import distribute
-from support.compare import assert_same_bits
+from fusestep.testing import assert_same_bits
 
 AGGREGATIONS = ["none", "sum", "mean", "only_first_replica"]
 ASSIGNMENTS = ["assign", "assign_add", "assign_sub"]

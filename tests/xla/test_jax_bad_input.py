@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from fusestep.jax import adamw
-from support.floats import BF16, F16, F32, F64
+from fusestep.testing._floats import BF16, F16, F32, F64
 
 TX = adamw(0.1)
 

@@ -10,7 +10,7 @@ from jax_support import assert_same_trees, draw, on_device, sizes_of
 import fusestep as fs
 from fusestep.kernels.xla import measures, operations
 from fusestep.kernels.xla.protocol import NONFINITE, Accumulation, Clipping, Group, Leaf, Measuring, Step
-from support.floats import BF16, F32
+from fusestep.testing._floats import BF16, F32
 
 KINDS = {"a": ((4, 9), F32), "b": ((40,), F32)}
 GROUP = Group(0.1, 0.9, 0.999, 1e-3, 0.0, keras_eps=True)

@@ -8,8 +8,8 @@ from jax_support import assert_same_trees, assert_works_in_place, draw, handlers
 
 from fusestep.jax import adamw
 from fusestep.kernels.xla import handlers
+from fusestep.testing._floats import BF16, F16, F32
 from support import children
-from support.floats import BF16, F16, F32
 
 LEAF = 64 * 128
 KINDS = {"a": ((64, 128), F32), "b": ((64, 128), F32), "c": ((128, 64), BF16), "d": ((LEAF,), F16)}

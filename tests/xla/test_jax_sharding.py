@@ -15,8 +15,8 @@ from jax_sharded_run import KINDS, MODES, SHARD, SPECS, gradients, mesh_for, pla
 from jax_support import assert_same_trees, assert_works_in_place, draw, handlers_in, in_place, sizes_of
 
 from fusestep.jax import adamw
+from fusestep.testing import assert_within_ulps
 from support import children
-from support.compare import assert_within_ulps
 
 CLIPPED = adamw(0.01, clip_global_norm=1.0)
 

@@ -12,9 +12,9 @@ from jax_support import MIXED, assert_same_trees, draw, in_place, on_device
 
 import fusestep as fs
 from fusestep.jax import adamw
-from support.bounds import Bounded, roundoff
-from support.compare import assert_same_bits, assert_within
-from support.floats import BF16, F16, F32, F64, wide
+from fusestep.testing import Bounded, assert_same_bits, assert_within
+from fusestep.testing._bounds import roundoff
+from fusestep.testing._floats import BF16, F16, F32, F64, wide
 
 U = roundoff(F32)
 DECAYS = {name: name != "brain" for name in MIXED}

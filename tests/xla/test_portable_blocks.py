@@ -7,7 +7,7 @@ from portable_steps import PATHS, as_step, call, check
 
 from fusestep.kernels.xla import tiling
 from fusestep.kernels.xla.protocol import MEDIUM, NONFINITE, Measuring
-from support.floats import BF16, F16, F32
+from fusestep.testing._floats import BF16, F16, F32
 from support.problems import Problem, make_row
 
 # Each has a ragged last block: a vector, by rows, by columns too, stored transposed, and by a leading axis.

@@ -6,8 +6,8 @@ from portable_steps import PATHS, as_step, call
 
 from fusestep.kernels import reference_compact as spec
 from fusestep.kernels.xla.protocol import Leaf, Noise
-from support.compare import assert_same_bits
-from support.floats import BF16, F32, values, wide
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, values, wide
 from support.problems import Problem, Row
 
 SEED = 2**63 + 2**31 + 5

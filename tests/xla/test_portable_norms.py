@@ -11,10 +11,9 @@ from portable_steps import ON_TPU, PATHS, call, run
 from fusestep.kernels import reference
 from fusestep.kernels.xla import scalars, squares
 from fusestep.kernels.xla.protocol import NONFINITE, Accumulation, Measuring
-from support import floats
-from support.bounds import exact, gamma
-from support.compare import assert_within
-from support.floats import BF16, F16, F32
+from fusestep.testing import assert_within, exact
+from fusestep.testing._bounds import gamma
+from fusestep.testing._floats import BF16, F16, F32, values, wide
 from support.portable_bounds import QUOTIENT_ROUNDINGS, Flushing, correction_roundings, norm_roundings
 from support.problems import Problem, Row
 
@@ -26,7 +25,7 @@ def path(request):
 
 def norms(measures):
     fraction, exponent = jax.jit(squares.norm)(measures)
-    return np.ldexp(floats.wide(fraction), np.asarray(exponent))
+    return np.ldexp(wide(fraction), np.asarray(exponent))
 
 
 def assert_norm(actual, expected, additions):
@@ -68,7 +67,7 @@ def test_a_clip_brings_back_gradients_beyond_float32(clips):
         row = Row(np.ones(2, F32), grad, *np.zeros((2, 2), F32))
         problem = Problem([row], clip_global_norm=2.0**-20, grad_multiplier=multiplier, **clips)
         after, outcome = run(path, problem)
-        g = reference.clip_by_value(floats.wide(grad) * float(F32.type(multiplier)), problem.clip_value)
+        g = reference.clip_by_value(wide(grad) * float(F32.type(multiplier)), problem.clip_value)
         norm = reference.global_norm([g])
         relative = gamma(norm_roundings(1) + QUOTIENT_ROUNDINGS + 7, F32)
         assert not outcome.skipped
@@ -85,7 +84,7 @@ def test_bias_corrections_do_not_cancel(traced):
     def corrections(operands, t):
         return jnp.stack([scalars.bias_correction(beta, t, F32) for beta in (operands if traced else betas)])
 
-    actual = floats.wide(jax.jit(jax.vmap(corrections, (None, 0)))(np.array(betas, F32), steps))
+    actual = wide(jax.jit(jax.vmap(corrections, (None, 0)))(np.array(betas, F32), steps))
     for t, row in zip(map(int, steps), actual, strict=True):
         expected = [-math.expm1(t * math.log(beta)) if beta else 1 for beta in betas]
         assert row == pytest.approx(expected, rel=gamma(correction_roundings(t, traced=traced), F32), abs=0)
@@ -95,8 +94,8 @@ def test_bias_corrections_do_not_cancel(traced):
 def test_accumulation_adds_in_float32_and_measures_the_sums(overwrite):
     path = PATHS["jnp"]
     rng, ops = np.random.default_rng(0), Flushing(F32)
-    grads = tuple(floats.values(rng, (3, 50), dtype) for dtype in (BF16, F16, F32))
-    sums = tuple(floats.values(rng, (3, 50), F32, "non-finite" if overwrite else "ordinary") for _ in grads)
+    grads = tuple(values(rng, (3, 50), dtype) for dtype in (BF16, F16, F32))
+    sums = tuple(values(rng, (3, 50), F32, "non-finite" if overwrite else "ordinary") for _ in grads)
     new, measures = call(path.accumulate, Accumulation(sums, grads, F32.type(0.3), overwrite))
     for total, old, grad, norm in zip(new, sums, grads, norms(measures), strict=True):
         term = ops.multiply(exact(grad), exact(F32.type(0.3)))

@@ -10,9 +10,8 @@ from portable_steps import ON_TPU, PATHS, as_step, call, check, run, verify
 import fusestep.jax
 from fusestep.kernels import reference
 from fusestep.kernels.xla.protocol import Clipping, Outcome
-from support import floats
-from support.compare import assert_same_bits
-from support.floats import BF16, F16, F32, F64
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F16, F32, F64, FLAVOURS, every_pattern, wide
 from support.problems import Problem, Row, assert_same_problem, make_row
 
 SHAPE = (7, 150)
@@ -51,7 +50,7 @@ def from_rest(grad, *, step=1, **options):
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_every_element_follows_the_specification(path, options):
-    for seed, flavour in enumerate(floats.FLAVOURS):
+    for seed, flavour in enumerate(FLAVOURS):
         for varied in ("param", "grad", "state"):
             step, multiplier = (1, 2, 1023, 10**6, 77)[seed], (1, -0.37, 2**-16, 3, 1)[seed]
             flavours = {varied: flavour}
@@ -149,12 +148,12 @@ def test_the_count_stops_at_its_largest_value():
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_masters_are_joined_and_split_exactly_for_every_weight(path, dtype):
     """With no gradient and no decay, a step stores the very weight that it read."""
-    rng, param = np.random.default_rng(0), floats.every_pattern(dtype).reshape(256, 256)
+    rng, param = np.random.default_rng(0), every_pattern(dtype).reshape(256, 256)
     with np.errstate(all="ignore"):
         row = make_row(rng, param.shape, dtype, weight_decay=0.0)
         row.param, row.grad[...], row.m[...] = param, 0, 0
         if dtype == F16:
-            row.master = (floats.wide(param) * (1 + rng.uniform(-1, 1, param.shape) * 2**-10)).astype(F32)
+            row.master = (wide(param) * (1 + rng.uniform(-1, 1, param.shape) * 2**-10)).astype(F32)
         else:
             row.master[0::4], row.master[1::4] = -(2**15), 2**15 - 1
         weight = reference.join_master(row.param, row.master)

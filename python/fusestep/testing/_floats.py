@@ -1,0 +1,72 @@
+"""Private module: the floating-point formats, and arrays of values in them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ..kernels.reference import DType
+from ..kernels.tables import Array
+
+F16, BF16, F32, F64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
+NARROW = (F16, BF16)
+WIDE = (F32, F64)
+FLOATS = (F32, BF16, F16, F64)
+
+FINITE_FLAVOURS = ("ordinary", "tiny", "any exponent", "edges")
+FLAVOURS = (*FINITE_FLAVOURS, "non-finite")
+
+
+def float_dtype(name: str, dtype: DTypeLike, allowed: tuple[DType, ...] = FLOATS) -> DType:
+    """Checks an argument. NumPy would take None for float64."""
+    if dtype is None or np.dtype(dtype) not in allowed:
+        shown = dtype if dtype is None else np.dtype(dtype)
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {shown}")
+    return np.dtype(dtype)
+
+
+def limits(dtype: DTypeLike) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def wide(x: ArrayLike) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.array(x, F64)
+
+
+def bits(x: Array) -> Array:
+    return np.asarray(x).view(f"u{x.dtype.itemsize}")
+
+
+def every_pattern(dtype: DType) -> Array:
+    return np.arange(2**16, dtype=np.uint16).view(dtype)
+
+
+def edges(dtype: DTypeLike) -> list[float]:
+    """The magnitudes at which a number or its square changes its kind."""
+    info = limits(dtype)
+    tiny, normal, largest = map(float, (info.smallest_subnormal, info.smallest_normal, info.max))
+    return [0, tiny, normal - tiny, normal, normal**0.5, 1, 1 + float(info.eps), largest**0.5, largest]
+
+
+def values(
+    rng: np.random.Generator,
+    shape: int | tuple[int, ...],
+    dtype: DType,
+    flavour: str = "ordinary",
+    *,
+    within: DType | None = None,
+) -> Array:
+    """A dense array. Its finite values also fit the dtype `within`."""
+    narrowest = min(dtype, dtype if within is None else within, key=lambda each: limits(each).maxexp)
+    info, x = limits(narrowest), rng.standard_normal(shape)
+    if flavour == "tiny":
+        x = x * 1e-7  # where eps matters
+    elif flavour == "any exponent":
+        x = np.ldexp(rng.uniform(-1, 1, shape), rng.integers(info.minexp - info.nmant, info.maxexp, shape))
+    elif flavour == "edges":
+        x = np.where(rng.random(shape) < 0.5, np.copysign(rng.choice(edges(narrowest), shape), x), x)
+    elif flavour == "non-finite":
+        x = np.where(rng.random(shape) < 0.1, rng.choice([np.inf, -np.inf, np.nan], shape), x)
+    return np.array(x).astype(dtype)
