@@ -46,6 +46,12 @@ def non_negative(name: str, value: Any) -> float:
     return number
 
 
+def beta(name: str, value: Any) -> float:
+    if not 0 <= (number := real(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {number}")
+    return number
+
+
 def on_a_device(value: Any) -> bool:
     return isinstance(value, DeviceScalar) or device_of(value) is not None
 
@@ -126,9 +132,7 @@ def base_group(betas: Any, eps: Any, eps_style: Any, amsgrad: bool) -> Group:
         first, second = betas
     except (TypeError, ValueError):
         raise ValueError(f"betas must be two numbers, not {betas!r}") from None
-    beta1, beta2 = real("betas[0]", first), real("betas[1]", second)
-    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
-        raise ValueError(f"betas must be at least 0 and below 1, not ({beta1}, {beta2})")
+    beta1, beta2 = beta("betas[0]", first), beta("betas[1]", second)
     if eps_style not in ("torch", "keras"):
         raise ValueError(f"eps_style must be 'torch' or 'keras', not {eps_style!r}")
     return Group(beta1, beta2, non_negative("eps", eps), 0.0, keras_eps=eps_style == "keras", amsgrad=amsgrad)

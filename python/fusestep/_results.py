@@ -7,6 +7,7 @@ from .kernels.cuda import Receipt
 from .kernels.tables import RESULT, Array
 
 SKIPS_BEFORE_WARNING = 32
+_NOT_FINITE = "the gradients are not finite"
 # By fusestep_late_fault.
 _LATE_FAULTS = {
     2: "lr was negative or not finite",
@@ -68,8 +69,7 @@ class DeviceStepResult(StepResult):
         return self._fetch().skipped
 
 
-def _warn(record: Array, stacklevel: int) -> None:
-    cause = _LATE_FAULTS.get(int(record["skipped"][0]), "the gradients are not finite")
+def warn_of_skips(stacklevel: int, cause: str = _NOT_FINITE) -> None:
     warnings.warn(
         f"AdamW skipped {SKIPS_BEFORE_WARNING} steps in a row: {cause}, and nothing is being learned",
         RuntimeWarning,
@@ -78,9 +78,9 @@ def _warn(record: Array, stacklevel: int) -> None:
 
 
 def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
-    """Call it after a skipped step. It warns once in a run of them."""
+    """Call it after a skipped step on the CPU. It warns once in a run of them."""
     if record["skips_in_a_row"][0] == SKIPS_BEFORE_WARNING:
-        _warn(record, stacklevel + 1)
+        warn_of_skips(stacklevel + 1)
 
 
 class SkipWatch:
@@ -108,4 +108,4 @@ class SkipWatch:
         # No step is counted during a run of skips, so the count tells runs apart.
         if record["skips_in_a_row"][0] >= SKIPS_BEFORE_WARNING and record["steps"][0] != self._warned_after:
             self._warned_after = int(record["steps"][0])
-            _warn(record, stacklevel + 1)
+            warn_of_skips(stacklevel + 1, _LATE_FAULTS.get(int(record["skipped"][0]), _NOT_FINITE))

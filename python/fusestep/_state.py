@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +38,15 @@ def _strides_like(param: Descriptor, itemsize: int) -> list[int]:
     return strides
 
 
+def _zero_bytes(size: int) -> Array:
+    return np.zeros(size, np.uint8)
+
+
 def zeros_in_one_block(
-    params: Sequence[Descriptor], dtypes: Sequence[np.dtype[Any] | None], in_c_order: Sequence[bool] = ()
+    params: Sequence[Descriptor],
+    dtypes: Sequence[np.dtype[Any] | None],
+    in_c_order: Sequence[bool] = (),
+    new_block: Callable[[int], Array] = _zero_bytes,
 ) -> tuple[Array | None, ...]:
     """All from one block, which gets huge pages where a small tensor alone would not."""
     itemsizes = [0 if dtype is None else dtype.itemsize for dtype in dtypes]
@@ -47,7 +54,7 @@ def zeros_in_one_block(
         -(-math.prod(param.shape) * itemsize // _CACHE_LINE) * _CACHE_LINE
         for param, itemsize in zip(params, itemsizes, strict=True)
     ]
-    block = np.zeros(sum(sizes) + _CACHE_LINE, np.uint8)
+    block = new_block(sum(sizes) + _CACHE_LINE)
     offset = -block.ctypes.data % _CACHE_LINE
     arrays: list[Array | None] = []
     in_c_order = in_c_order or [False] * len(params)
@@ -100,18 +107,26 @@ class State:
         self.rows = Rows(seeded, np.zeros(len(dtypes), np.int64))
         self.result = new_records(RESULT, 1)
 
+    @staticmethod
+    def _new_block(size: int) -> Array:
+        return _zero_bytes(size)
+
     def _read(self, name: str, arrays: tuple[Array | None, ...]) -> Slot:
         return Slot(arrays, _arrays.read_entries(name, self.binding.structure, arrays))
 
     def _slot(self, name: str, codes: Sequence[int | None], in_c_order: Sequence[bool] = ()) -> Slot:
         dtypes = [None if code is None else numpy_dtype(code) for code in codes]
-        return self._read(name, zeros_in_one_block(self.binding.descriptors, dtypes, in_c_order))
+        return self._read(
+            name, zeros_in_one_block(self.binding.descriptors, dtypes, in_c_order, self._new_block)
+        )
 
     def _scales(self, name: str) -> Slot:
         blocks = [p._replace(shape=(count_blocks(math.prod(p.shape)),)) for p in self.binding.descriptors]
         return self._read(
             f"{name}_scales",
-            zeros_in_one_block(blocks, [numpy_dtype(UINT8)] * len(blocks), [True] * len(blocks)),
+            zeros_in_one_block(
+                blocks, [numpy_dtype(UINT8)] * len(blocks), [True] * len(blocks), self._new_block
+            ),
         )
 
     def blank(self, seed: int) -> "State":

@@ -17,7 +17,8 @@ def verdict(scale: Any, found_inf: Any) -> tuple[Any, Any]:
     """
     if device_of(found_inf) is not None:
         found = found_inf != 0
-        return 1.0 if scale is None else torch.where(found, 1.0, 1 / scale.double()), found
+        # A scale that is not positive gives an infinite multiplier, which the kernel refuses.
+        return 1.0 if scale is None else torch.where(found, 1.0, 1 / scale.double().clamp(min=0)), found
     found = None if found_inf is None else bool(found_inf)
     if scale is None or found:
         return 1.0, found
