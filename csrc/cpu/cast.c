@@ -1,5 +1,5 @@
 /* Copies between dtypes, with or without masters. */
-#include "cpu/pack.h"
+#include "cpu/weights.h"
 
 FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_masters) {
     const fs_array none = {0};
@@ -10,7 +10,7 @@ FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_mast
     const bool past_cache = span->reads_past_cache;
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
         prefetch(source, group, ahead, past_cache);
-        for (int n = 0; n < FS_GROUP; n += FS_LANES)
+        for (int n = 0; n < FS_GROUP; n += WIDE)
             store_weight(target, target_master, group + n, load_weight(source, source_master, group + n));
     }
     if (target.streams || target_master.streams) stream_fence();

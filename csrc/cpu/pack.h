@@ -121,24 +121,3 @@ FS_INLINE void store(fs_array array, int64_t i, pack p) {
     else
         store_f32(array, i, to_f32(p, array.dtype != FUSESTEP_FLOAT32));
 }
-
-/* A weight at full precision: joined with its master, if that has a dtype. */
-FS_INLINE pack load_weight(fs_array weight, fs_array master, int64_t i) {
-    if (master.dtype == FUSESTEP_INT16)
-        return from_f32(fs_join_split(load_u16(weight, i), load_u16(master, i)));
-    if (master.dtype == FUSESTEP_FLOAT32)
-        return from_f32(fs_join_float16(f32_from_half(load_u16(weight, i)), load_f32(master, i)));
-    return load(weight, i);
-}
-
-FS_INLINE void store_weight(fs_array weight, fs_array master, int64_t i, pack p) {
-    if (master.dtype == FUSESTEP_INT16) {
-        store_u16(weight, i, fs_split_weight(to_f32(p, false)));
-        store_u16(master, i, fs_split_residual(to_f32(p, false)));
-    } else if (master.dtype == FUSESTEP_FLOAT32) {
-        store_u16(weight, i, half_from_f32(to_f32(p, false)));
-        store_f32(master, i, to_f32(p, false));
-    } else {
-        store(weight, i, p);
-    }
-}

@@ -2,75 +2,40 @@
  * processor overlaps far better than one long one. For FS_BITS 32 only. */
 #pragma once
 
-#include "cpu/pack.h"
+#include "cpu/weights.h"
 #include "math/compact.h"
 
 _Static_assert((int)FS_GROUP == (int)FUSESTEP_BLOCK, "a group of the walk is a block of the 8-bit formats");
 
-enum { TILE = 512, WIDE = FS_LANES * FS_WIDE_PARTS, WIDES_PER_GROUP = FS_GROUP / WIDE };
+enum { TILE = 512, WIDES_PER_GROUP = FS_GROUP / WIDE };
 
-#define FS_EACH_WIDE_PART(k) for (int k = 0; k < FS_WIDE_PARTS; k++)
 /* `n` counts the tile's wides, and `group` is the first of each group's. */
 #define FS_EACH_GROUP(group, wides) for (int group = 0; group < (wides); group += WIDES_PER_GROUP)
 #define FS_EACH_WIDE(n, group) for (int at_ = 0, n = group; at_ < WIDES_PER_GROUP; at_++, n++)
 
-/* WIDE elements, in the order that w16_join gives. */
-typedef struct {
-    vf32 part[FS_WIDE_PARTS];
-} wide;
-
-typedef struct {
-    vu32 part[FS_WIDE_PARTS];
-} wide_bits;
-
-FS_INLINE wide join(vw16 high, vw16 low) {
-    wide x;
-    w16_join(x.part, high, low);
-    return x;
-}
-
-FS_INLINE vw16 load_w16(fs_array array, int64_t i) {
-    vw16 x;
-    memcpy(&x, array.data + 2 * i, sizeof x);
-    return x;
-}
-
-FS_INLINE void store_w16(fs_array array, int64_t i, vw16 x) { memcpy(array.data + 2 * i, &x, sizeof x); }
-
 /* A float of any dtype, with a master of full precision or none. */
 FS_INLINE wide load_wide(fs_array array, fs_array master, int64_t i) {
     if (array.dtype == FUSESTEP_BFLOAT16 && !master.dtype) return join(load_w16(array, i), w16_splat(0));
-    wide x;
-    FS_EACH_WIDE_PART (k) x.part[k] = load_weight(array, master, i + k * FS_LANES).part[0];
-    f32_reorder(x.part);
-    return x;
+    return to_wide(load_weight(array, master, i));
 }
 
 FS_INLINE void store_wide(fs_array array, fs_array master, int64_t i, wide x) {
-    f32_reorder(x.part);
-    FS_EACH_WIDE_PART (k) store_weight(array, master, i + k * FS_LANES, from_f32(x.part[k]));
+    store_weight(array, master, i, from_wide(x));
 }
 
 FS_INLINE wide_bits dither(wide x, wide_bits noise, int dropped) {
-    if (__builtin_expect(f32_any_nan(x.part), false))
-        FS_EACH_WIDE_PART (k) x.part[k] = f32_from_bits(fs_bits_with_one_nan(x.part[k]));
+    x = with_one_nan(x);
     FS_EACH_WIDE_PART (k) noise.part[k] = fs_dither_number(x.part[k], noise.part[k], dropped);
     return noise;
 }
 
 /* ---- Weights ---- */
 
-FS_INLINE bool is_residual(fs_array master) {
-    return master.dtype == FUSESTEP_INT8 || master.dtype == FUSESTEP_INT16;
-}
-
 FS_INLINE wide load_wide_weight(fs_array weight, fs_array master, int64_t i) {
-    if (!is_residual(master)) return load_wide(weight, master, i);
-    vw16 visible = load_w16(weight, i);
-    vw16 low =
-        fs_master_low(visible, master.dtype == FUSESTEP_INT16 ? load_w16(master, i)
-                                                              : (vw16)(w16_load_u8(master.data + i) << 8));
-    return join(fs_master_high(visible, low), low);
+    if (master.dtype == FUSESTEP_INT16) return join_split(load_w16(weight, i), load_w16(master, i));
+    if (master.dtype == FUSESTEP_INT8)
+        return join_split(load_w16(weight, i), (vw16)(w16_load_u8(master.data + i) << 8));
+    return load_wide(weight, master, i);
 }
 
 /* Stores the group that starts at element i. A bfloat16 weight is rounded by `noise`, unless its master is
@@ -79,12 +44,10 @@ FS_INLINE void store_weights(fs_array weight, fs_array master, int64_t i, const 
                              const wide_bits *noise) {
     vw16 residuals[WIDES_PER_GROUP];
     FS_EACH_WIDE (n, 0) {
-        if (is_residual(master)) {
-            wide_bits bits = dither(x[n], master.dtype == FUSESTEP_INT8 ? noise[n] : (wide_bits){0}, 8);
-            vw16 low = w16_low(bits.part);
-            store_w16(weight, i + n * WIDE, fs_nearest_weight(w16_high(bits.part), low));
-            if (master.dtype == FUSESTEP_INT16) store_w16(master, i + n * WIDE, low);
-            residuals[n] = low >> 8;
+        if (master.dtype == FUSESTEP_INT16) {
+            store_split(weight, master, i + n * WIDE, x[n]);
+        } else if (master.dtype == FUSESTEP_INT8) {
+            residuals[n] = store_nearest(weight, i + n * WIDE, dither(x[n], noise[n], 8)) >> 8;
         } else if (weight.dtype == FUSESTEP_BFLOAT16 && !master.dtype) {
             store_w16(weight, i + n * WIDE, w16_high(dither(x[n], noise[n], 16).part));
         } else {

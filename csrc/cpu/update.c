@@ -1,5 +1,6 @@
 /* The pass that clips, updates, casts and zeroes. */
-#include "cpu/pack.h"
+#include "cpu/finish.h"
+#include "cpu/weights.h"
 
 #include "math/adamw.h"
 
@@ -15,7 +16,8 @@ FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t p
     const fs_array cast_out = span->arrays[FS_CAST_OUT];
     const fs_scaling scaling = args->scaling;
     const fs_coefficients c = args->coefficients;
-    const bool amsgrad = extras && maximum.data, zeroes_grad = extras && args->zeroes_grad;
+    const bool amsgrad = extras && maximum.data, zeroes_grad = args->zeroes_grad;
+    const bool moves = !extras || c.moves_weights;
 
     const bool past_cache = span->reads_past_cache;
     for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
@@ -25,30 +27,29 @@ FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t p
         prefetch(second, group, NEAR, past_cache);
         if (master_dtype) prefetch(master, group, NEAR, past_cache);
         if (amsgrad) prefetch(maximum, group, NEAR, past_cache);
-        for (int n = 0; n < FS_GROUP; n += FS_LANES) {
-            int64_t i = group + n;
-            pack p = load_weight(param, master, i), g = load(grad, i), m = load(first, i),
-                 v = load(second, i);
-            FS_EACH_PART (k) {
-                vreal clipped = fs_clip(g.part[k], &scaling, extras);
-                m.part[k] = fs_first_moment(m.part[k], clipped, &c);
-                v.part[k] = fs_second_moment(v.part[k], clipped, &c);
+        for (int n = 0; n < FS_GROUP; n += WIDE) {
+            packs weights = load_weight(param, master, group + n);
+#pragma GCC unroll 2
+            FS_EACH_WIDE_PART (half) {
+                const int64_t i = group + n + half * FS_LANES;
+                pack *p = &weights.of[half], g = load(grad, i), m = load(first, i), v = load(second, i);
+                FS_EACH_PART (k) {
+                    vreal clipped = fs_clip(g.part[k], &scaling, extras);
+                    m.part[k] = fs_first_moment(m.part[k], clipped, &c);
+                    v.part[k] = fs_second_moment(v.part[k], clipped, &c);
+                }
+                store(first, i, m);
+                store(second, i, v);
+                if (amsgrad) {
+                    FS_EACH_PART (k) v.part[k] = fs_running_max(load(maximum, i).part[k], v.part[k]);
+                    store(maximum, i, v);
+                }
+                if (moves)
+                    FS_EACH_PART (k) p->part[k] = fs_new_weight(p->part[k], m.part[k], v.part[k], &c);
             }
-            store(first, i, m);
-            store(second, i, v);
-            if (amsgrad) {
-                FS_EACH_PART (k) v.part[k] = fs_running_max(load(maximum, i).part[k], v.part[k]);
-                store(maximum, i, v);
-            }
-            if (!extras || c.moves_weights) {
-                FS_EACH_PART (k) p.part[k] = fs_new_weight(p.part[k], m.part[k], v.part[k], &c);
-                store_weight(param, master, i, p);
-            }
-            if (extras && cast_out.data) store(cast_out, i, load(param, i));
+            if (moves) store_weight(param, master, group + n, weights);
         }
-        if (zeroes_grad)
-            for (int line = 0; line < FS_GROUP * fs_dtype_bytes(grad_dtype); line += 64)
-                memset(address(grad, group) + line, 0, 64);
+        if (extras) finish_groups(param, grad, cast_out, zeroes_grad, group, group + FS_GROUP);
     }
     if (extras && cast_out.streams) stream_fence();
 }

@@ -1,4 +1,5 @@
 /* The pass of update.c, for rows with any state that is rounded at random. */
+#include "cpu/finish.h"
 #include "cpu/tile.h"
 
 #include "math/adamw.h"
@@ -179,15 +180,6 @@ FS_INLINE void step_weights(const fs_span *span, const fs_compact_args *args, co
         advance_weights(span, args, t, FUSESTEP_FLOAT32, FUSESTEP_ABSENT);
 }
 
-static void finish_tile(const fs_span *span, const fs_compact_args *args, int64_t first, int64_t length) {
-    const fs_array param = span->arrays[FS_PARAM], grad = span->arrays[FS_GRAD];
-    const fs_array cast_out = span->arrays[FS_CAST_OUT];
-    for (int64_t i = first; cast_out.data && i < first + length; i += FS_LANES)
-        store(cast_out, i, load(param, i));
-    if (args->update->zeroes_grad)
-        memset(address(grad, first), 0, (size_t)length * fs_dtype_bytes(grad.dtype));
-}
-
 void FS_NAME(update_compact)(const fs_span *span, void *untyped) {
     const fs_compact_args *args = untyped;
     tile t; /* not zeroed: it is large */
@@ -201,7 +193,8 @@ void FS_NAME(update_compact)(const fs_span *span, void *untyped) {
         default: step_moments(span, args, &t, FUSESTEP_FLOAT32);
         }
         if (args->update->coefficients.moves_weights) step_weights(span, args, &t);
-        finish_tile(span, args, t.first, length);
+        finish_groups(span->arrays[FS_PARAM], span->arrays[FS_GRAD], span->arrays[FS_CAST_OUT],
+                      args->update->zeroes_grad, t.first, t.first + length);
     }
     if (span->arrays[FS_CAST_OUT].streams) stream_fence();
 }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/packet.cuh"
+
+#include "cpu/weights.h"
 #include "math/compact.h"
 
 /* What a packet's elements are, at the precision of the arithmetic, and the words that round them. */
@@ -26,20 +28,17 @@ struct weights {
 
 FS_DEVICE real weight_of(weights &w, const fs_device_tensor &visible, const fs_device_tensor &master, int k) {
     if (!has_codes(master))
-        return load_weight(items_of(w.visible, visible), items_of(w.master, master), k).part[0];
-    const vw16 high = load_u16(items_of(w.visible, visible), k);
-    const vw16 low = fs_master_low(high, (vw16)(byte_of(w.master, k) << 8));
-    return from_halves(fs_master_high(high, low), low);
+        return load_weight(items_of(w.visible, visible), items_of(w.master, master), k).of[0].part[0];
+    return join_split(load_w16(items_of(w.visible, visible), k), (vw16)(byte_of(w.master, k) << 8)).part[0];
 }
 
 /* `word` rounds a 24-bit master. */
 FS_DEVICE void set_weight(weights &w, const fs_device_tensor &visible, const fs_device_tensor &master, int k,
                           real x, uint32_t word) {
     if (!has_codes(master))
-        return store_weight(items_of(w.visible, visible), items_of(w.master, master), k, pack{{x}});
-    const uint32_t bits = fs_dither((float)x, word, 8);
-    store_u16(items_of(w.visible, visible), k, fs_nearest_weight(u32_high(bits), u32_low(bits)));
-    byte_of(w.master, k) = (uint8_t)(bits >> 8);
+        return store_weight(items_of(w.visible, visible), items_of(w.master, master), k, packs{{pack{{x}}}});
+    const wide_bits bits = {{fs_dither((float)x, word, 8)}};
+    byte_of(w.master, k) = (uint8_t)(store_nearest(items_of(w.visible, visible), k, bits) >> 8);
 }
 
 FS_DEVICE void set_random_bfloat16(packet &p, const fs_device_tensor &tensor, int k, real x, uint32_t word) {

@@ -21,18 +21,6 @@ FS_INLINE vu32 fs_dither(vf32 x, vu32 noise, int dropped) {
     return fs_dither_number(f32_from_bits(fs_bits_with_one_nan(x)), noise, dropped);
 }
 
-/* ---- The 24-bit master: a split master whose residual has lost its low byte ---- */
-
-FS_INLINE vw16 fs_nearest_weight(vw16 high, vw16 low) { return (vw16)(high + (low >> 15)); }
-
-/* The high half of the master, once a negative low half has borrowed from it. */
-FS_INLINE vw16 fs_master_high(vw16 weight, vw16 low) { return (vw16)(weight + w16_sign_fill(low)); }
-
-/* The rule of fs_join_split: a residual counts only beside a finite weight that is not zero. */
-FS_INLINE vw16 fs_master_low(vw16 weight, vw16 residual) {
-    return w16_if_less((vw16)(weight + weight + 0x7FFF), w16_splat(0x7EFF), residual);
-}
-
 /* ---- 8-bit moments: dither each, take the block's scale from the largest high half, encode each ---- */
 
 /* Three bits of the fraction will stay. NaN becomes +infinity, whatever sign the processor gave it. */

@@ -15,20 +15,20 @@ FS_INLINE vu16 fs_to_bfloat16(vf32 x) {
     return u32_high(bits + 0x7FFFu + ((bits >> 16) & 1u));
 }
 
-/* Ties go away from zero, which is what lets a signed low half restore every master. */
-FS_INLINE vu16 fs_split_weight(vf32 master) { return u32_high(fs_bits_with_one_nan(master) + 0x8000u); }
-
-FS_INLINE vu16 fs_split_residual(vf32 master) { return u32_low(fs_bits_with_one_nan(master)); }
+/* A bfloat16 weight's master is split in two: the weight, and the master's low half as a signed residual.
+ * Ties go away from zero, which is what lets that restore every master. A 24-bit master keeps the residual's
+ * high byte. */
+FS_INLINE vw16 fs_nearest_weight(vw16 high, vw16 low) { return (vw16)(high + (low >> 15)); }
 
 /* A stale residual would borrow its way from a zeroed weight to NaN, or from infinity to a number. */
-FS_INLINE vf32 fs_join_split(vu16 weight, vu16 residual) {
-    vu32 bits = f32_bits(fs_from_bfloat16(weight));
+FS_INLINE vw16 fs_master_low(vw16 weight, vw16 residual) {
     /* Doubling drops the sign. The offset then puts the finite, non-zero magnitudes at the bottom of the
      * signed range, and wraps zero round to its top, beside infinity and NaN. */
-    vu32 rank = bits + bits + 0x7FFFFFFFu;
-    return f32_from_bits(
-        u32_select(i32_less(rank, u32_splat(0x7EFFFFFFu)), bits + u32_from_i16(residual), bits));
+    return w16_if_less((vw16)(weight + weight + 0x7FFF), w16_splat(0x7EFF), residual);
 }
+
+/* The master's high half, once a negative low half has borrowed from it. */
+FS_INLINE vw16 fs_master_high(vw16 weight, vw16 low) { return (vw16)(weight + w16_sign_fill(low)); }
 
 /* A float16 weight that is no longer its master's cast was edited, and replaces the master. */
 FS_INLINE vf32 fs_join_float16(vf32 weight, vf32 master) {

@@ -7,9 +7,5 @@ FS_INLINE vu32 f32_is_nan(vf32 x) { return (vu32)(x != x); }
 FS_INLINE vu64 f64_is_nan(vf64 x) { return (vu64)(x != x); }
 FS_INLINE vu32 u32_equal(vu32 a, vu32 b) { return (vu32)(a == b); }
 
-/* A signed comparison is the one that every target has. */
-typedef int32_t vi32 __attribute__((vector_size(sizeof(vu32))));
-FS_INLINE vu32 i32_less(vu32 a, vu32 b) { return (vu32)((vi32)a < (vi32)b); }
-
 FS_INLINE vu32 u32_select(vu32 mask, vu32 a, vu32 b) { return (mask & a) | (~mask & b); }
 FS_INLINE vu64 u64_select(vu64 mask, vu64 a, vu64 b) { return (mask & a) | (~mask & b); }

@@ -17,8 +17,6 @@ FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) {
 }
 
 FS_INLINE vu32 u32_from_u16(vu16 x) { return (vu32)vmovl_u16((uint16x4_t)x); }
-FS_INLINE vu32 u32_from_i16(vu16 x) { return (vu32)vmovl_s16((int16x4_t)x); }
-FS_INLINE vu16 u32_low(vu32 x) { return (vu16)vmovn_u32((uint32x4_t)x); }
 FS_INLINE vu16 u32_high(vu32 x) { return (vu16)vshrn_n_u32((uint32x4_t)x, 16); }
 
 FS_INLINE vf32 f32_from_half(vu16 x) { return (vf32)vcvt_f32_f16((float16x4_t)x); }

@@ -34,7 +34,6 @@ FS_INLINE int f64_less(vf64 a, vf64 b) { return a < b; }
 FS_INLINE int f32_is_nan(vf32 x) { return x != x; }
 FS_INLINE int f64_is_nan(vf64 x) { return x != x; }
 FS_INLINE int u32_equal(vu32 a, vu32 b) { return a == b; }
-FS_INLINE int i32_less(vu32 a, vu32 b) { return (int32_t)a < (int32_t)b; }
 FS_INLINE vu32 u32_select(int mask, vu32 a, vu32 b) { return mask ? a : b; }
 FS_INLINE vu64 u64_select(int mask, vu64 a, vu64 b) { return mask ? a : b; }
 
@@ -45,7 +44,6 @@ FS_INLINE vf64 f64_max(vf64 a, vf64 b) { return a > b ? a : b; }
 FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) { return sum + x * x; }
 
 FS_INLINE vu32 u32_from_u16(vu16 x) { return x; }
-FS_INLINE vu32 u32_from_i16(vu16 x) { return (vu32)(int16_t)x; }
 FS_INLINE vu16 u32_low(vu32 x) { return (vu16)x; }
 FS_INLINE vu16 u32_high(vu32 x) { return (vu16)(x >> 16); }
 

@@ -7,11 +7,11 @@
  *   *_sqrt, *_max      IEEE root; a maximum that may do anything with NaN
  *   f64_add_square     sum + x*x, fused or not
  *   comparisons        which give masks, and the selects that take them
- *   conversions        16 to 32 bits, either half of 32 bits, half and f32, f32 and f64
+ *   conversions        16 to 32 bits, the high half of 32 bits, half and f32, f32 and f64
  *   stream_store       a store to a 16-byte boundary that may bypass the cache, and stream_fence after it
  *   bits and splats, which vector.h supplies for all vector targets
  *
- * And for the compact formats:
+ * And for split masters and the compact formats:
  *   vw16               16-bit lanes, as many as FS_WIDE_PARTS vf32 have
  *   w16_join, w16_high, w16_low   between a vw16 and the halves of those parts
  *   f32_reorder        between those parts' order of lanes and memory's, either way

@@ -43,11 +43,6 @@ SHIM(_mm512_cvtepu16_epi32, 512, integers, 256, integers, 2,
      to.integer_halves[i] = simde_mm256_cvtepu16_epi32(from.integer_halves[i]))
 #endif
 
-#ifndef _mm512_cvtepi16_epi32
-SHIM(_mm512_cvtepi16_epi32, 512, integers, 256, integers, 2,
-     to.integer_halves[i] = simde_mm256_cvtepi16_epi32(from.integer_halves[i]))
-#endif
-
 #ifndef _mm512_cvtepu8_epi16
 SHIM(_mm512_cvtepu8_epi16, 512, integers, 256, integers, 2,
      to.integer_halves[i] = simde_mm256_cvtepu8_epi16(from.integer_halves[i]))
