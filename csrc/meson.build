@@ -7,6 +7,10 @@ system_deps = [dependency('threads'), cc.find_library('m', required: false)]
 common_args = ['-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', '-D_GNU_SOURCE']
 # Leaving a struct's optional fields at zero is the convention here.
 common_args += '-Wno-missing-field-initializers'
+# The static library is made by editing the objects' symbols, which link-time optimization would keep to itself.
+if get_option('b_lto') or ' '.join(get_option('c_args')).contains('-flto')
+  common_args += '-fno-lto'
+endif
 
 isa_args = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -48,6 +52,9 @@ foreach isa, args : isa_args
   endforeach
 endforeach
 
+# The pool's threads outlive a dlclose, so their code must too.
+never_unload = cc.get_supported_link_arguments('-Wl,-z,nodelete')
+
 libfusestep = shared_library(
   'fusestep',
   files(
@@ -79,8 +86,7 @@ libfusestep = shared_library(
   ),
   objects: kernel_objects,
   c_args: common_args + runtime_args,
-  # The pool's threads outlive a dlclose, so their code must too.
-  link_args: cc.get_supported_link_arguments('-Wl,-z,nodelete'),
+  link_args: never_unload,
   include_directories: includes,
   dependencies: system_deps,
   gnu_symbol_visibility: 'hidden',
@@ -103,4 +109,28 @@ if get_option('python')
   endforeach
 else
   install_headers(header)
+
+  # Hidden names in an archive still clash with a host's. Once the objects are merged, they can be made local.
+  merged = custom_target(
+    input: libfusestep.extract_all_objects(recursive: true),
+    output: 'merged.o',
+    command: [cc.cmd_array(), '-r', '-nostdlib', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  # Apple's linker does that as it merges.
+  if host_machine.system() != 'darwin'
+    # The compiler knows which objcopy reads its objects, in a cross build too.
+    objcopy = run_command(cc.cmd_array(), '-print-prog-name=objcopy', check: true).stdout().strip()
+    merged = custom_target(
+      input: merged,
+      output: 'fusestep.o',
+      command: [find_program(objcopy), '--localize-hidden', '@INPUT@', '@OUTPUT@'],
+    )
+  endif
+  libfusestep_static = static_library('fusestep', merged, install: true)
+
+  import('pkgconfig').generate(
+    libfusestep,
+    description: 'Fused optimizer kernels',
+    libraries_private: [system_deps, never_unload],
+  )
 endif

@@ -65,4 +65,5 @@ static_library(
 
 test('abi', abi_tests, timeout: 0)
 test('internal', internal_tests, timeout: 0)
-test('exports', find_program('exports.sh'), args: [find_program('nm').full_path(), libfusestep, header])
+exported_by = get_option('python') ? [libfusestep] : [libfusestep, libfusestep_static]
+test('exports', find_program('exports.sh'), args: [find_program('nm').full_path(), header, exported_by])
