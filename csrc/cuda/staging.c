@@ -7,7 +7,9 @@
 
 #include "runtime/validate.h"
 
-enum { SMALLEST_BUFFER = 1 << 14 };
+/* Pinning is slow and may hold up the device. So the first call pins for as many more as a training loop gets
+ * ahead by, unless they are large. */
+enum { SMALLEST_BUFFER = 1 << 14, BUFFERS_AT_ONCE = 16, BYTES_AT_ONCE = 1 << 23 };
 
 typedef enum { IDLE, CLAIMED, QUEUED } staging_state;
 
@@ -18,64 +20,72 @@ struct fs_staging {
     size_t bytes;
     int ordinal;
     cudaStream_t stream; /* of the last copy */
-    cudaEvent_t copied;
-    cudaGraph_t graph; /* being captured, if any */
+    cudaEvent_t copied;  /* made at the first */
+    cudaGraph_t graph;   /* being captured, if any */
 };
 
-/* Least recently claimed first. Buffers are never freed, since that would wait for the device; there are only
- * as many as calls were ever in flight at once, which the driver's queue bounds. */
+/* Least recently claimed first. Buffers are never freed, since that would wait for the device; their number
+ * follows the calls that were ever in flight at once, which the driver's queue bounds. */
 static TAILQ_HEAD(, fs_staging) pool = TAILQ_HEAD_INITIALIZER(pool);
 static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
 
 fusestep_status fs_check_cuda(fusestep_fault *fault, const char *call, cudaError_t error) {
     if (error == cudaSuccess) return FUSESTEP_OK;
     bool missing = error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver ||
-                   error == cudaErrorStubLibrary || error == cudaErrorInvalidDevice;
+                   error == cudaErrorStubLibrary || error == cudaErrorInvalidDevice ||
+                   error == cudaErrorNoKernelImageForDevice;
     fusestep_status status =
         fs_report(fault, missing ? FUSESTEP_NO_DEVICE : FUSESTEP_DEVICE_FAILED, call, error);
     if (fault) fault->other_field = cudaGetErrorString(error);
     return status;
 }
 
+/* One whose copy is done, if there is one: that leaves the idle ones for captures, which query nothing. */
 static fs_staging *take_from_pool(const fusestep_device *device, size_t bytes, bool may_query) {
-    fs_staging *staging;
+    fs_staging *staging, *taken = NULL;
     pthread_mutex_lock(&pool_lock);
     TAILQ_FOREACH(staging, &pool, link) {
         if (staging->bytes != bytes || staging->ordinal != device->ordinal) continue;
         staging_state state = staging->state;
-        if (state == IDLE) break;
-        if (state == CLAIMED || !may_query) continue;
-        if (cudaEventQuery(staging->copied) == cudaSuccess) break;
+        if (state == IDLE) taken = staging;
+        if (state != QUEUED || !may_query) continue;
+        if (cudaEventQuery(staging->copied) == cudaSuccess) {
+            taken = staging;
+            break;
+        }
         /* The stream's later copies cannot be done either. */
         may_query = staging->stream != device->stream;
     }
-    if (staging) {
-        staging->state = CLAIMED;
-        TAILQ_REMOVE(&pool, staging, link);
-        TAILQ_INSERT_TAIL(&pool, staging, link);
+    if (taken) {
+        taken->state = CLAIMED;
+        TAILQ_REMOVE(&pool, taken, link);
+        TAILQ_INSERT_TAIL(&pool, taken, link);
     }
     pthread_mutex_unlock(&pool_lock);
-    return staging;
+    return taken;
 }
 
-static fusestep_status add_to_pool(const fusestep_context *context, size_t bytes, fs_staging **added) {
-    fs_staging *staging = malloc(sizeof *staging);
-    if (!staging) return fs_check_cuda(context->fault, "malloc", cudaErrorMemoryAllocation);
-    *staging = (fs_staging){.state = CLAIMED, .bytes = bytes, .ordinal = context->device->ordinal};
+static fusestep_status add_to_pool(const fusestep_context *context, size_t bytes) {
+    size_t count = BUFFERS_AT_ONCE;
+    while (count > 1 && count * bytes > BYTES_AT_ONCE) count /= 2;
+    fs_staging *added = malloc(count * sizeof *added);
+    if (!added) return fs_check_cuda(context->fault, "malloc", cudaErrorMemoryAllocation);
+    void *memory;
     fusestep_status status =
-        FS_CUDA(context->fault, cudaEventCreateWithFlags, &staging->copied, cudaEventDisableTiming);
-    void *memory = NULL;
-    if (!status && (status = FS_CUDA(context->fault, cudaHostAlloc, &memory, bytes, cudaHostAllocDefault)))
-        cudaEventDestroy(staging->copied);
+        FS_CUDA(context->fault, cudaHostAlloc, &memory, count * bytes, cudaHostAllocDefault);
     if (status) {
-        free(staging);
+        free(added);
         return status;
     }
-    staging->memory = memory;
     pthread_mutex_lock(&pool_lock);
-    TAILQ_INSERT_TAIL(&pool, staging, link);
+    for (size_t i = 0; i < count; i++) {
+        added[i] = (fs_staging){.state = IDLE,
+                                .memory = (char *)memory + i * bytes,
+                                .bytes = bytes,
+                                .ordinal = context->device->ordinal};
+        TAILQ_INSERT_TAIL(&pool, &added[i], link);
+    }
     pthread_mutex_unlock(&pool_lock);
-    *added = staging;
     return FUSESTEP_OK;
 }
 
@@ -97,8 +107,8 @@ fusestep_status fs_claim_staging(const fusestep_context *context, size_t bytes, 
     FS_TRY(find_graph(context, &graph));
     size_t rounded = SMALLEST_BUFFER;
     while (rounded < bytes) rounded *= 2;
-    *claimed = take_from_pool(context->device, rounded, !graph);
-    if (!*claimed) FS_TRY(add_to_pool(context, rounded, claimed));
+    while (!(*claimed = take_from_pool(context->device, rounded, !graph)))
+        FS_TRY(add_to_pool(context, rounded));
     (*claimed)->graph = graph;
     return FUSESTEP_OK;
 }
@@ -126,8 +136,11 @@ fusestep_status fs_upload(const fusestep_context *context, fs_staging *staging, 
     cudaStream_t stream = context->device->stream;
     const bool captured = staging->graph;
     if (captured) FS_TRY(give_to_graph(fault, staging));
-    fusestep_status status =
-        FS_CUDA(fault, cudaMemcpyAsync, to, staging->memory, bytes, cudaMemcpyHostToDevice, stream);
+    fusestep_status status = FUSESTEP_OK;
+    if (!captured && !staging->copied)
+        status = FS_CUDA(fault, cudaEventCreateWithFlags, &staging->copied, cudaEventDisableTiming);
+    if (!status)
+        status = FS_CUDA(fault, cudaMemcpyAsync, to, staging->memory, bytes, cudaMemcpyHostToDevice, stream);
     if (captured) return status;
     if (status) {
         release(staging);

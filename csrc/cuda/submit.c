@@ -7,6 +7,8 @@
     (FUSESTEP_HOST_RATES | FUSESTEP_HOST_MULTIPLIER | FUSESTEP_HOST_KNOWN_NORM | FUSESTEP_HOST_SKIP |        \
      FUSESTEP_HOST_STEPS)
 
+enum { OLDEST_MAJOR = 8 }; /* of the compute capability that meson.build compiles for */
+
 fusestep_status fs_choose_target(fs_job *job) {
     const fusestep_device *device = job->context->device;
     FS_TRY(fs_check_struct(job, device, sizeof *device, "device", -1));
@@ -27,7 +29,12 @@ fusestep_status fusestep_device_count(int32_t *count, fusestep_fault *fault) {
     if (fault && fault->size < sizeof *fault) return FUSESTEP_BAD_STRUCT;
     if (!count) return fs_report(fault, FUSESTEP_BAD_VALUE, "count", -1);
     *count = 0;
-    return FS_CUDA(fault, cudaGetDeviceCount, count);
+    FS_TRY(FS_CUDA(fault, cudaGetDeviceCount, count));
+    for (int ordinal = 0, major; ordinal < *count; ordinal++) {
+        FS_TRY(FS_CUDA(fault, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, ordinal));
+        if (major >= OLDEST_MAJOR) return FUSESTEP_OK;
+    }
+    return fs_check_cuda(fault, "cudaGetDeviceCount", cudaErrorNoKernelImageForDevice);
 }
 
 static const void *kernel_of(const fs_launch *launch) {
@@ -36,17 +43,16 @@ static const void *kernel_of(const fs_launch *launch) {
     return (launch->variant == FS_SINGLE ? fs_chunk_kernel_f32 : fs_chunk_kernel_f64)(launch->kernel);
 }
 
-static fusestep_status enqueue(const fs_job *job, const fs_request *request, const fs_device_layout *layout) {
-    const fusestep_context *context = job->context;
-    fs_staging *staging;
-    fs_schedule schedule;
-    FS_TRY(fs_claim_staging(context, fs_image_bytes(layout), &staging));
-    fs_plan_launches(job, request, layout, fs_staging_memory(staging), &schedule);
-    FS_TRY(fs_upload(context, staging, schedule.table, schedule.table_bytes));
-    void *arguments[] = {&schedule.work};
-    for (const fs_launch *launch = schedule.launches; launch < schedule.launches + schedule.launch_count;
-         launch++) {
-        schedule.work.first_block = launch->first_block;
+/* A kernel is loaded at its first use, which can fail. Asking about them all first keeps that from coming
+ * between a step's counts and its weights. What can still fail there has ended the device's context. */
+static fusestep_status launch_all(const fusestep_context *context, fs_schedule *schedule) {
+    const fs_launch *const end = schedule->launches + schedule->launch_count;
+    struct cudaFuncAttributes unused;
+    for (const fs_launch *launch = schedule->launches; launch < end; launch++)
+        FS_TRY(FS_CUDA(context->fault, cudaFuncGetAttributes, &unused, kernel_of(launch)));
+    void *arguments[] = {&schedule->work};
+    for (const fs_launch *launch = schedule->launches; launch < end; launch++) {
+        schedule->work.first_block = launch->first_block;
         const dim3 grid = {launch->blocks, 1, 1}, block = {FS_THREADS, 1, 1};
         FS_TRY(FS_CUDA(context->fault, cudaLaunchKernel, kernel_of(launch), grid, block, arguments, 0,
                        context->device->stream));
@@ -54,14 +60,34 @@ static fusestep_status enqueue(const fs_job *job, const fs_request *request, con
     return FUSESTEP_OK;
 }
 
+static fusestep_status enqueue(const fs_job *job, const fs_request *request, const fs_device_layout *layout) {
+    fs_staging *staging;
+    fs_schedule schedule;
+    FS_TRY(fs_claim_staging(job->context, fs_image_bytes(layout), &staging));
+    fs_plan_launches(job, request, layout, fs_staging_memory(staging), &schedule);
+    FS_TRY(fs_upload(job->context, staging, schedule.table, schedule.table_bytes));
+    return launch_all(job->context, &schedule);
+}
+
+/* While any thread captures, CUDA forbids pinning memory and querying events, unless this one opts out. */
+static fusestep_status enqueue_relaxed(const fs_job *job, const fs_request *request,
+                                       const fs_device_layout *layout) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    FS_TRY(FS_CUDA(job->context->fault, cudaThreadExchangeStreamCaptureMode, &mode));
+    fusestep_status status = enqueue(job, request, layout);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return status;
+}
+
+/* The device comes first, since any other call may start a context on the one that is current. */
 static fusestep_status enqueue_on_device(const fs_job *job, const fs_request *request,
                                          const fs_device_layout *layout) {
     fusestep_fault *fault = job->context->fault;
     int ordinal = job->context->device->ordinal, callers_ordinal;
     FS_TRY(FS_CUDA(fault, cudaGetDevice, &callers_ordinal));
-    if (ordinal == callers_ordinal) return enqueue(job, request, layout);
+    if (ordinal == callers_ordinal) return enqueue_relaxed(job, request, layout);
     FS_TRY(FS_CUDA(fault, cudaSetDevice, ordinal));
-    fusestep_status status = enqueue(job, request, layout);
+    fusestep_status status = enqueue_relaxed(job, request, layout);
     cudaSetDevice(callers_ordinal);
     return status;
 }
@@ -74,12 +100,5 @@ fusestep_status fs_submit(const fs_job *job, const fs_request *request) {
     if (!device->workspace || device->workspace_bytes < layout.end)
         return fs_fail(job, FUSESTEP_SMALL_WORKSPACE, "device.workspace_bytes", -1);
     if (fs_checks_only(job) || !request->kernels) return FUSESTEP_OK;
-
-    /* While any thread captures, CUDA forbids pinning memory and querying events, unless this one opts out.
-     */
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    FS_TRY(FS_CUDA(job->context->fault, cudaThreadExchangeStreamCaptureMode, &mode));
-    fusestep_status status = enqueue_on_device(job, request, &layout);
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    return status;
+    return enqueue_on_device(job, request, &layout);
 }

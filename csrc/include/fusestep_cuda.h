@@ -50,7 +50,7 @@ enum fusestep_late_fault {
 FUSESTEP_API size_t fusestep_device_workspace_bytes(const fusestep_tensor *tensors, int64_t count,
                                                     size_t stride);
 
-/* FUSESTEP_NO_DEVICE if there is none, or no driver. `fault` is optional. */
+/* FUSESTEP_NO_DEVICE if there is no driver, or no device of sm_80 or newer. `fault` is optional. */
 FUSESTEP_API fusestep_status fusestep_device_count(int32_t *count, fusestep_fault *fault);
 
 #ifdef __cplusplus

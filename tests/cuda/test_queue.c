@@ -11,7 +11,9 @@ static table *small_step(void) {
     return TABLE(adamw_recipe(F32, F32, 0, FUSESTEP_CLIP_GLOBAL_NORM, 0), DYADIC, 40, 9);
 }
 
-static int64_t pinned_buffers(void) { return EMULATED(emulator_calls)("cudaHostAlloc"); }
+enum { BUFFERS_AT_ONCE = 16 };
+
+static int64_t pinnings(void) { return EMULATED(emulator_calls)("cudaHostAlloc"); }
 
 static void finish(table *actual, table *expected, fusestep_device device) {
     EMULATED(emulator_wait)(device.stream);
@@ -21,21 +23,21 @@ static void finish(table *actual, table *expected, fusestep_device device) {
     table_free(expected);
 }
 
-TEST(queued_steps_keep_their_own_tables_and_rates) {
+TEST(queued_steps_keep_their_own_tables_and_rates_and_seldom_pin_memory) {
     table *actual = small_step(), *expected = small_step();
     fusestep_device device = device_for(actual);
     device.stream = STREAM, device.flags = FUSESTEP_HOST_RATES;
     for (int round = 0; round < 2; round++) {
         const uint64_t before = table_hash(actual);
-        for (int step = 1; step <= 3; step++) {
+        for (int step = 1; step <= BUFFERS_AT_ONCE + 1; step++) {
             actual->lr = expected->lr = 0.01 * step;
             CHECK_OK(queue(actual, &device, FUSESTEP_STEP));
             CHECK_OK(run(expected));
+            CHECK_EQUAL(pinnings(), round == 0 && step <= BUFFERS_AT_ONCE ? 1 : 2);
         }
         EMULATED(emulator_wait)(NULL);
         CHECK_THAT(table_hash(actual) == before, "a step ran before its stream did");
         EMULATED(emulator_wait)(STREAM);
-        CHECK_EQUAL(pinned_buffers(), 3);
     }
     finish(actual, expected, device);
 }
@@ -59,8 +61,8 @@ TEST(a_graph_replays_with_a_changing_rate_and_owns_its_table) {
     CHECK_EQUAL(actual->steps[0], 3);
 
     EMULATED(emulator_destroy_graph)(graph);
-    for (int i = 0; i < 2; i++) CHECK(!queue(actual, &device, FUSESTEP_STEP) && !run(expected));
-    CHECK_EQUAL(pinned_buffers(), 2);
+    for (int i = 0; i < BUFFERS_AT_ONCE; i++) CHECK(!queue(actual, &device, FUSESTEP_STEP) && !run(expected));
+    CHECK_THAT(pinnings() == 1, "the graph kept its buffer");
     finish(actual, expected, device);
     table_free(other);
 }
@@ -91,8 +93,8 @@ TEST(a_call_runs_on_its_device_and_restores_the_caller_s) {
 }
 
 TEST(a_failed_cuda_call_is_named_and_the_next_call_works) {
-    const char *const calls[] = {"cudaStreamGetCaptureInfo", "cudaEventCreateWithFlags", "cudaHostAlloc",
-                                 "cudaMemcpyAsync",          "cudaEventRecord",          "cudaLaunchKernel"};
+    const char *const calls[] = {"cudaStreamGetCaptureInfo", "cudaHostAlloc",   "cudaEventCreateWithFlags",
+                                 "cudaMemcpyAsync",          "cudaEventRecord", "cudaLaunchKernel"};
     table *actual = small_step(), *expected = small_step();
     for (int i = 0; i < LENGTH_OF(calls); i++) {
         EMULATED(emulator_fail)(calls[i]);
@@ -102,6 +104,26 @@ TEST(a_failed_cuda_call_is_named_and_the_next_call_works) {
     fusestep_device device = device_for(actual);
     CHECK(!queue(actual, &device, FUSESTEP_STEP) && !run(expected));
     finish(actual, expected, device);
+}
+
+TEST(a_step_whose_last_kernel_does_not_load_counts_nothing) {
+    table *t = small_step();
+    const uint64_t before = table_hash(t);
+    EMULATED(emulator_set_room_for_kernels)(3);
+    CHECK_EQUAL(run_on_device(t, 0), FUSESTEP_DEVICE_FAILED);
+    CHECK(table_hash(t) == before && t->steps[0] == 0 && t->result.steps == 0);
+    EMULATED(emulator_set_room_for_kernels)(4);
+    CHECK(!run_on_device(t, 0) && t->steps[0] == 1);
+    table_free(t);
+}
+
+TEST(there_is_no_device_unless_one_is_new_enough) {
+    int32_t count;
+    EMULATED(emulator_set_major)(0, 7);
+    EMULATED(emulator_set_major)(1, 8);
+    CHECK(!EMULATED(fusestep_device_count)(&count, NULL) && count == 2);
+    EMULATED(emulator_set_major)(1, 7);
+    CHECK_EQUAL(EMULATED(fusestep_device_count)(&count, NULL), FUSESTEP_NO_DEVICE);
 }
 
 /* On the host the mistake is refused. On the device it skips the step, and the result says why. */

@@ -24,6 +24,12 @@ FUSESTEP_API int64_t emulator_calls(const char *function);
 /* Makes its next call fail. */
 FUSESTEP_API void emulator_fail(const char *function);
 
+/* Loading any more than this fails for lack of memory. */
+FUSESTEP_API void emulator_set_room_for_kernels(size_t count);
+
+/* Of a device's compute capability. */
+FUSESTEP_API void emulator_set_major(int ordinal, int major);
+
 /* The one that was current at the last launch, and the one that is now. */
 FUSESTEP_API int emulator_launch_ordinal(void);
 FUSESTEP_API int emulator_current_ordinal(void);

@@ -16,6 +16,7 @@ typedef enum {
     cudaErrorInsufficientDriver,
     cudaErrorNoDevice,
     cudaErrorInvalidDevice,
+    cudaErrorNoKernelImageForDevice,
     cudaErrorNotReady,
     cudaErrorLaunchFailure,
     cudaErrorStreamCaptureUnsupported
@@ -24,6 +25,7 @@ typedef enum {
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 enum {
+    cudaDevAttrComputeCapabilityMajor,
     cudaHostAllocDefault,
     cudaEventDisableTiming,
     cudaMemcpyHostToDevice,
@@ -40,12 +42,17 @@ typedef struct {
     unsigned x, y, z;
 } dim3;
 
+struct cudaFuncAttributes {
+    int numRegs;
+};
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int ordinal);
 cudaError_t cudaGetDevice(int *ordinal);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode);
@@ -53,10 +60,10 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      cudaGraph_t *graph, void *nodes, void *edges, void *count);
 cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned flags);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
-cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventQuery(cudaEvent_t event);
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, cudaStream_t stream);
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel);
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                              cudaStream_t stream);
 cudaError_t cudaUserObjectCreate(cudaUserObject_t *owner, void *object, void (*destroy)(void *),

@@ -32,7 +32,9 @@ static std::map<void *, operations> queues;
 static std::map<void *, cudaGraph_t> captures;
 static std::map<std::string, int64_t> calls;
 static std::set<std::string> failing;
-static int launch_ordinal;
+static std::set<const void *> loaded;
+static int launch_ordinal, majors[] = {9, 9};
+static size_t room_for_kernels = SIZE_MAX;
 static thread_local int current_ordinal;
 static thread_local cudaStreamCaptureMode capture_mode;
 
@@ -56,6 +58,12 @@ const char *cudaGetErrorString(cudaError_t error) {
 cudaError_t cudaGetDeviceCount(int *count) {
     MAY_FAIL_WITH(cudaErrorInsufficientDriver);
     *count = 2;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *major, int, int ordinal) {
+    MAY_FAIL_WITH(cudaErrorInvalidValue);
+    *major = majors[ordinal];
     return cudaSuccess;
 }
 
@@ -97,11 +105,6 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
     return cudaSuccess;
 }
 
-cudaError_t cudaEventDestroy(cudaEvent_t event) {
-    delete event;
-    return cudaSuccess;
-}
-
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     MAY_FAIL_WITH(cudaErrorInvalidValue);
     event->done = false;
@@ -119,10 +122,23 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int, cudaS
     return enqueue(stream, [=] { memcpy(to, from, bytes); });
 }
 
+/* At its first use, as CUDA does. */
+static cudaError_t load(const void *kernel) {
+    if (!loaded.count(kernel) && loaded.size() >= room_for_kernels) return cudaErrorMemoryAllocation;
+    loaded.insert(kernel);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, const void *kernel) {
+    LOCKED;
+    return load(kernel);
+}
+
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t,
                              cudaStream_t stream) {
     MAY_FAIL_WITH(cudaErrorLaunchFailure);
     if (grid.x == 0 || grid.x > INT32_MAX) return cudaErrorInvalidConfiguration;
+    if (cudaError_t error = load(kernel)) return error;
     launch_ordinal = current_ordinal;
     struct launch {
         void (*kernel)(fs_work);
@@ -197,6 +213,9 @@ void emulator_fail(const char *function) {
     LOCKED;
     failing.insert(function);
 }
+
+void emulator_set_room_for_kernels(size_t count) { room_for_kernels = count; }
+void emulator_set_major(int ordinal, int major) { majors[ordinal] = major; }
 
 int emulator_launch_ordinal(void) { return launch_ordinal; }
 int emulator_current_ordinal(void) { return current_ordinal; }
