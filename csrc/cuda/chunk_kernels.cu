@@ -5,6 +5,17 @@
 
 constexpr int BLOCKS = SINGLE ? 4 : 2;
 
+/* Calls body(tensor, place) over the chunk. If `plain`, the usual dtypes get loops of their own, which keep
+ * packets in registers. */
+template <int UNROLL, typename Body>
+FS_DEVICE void each_packet(walk &w, const fs_device_tensor &tensor, bool plain, Body body) {
+    if (SINGLE && plain && tensor.dtype == FUSESTEP_FLOAT32)
+        w.whole_packets<UNROLL>([&](place at) { body(typed(FUSESTEP_FLOAT32, tensor), at); });
+    if (SINGLE && plain && tensor.dtype == FUSESTEP_BFLOAT16)
+        w.whole_packets<UNROLL>([&](place at) { body(typed(FUSESTEP_BFLOAT16, tensor), at); });
+    w.the_rest([&](place at) { body(tensor, at); });
+}
+
 /* ---- Measuring ---- */
 
 struct squares {
@@ -37,15 +48,11 @@ FS_KERNEL_OF(BLOCKS) measure(const fs_work work) {
     const fs_device_tensor tensor = w.row->tensors[work.measured_column];
     const fs_scaling scaling = fs_make_scaling(SINGLE, fs_value_of(work.multiplier), work.limit, 0, 1);
     squares s = {};
-    auto common = [&](int32_t dtype) {
-        w.whole_packets<4>([&](place at) { measure_packet(typed(dtype, tensor), at, s, scaling, false); });
-    };
-    if (tensor.dtype != FUSESTEP_ABSENT && !(work.terms && work.terms[w.index] == 0)) {
-        const bool plain = SINGLE && tensor.packed && !work.clamps;
-        if (plain && tensor.dtype == FUSESTEP_FLOAT32) common(FUSESTEP_FLOAT32);
-        if (plain && tensor.dtype == FUSESTEP_BFLOAT16) common(FUSESTEP_BFLOAT16);
-        w.the_rest([&](place at) { measure_packet(tensor, at, s, scaling, work.clamps); });
-    }
+    if (tensor.dtype != FUSESTEP_ABSENT && !(work.terms && work.terms[w.index] == 0))
+        each_packet<4>(w, tensor, tensor.packed && !work.clamps, [&](const fs_device_tensor &t, place at) {
+            /* Only the plain loops are `packed`, and so know that there is no clamp. */
+            measure_packet(t, at, s, scaling, !at.packed && work.clamps);
+        });
     finish_chunk(work, w, s);
 }
 
@@ -70,15 +77,10 @@ FS_KERNEL_OF(BLOCKS) accumulate(const fs_work work) {
     const bool overwrites = work.terms ? work.terms[w.index] == 0 : work.flags & FUSESTEP_OVERWRITE;
     const real scale = (real)fs_value_of(work.multiplier);
     squares s = {};
-    auto common = [&](int32_t dtype) {
-        w.whole_packets<1>(
-            [&](place at) { accumulate_packet(sum, typed(dtype, term), at, s, scale, overwrites); });
-    };
     if (term.dtype != FUSESTEP_ABSENT) {
-        const bool plain = SINGLE && w.row->packed;
-        if (plain && term.dtype == FUSESTEP_FLOAT32) common(FUSESTEP_FLOAT32);
-        if (plain && term.dtype == FUSESTEP_BFLOAT16) common(FUSESTEP_BFLOAT16);
-        w.the_rest([&](place at) { accumulate_packet(sum, term, at, s, scale, overwrites); });
+        each_packet<1>(w, term, w.row->packed, [&](const fs_device_tensor &t, place at) {
+            accumulate_packet(sum, t, at, s, scale, overwrites);
+        });
     } else if (!work.terms && overwrites) {
         w.the_rest([&](place at) { deposit(sum, at, packet{}); });
     } else if (!work.terms) {
@@ -102,10 +104,10 @@ FS_KERNEL_OF(BLOCKS) clip(const fs_work work) {
     const fs_device_tensor tensor = w.row->tensors[0];
     const fs_scaling scaling = clip_scaling(work, w.index);
     if (scaling.factor == 1 && scaling.multiplier == 1 && !isfinite(scaling.limit)) return;
-    w.the_rest([&](place at) {
-        packet p = fetch(tensor, at);
-        FS_EACH_ITEM(k) set_item(p, tensor, k, fs_clip(item(p, tensor, k), &scaling, true));
-        deposit(tensor, at, p);
+    each_packet<1>(w, tensor, tensor.packed, [&](const fs_device_tensor &t, place at) {
+        packet p = fetch(t, at);
+        FS_EACH_ITEM(k) set_item(p, t, k, fs_clip(item(p, t, k), &scaling, true));
+        deposit(t, at, p);
     });
 }
 
