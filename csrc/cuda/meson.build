@@ -1,4 +1,5 @@
 # libfusestep_cuda. nvcc is called directly: Meson's own CUDA support takes longer to probe than this to build.
+# Installed in any case: a program that loads the library with dlopen can be built where there is no nvcc.
 cuda_header = files('../include/fusestep_cuda.h')
 if get_option('python')
   py.install_sources(cuda_header, subdir: 'fusestep/include')
@@ -110,4 +111,7 @@ if has_cuda
     install: true,
     kwargs: get_option('python') ? {'install_dir': package_dir / 'lib'} : {'soversion': '1'},
   )
+  if not get_option('python')
+    import('pkgconfig').generate(libfusestep_cuda, description: 'Fused optimizer kernels for NVIDIA GPUs')
+  endif
 endif
