@@ -1,6 +1,7 @@
 """Private: an optimizer's state on a GPU."""
 
 import contextlib
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ def _relocated(column: _arrays.Column, twins: Twins) -> _arrays.Column:
     """The twins of a column of host arrays."""
     rows = column.tensors.rows.copy()
     rows["data"] = [0 if array is None else twins.address(array) for array in column.arrays]
+    rows["flags"] = 0  # a twin can be written even if its array cannot
     return column._replace(tensors=Tensors(rows, [column.tensors, twins], twins.device))
 
 
@@ -34,7 +36,7 @@ def _twins_of(slot: Slot) -> Twins:
 
 
 class DeviceState(State):
-    """The slots' host arrays only give the layout. Being untouched zeros, they take no memory.
+    """The slots' host arrays only give the layout, and are never touched.
 
     A step must not wait to learn whether a sum is pending, so the host keeps that count too. It goes back to
     the device's after an interrupt, and always once a graph may be replaying calls unseen.
@@ -50,6 +52,11 @@ class DeviceState(State):
         self._interrupted = self._in_a_graph = False
         # This waits, so the first step may come on another stream.
         self._lr_scales = device.written(lr_scales)
+
+    @staticmethod
+    def _new_block(size: int) -> Array:
+        """Only addresses. Memory that could be written would count against the host's, touched or not."""
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
 
     def _read(self, name: str, arrays: tuple[Array | None, ...]) -> Slot:
         return Slot(arrays, _relocated(super()._read(name, arrays).column, Twins(self._device, arrays)))
