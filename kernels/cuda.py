@@ -102,7 +102,8 @@ class _Call:
 
     def edited(self, ctype: str, records: Array, field: str, addresses: Sequence[int] | Array) -> Any:
         """A copy of some records, with one of their pointers changed."""
-        self._kept.append(copy := records.copy())
+        # As bytes, since NumPy copies records field by field.
+        self._kept.append(copy := records.view(np.uint8).copy().view(records.dtype))
         copy[field] = addresses
         return _pointer(ctype, address_of(copy))
 
