@@ -80,6 +80,9 @@ def measure(
     rounds: int, models: Collection[str] = tuple(MODELS), peers: Collection[str] = tuple(PEERS)
 ) -> dict[str, float]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # JAX never gives memory back. This is room for its own state and gradients, and leaves room for ours.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name, and it refuses both at once
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.6")
     ours, compact = gpu_runners.Fusestep, partial(gpu_runners.Fusestep, master_bits=24, moment_bits=8)
     rivals: dict[str, tuple[str, Maker, Maker]] = {
         "copy": ("plain", ours, gpu_runners.Copy),

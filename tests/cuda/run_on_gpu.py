@@ -1,18 +1,23 @@
 """Builds fusestep for this Python, and runs all that needs a GPU. Other options go to bench/gpu.py.
 
-It downloads nothing. It needs nvcc and compute-sanitizer on the PATH, and these packages: fusestep's own
-requirements, meson-python, ninja, pytest, hypothesis, torch, cupy, jax and optax.
+It downloads nothing, and starts by naming whatever is missing of PROGRAMS and MODULES.
 """
 
 import argparse
 import glob
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SITE = ROOT / "build/gpu/site"
+PROGRAMS = ("nvcc", "compute-sanitizer", "meson", "ninja")
+# fusestep's own requirements, those of its build and its tests, and the frameworks.
+MODULES = ("numpy", "ml_dtypes", "cffi", "numba", "safetensors", "pip", "mesonpy", "pytest", "hypothesis")
+MODULES += ("torch", "cupy", "jax", "optax")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
 
@@ -37,19 +42,13 @@ def tests(_):
 
 
 def sanitizer(_):
-    # Without PyTorch's pool every tensor has bounds of its own, but allocating waits and cannot be captured.
-    chosen = ["tests/cuda/test_cuda_arrays.py", "tests/cuda/test_cuda_torch.py", "-k", "gpu-torch and bits"]
+    """Our kernels alone. Our calls of the runtime are all checked, and the frameworks' fail on purpose."""
+    options = ["--error-exitcode", "1", "--kernel-name", "kns=fs_work", "--report-api-errors", "no"]
+    files = [f"tests/cuda/test_cuda_{name}.py" for name in ("arrays", "torch", "layouts")]
     for tool in ("memcheck", "racecheck", "synccheck"):
-        command = [
-            "compute-sanitizer",
-            "--tool",
-            tool,
-            "--error-exitcode",
-            "1",
-            "--kernel-name",
-            "kns=fs_work",
-        ]
-        yield [*command, *PYTEST, *chosen], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        command = ["compute-sanitizer", "--tool", tool, *options, *PYTEST, *files, "-k", "gpu- and bits"]
+        # Without its pool PyTorch gives every tensor bounds of its own, but waits and cannot capture.
+        yield command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
 
 def bench(options):
@@ -71,6 +70,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=STAGES, default=list(STAGES), help="after the build")
     args, options = parser.parse_known_args()
+    # Where the build looks for nvcc, and where pip puts programs.
+    os.environ["PATH"] += f"{os.pathsep}/usr/local/cuda/bin{os.pathsep}{Path(sys.executable).parent}"
+    missing = [name for name in PROGRAMS if not shutil.which(name)]
+    missing += [f"the module {name}" for name in MODULES if not importlib.util.find_spec(name)]
+    if missing:
+        return f"Missing: {', '.join(missing)}"
     if not passes(build, options):
         return "The build failed, or found no GPU"
     failed = [name for name in args.only if not passes(STAGES[name], options)]
