@@ -1,7 +1,7 @@
 from support import gpus
 
 gpu = gpus.fixture("emulated-cupy", "emulated-torch", "gpu-cupy", "gpu-torch")
-# PyTorch's emulation has neither streams nor graphs.
+# PyTorch's emulation has only one stream.
 streaming_gpu = gpus.fixture("emulated-cupy", "gpu-cupy", "gpu-torch")
 torch_gpu = gpus.fixture("emulated-torch", "gpu-torch")
 emulated = gpus.fixture("emulated-cupy")

@@ -71,6 +71,16 @@ def test_a_rate_and_a_scaler_on_the_device_never_wait(torch_gpu, found_inf):
     twins.check()
 
 
+@pytest.mark.parametrize("scale", [-4.0, 0.0])
+def test_a_scale_that_is_not_positive_skips_the_step_and_is_reported(torch_gpu, scale):
+    twins = Twins(torch_gpu)
+    twins.actual.grad_scale, twins.actual.found_inf = map(torch_gpu.put, np.array([scale, 0], F32))
+    twins.give(dyadic(1)), twins.actual.step()
+    with pytest.raises(ValueError, match="grad_multiplier was not finite"):
+        _ = twins.actual.last_step.skipped
+    twins.check()
+
+
 def test_the_clip_never_waits_and_returns_a_tensor_on_the_device(torch_gpu):
     twins = Twins(torch_gpu)
     twins.give(dyadic(1)), fusestep.torch.clip_grad_norm_(twins.params, 2.0)
@@ -112,14 +122,14 @@ def test_sharded_parameters_agree_on_the_host(torch_gpu, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_step_replays_in_a_graph_with_a_changing_rate(real_gpu):
-    twins = Twins(real_gpu, lr := torch.tensor(0.125, device="cuda"))
+def test_a_step_replays_in_a_graph_with_a_changing_rate(torch_gpu):
+    twins = Twins(torch_gpu, lr := torch_gpu.put(np.float32(0.125)))
     twins.actual.param_groups[1]["lr"] = second_lr = 2 * lr
     grads = twins.give(dyadic(1))
     with pytest.raises(RuntimeError, match="outside the graph first"):
-        real_gpu.capture(twins.actual.step)
+        torch_gpu.capture(twins.actual.step)
     twins.actual.step(), twins.expected.step(grads)
-    _, replay = real_gpu.capture(twins.actual.step)
+    _, replay = torch_gpu.capture(twins.actual.step)
     for rate in (0.5, 0.0, 0.25):
         lr.fill_(rate), second_lr.fill_(2 * rate), replay()
         twins.expected.lr = rate
@@ -127,8 +137,9 @@ def test_a_step_replays_in_a_graph_with_a_changing_rate(real_gpu):
     twins.check()
 
 
-def test_the_real_scaler_skips_an_overflow_and_backs_off(real_gpu):
-    param, scaler = torch.nn.Parameter(torch.ones(5, device="cuda")), torch.amp.GradScaler(init_scale=4.0)
+def test_the_real_scaler_skips_an_overflow_and_backs_off(torch_gpu):
+    param = torch.nn.Parameter(torch_gpu.ones(5))
+    scaler = torch.amp.GradScaler(param.device.type, init_scale=4.0)
     opt = fusestep.torch.AdamW([param], weight_decay=0)
     for factor in (1.0, np.inf, 1.0):
         opt.zero_grad(), scaler.scale(param.sum() * factor).backward(), scaler.step(opt), scaler.update()

@@ -9,7 +9,7 @@ import torch
 
 from fusestep.testing._floats import BF16
 
-from . import emulated_cuda
+from . import emulated_cupy, emulated_torch
 from .backends import HAS_GPU
 from .producers import as_torch
 
@@ -27,7 +27,12 @@ def _still_busy_afterwards(stream):
     assert not busy.query(), "something waited for the device"
 
 
-class TorchGpu:
+class _Gpu:
+    def ones(self, length):
+        return self.put(np.ones(length, np.float32))
+
+
+class TorchGpu(_Gpu):
     has_bfloat16 = True
 
     def __init__(self, emulated):
@@ -69,7 +74,7 @@ class TorchGpu:
         return result, graph.replay
 
 
-class CupyGpu:
+class CupyGpu(_Gpu):
     has_bfloat16 = False
 
     def __init__(self, cupy, emulated):
@@ -115,10 +120,10 @@ class CupyGpu:
 @contextlib.contextmanager
 def opened(name):
     if name == "emulated-cupy":
-        with emulated_cuda.with_cupy() as cupy:
+        with emulated_cupy.installed() as cupy:
             yield CupyGpu(cupy, emulated=True)
     elif name == "emulated-torch":
-        with emulated_cuda.with_torch():
+        with emulated_torch.installed():
             yield TorchGpu(emulated=True)
     elif name == "gpu-cupy":
         import cupy
