@@ -22,7 +22,10 @@ from fusestep._bench.workloads import (
     StepWorkload,
     Workload,
 )
+from fusestep.kernels import reference
+from fusestep.kernels.tables import Group
 
+_GROUP = Group(*BETAS, EPS, WEIGHT_DECAY)
 _SHAPES = ((37, 29), (128,), (3,))  # whole vectors and tails
 _CAST_ELEMENTS = 100_003
 _STEPS = 3
@@ -70,10 +73,9 @@ def _require_close(what: str, actual: Array, expected: Array, tolerance: Array) 
 
 
 def _check_steps(label: str, runner: StepRunner[object], workload: StepWorkload) -> None:
-    beta1, beta2 = BETAS
     # Relative error of a moment: a float32 sum of squares in any order, then 1 - β2 formed from a
     # float32 β2 (in the average and again in its bias correction), then a few dozen roundings.
-    relative = (workload.elements + 2 / (1 - beta2) + 50) * _ROUNDOFF
+    relative = (workload.elements + 2 / (1 - _GROUP.beta2) + 50) * _ROUNDOFF
     inputs = StepInputs(workload)
     weights = _flat(inputs.weights())
     m, m_without_cancellation, v, weight_error = np.zeros((4, workload.elements))
@@ -82,13 +84,12 @@ def _check_steps(label: str, runner: StepRunner[object], workload: StepWorkload)
     for t, variant in enumerate(runner.variants * _STEPS, start=1):
         grad = np.mean([_flat(grads) for grads in inputs.micro_batches(t - 1)], axis=0)
         if workload.clipped:
-            grad *= min(1.0, MAX_NORM / float(np.linalg.norm(grad)))
-        m = beta1 * m + (1 - beta1) * grad
-        m_without_cancellation = beta1 * m_without_cancellation + (1 - beta1) * np.abs(grad)
-        v = beta2 * v + (1 - beta2) * grad**2
-        step_size = LR / (1 - beta1**t) / (np.sqrt(v / (1 - beta2**t)) + EPS)
-        weight_error += 2 * relative * step_size * m_without_cancellation + 4 * _ROUNDOFF * np.abs(weights)
-        weights = weights * (1 - LR * WEIGHT_DECAY) - step_size * m
+            grad *= reference.clip_factor(reference.global_norm([grad]), MAX_NORM)
+        m, v = reference.first_moment(m, grad, _GROUP), reference.second_moment(v, grad, _GROUP)
+        m_without_cancellation = reference.first_moment(m_without_cancellation, np.abs(grad), _GROUP)
+        longest_move = -reference.new_weight(np.zeros(()), m_without_cancellation, v, t, LR, _GROUP)
+        weight_error += 2 * relative * longest_move + 4 * _ROUNDOFF * np.abs(weights)
+        weights = reference.new_weight(weights, m, v, t, LR, _GROUP)
 
         _run_once(runner, variant)
         params, masters, actual_m, actual_v = map(_flat, runner.state())

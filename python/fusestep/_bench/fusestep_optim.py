@@ -1,20 +1,15 @@
 """`fusestep.torch.AdamW`, as a training script uses it."""
 
-import numpy as np
 import torch
 
 import fusestep as fs
-from fusestep._bench.inputs import Array, StepInputs
+from fusestep._bench.inputs import StepInputs
 from fusestep._bench.runner import Contender, State
 from fusestep._bench.torch_arrays import to_array
 from fusestep._bench.torch_optimizer import OptimizerStep
 from fusestep._bench.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY
+from fusestep.kernels.reference import join_master
 from fusestep.torch import AdamW
-
-
-def _master(param: Array, residual: Array) -> Array:
-    """The residual is what the master's bits have over those of the widened bfloat16."""
-    return (param.astype(np.float32).view(np.int32) + residual).view(np.float32)
 
 
 class FusestepOptimStep(OptimizerStep):
@@ -29,7 +24,7 @@ class FusestepOptimStep(OptimizerStep):
     def state(self) -> State:
         masters = params = [to_array(param) for param in self.params]
         if self.workload.mixed:
-            masters = list(map(_master, params, self.state_arrays("residual")))
+            masters = list(map(join_master, params, self.state_arrays("residual")))
         return State(params, masters, self.state_arrays("exp_avg"), self.state_arrays("exp_avg_sq"))
 
 
