@@ -25,6 +25,11 @@ def each(strategy, value):
     return np.stack([np.asarray(share) for share in strategy.local_results(value)])
 
 
+def first(strategy, function, *args):
+    """The first replica's result of a run."""
+    return each(strategy, strategy.run(function, args))[0].tolist()
+
+
 def copies(strategy, variables):
     return [each(strategy, v).tobytes() for v in variables]
 

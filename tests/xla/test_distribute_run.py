@@ -1,36 +1,22 @@
-"""`run`: its arguments and results, and everything that a cached program could get wrong."""
+"""`run`: its arguments and results, JAX's transformations inside it, and its failures."""
 
-import collections
-import dataclasses
-import functools
-import gc
 import signal
-import types
-import typing
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from jax.experimental import checkify
-from replica_helpers import compilations, each, mirrored, refused, variable
+from replica_helpers import compilations, each, first, mirrored, refused, variable
 
 import fusestep as fs
 from fusestep.distribute import MirroredStrategy, examples, get_replica_context, value_and_grad
-
-SCALE = 1.0
 
 
 @pytest.fixture
 def strategy():
     return MirroredStrategy(jax.devices()[:2])
-
-
-def first(strategy, function, *args):
-    return each(strategy, strategy.run(function, args))[0].tolist()
 
 
 def test_arguments_results_and_the_context(strategy):
@@ -88,152 +74,6 @@ def test_bad_calls(strategy):
             call()
 
 
-def test_a_repeated_run_is_neither_traced_nor_compiled_even_as_a_new_closure(strategy):
-    v, traces, shares = variable(strategy, 0.0, aggregation="sum"), [], strategy.per_replica([1.0, 2.0])
-
-    def add(x, number, array):
-        traces.append(x)
-        v.assign_add(x * number * array)
-
-    def once(number):
-        strategy.run(lambda x, *rest: functools.partial(add, x)(*rest), (shares, number, np.float32(number)))
-
-    with compilations() as compiled:
-        once(1.0)
-        assert len(compiled) == 1
-        with strategy.scope():
-            once(2.0)
-        once(3.0)
-    assert (len(compiled), len(traces), v.numpy()) == (1, 1, 3 * (1 + 4 + 9))
-
-
-class Model:
-    __slots__ = ("__weakref__", "config")
-    offset = 0.0
-
-    def __call__(self):
-        return self.scale + self.offset
-
-    @property
-    def scale(self):
-        return self.config.scales["main"][0]
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    scale: float
-
-
-def test_whatever_the_function_refers_to_may_change(strategy, monkeypatch):
-    local, array, model = 1.0, np.ones(1), Model()
-    model.config = types.SimpleNamespace(scales={"main": [1.0]})
-
-    def helper():
-        return SCALE
-
-    def step(flag, options):
-        return local * helper() * float(array[0]) * model() * options.scale * (1 if flag else -1)
-
-    assert first(strategy, step, True, Options(1)) == 1
-    local = 2.0
-    assert first(strategy, step, True, Options(1)) == 2
-    monkeypatch.setitem(globals(), "SCALE", 3.0)
-    assert first(strategy, step, True, Options(1)) == 6
-    array[0] = 5
-    assert first(strategy, step, True, Options(1)) == 30
-    with compilations() as compiled:
-        model.config.unused = 1
-        assert first(strategy, step, True, Options(1)) == 30
-    assert not compiled
-    model.config.scales["main"][0] = 7.0
-    assert first(strategy, step, True, Options(1)) == 210
-    monkeypatch.setattr(Model, "offset", 1.0)
-    assert first(strategy, step, True, Options(1)) == 240
-    assert first(strategy, step, False, Options(1)) == -240
-    assert first(strategy, step, False, Options(2)) == -480
-
-
-class Indirect:
-    def __init__(self):
-        self.made_with = SCALE
-
-    def __rmul__(self, other):
-        return other * SCALE
-
-    @functools.cached_property
-    def cached(self):
-        return SCALE
-
-    def apply_gradients(self, pairs):
-        for _, v in pairs:
-            v.assign(jnp.full(v.shape, SCALE))
-
-
-class Record(typing.NamedTuple):
-    base: float
-
-    def scaled(self):
-        return self.base * SCALE
-
-
-class Table(dict):
-    def scaled(self):
-        return SCALE
-
-
-@jax.custom_vjp
-def scaled_backward(x):
-    return x
-
-
-scaled_backward.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent * SCALE,))
-
-
-@pytest.mark.parametrize(
-    ("held", "use"),
-    [
-        pytest.param(Indirect, lambda kind: kind().made_with, id="constructor"),
-        pytest.param(Indirect(), lambda x: 1 * x, id="operator"),
-        pytest.param(Indirect(), lambda x: object.__new__(type(x)).cached, id="cached_property"),
-        pytest.param(Record(1.0), lambda x: x.scaled(), id="named_tuple"),
-        pytest.param(Table(), lambda x: x.scaled(), id="dict_subclass"),
-        pytest.param(scaled_backward, lambda f: jax.grad(f)(1.0), id="custom_vjp"),
-        *(
-            pytest.param(kind({"get": lambda: SCALE}), lambda x: x["get"](), id=kind.__name__)
-            for kind in (collections.UserDict, collections.ChainMap, types.MappingProxyType)
-        ),
-    ],
-)
-def test_code_that_is_reached_indirectly_may_change(strategy, monkeypatch, held, use):
-    for scale in 2.0, 3.0:
-        monkeypatch.setitem(globals(), "SCALE", scale)
-        assert first(strategy, lambda: use(held)) == scale
-
-
-def test_an_example_model_follows_the_users_own_optimizer(strategy, monkeypatch):
-    step, layer = examples.single_loss_example(Indirect, strategy)
-    for scale in 2.0, 3.0:
-        monkeypatch.setitem(globals(), "SCALE", scale)
-        step()
-        assert layer.kernel.numpy().item() == scale
-
-
-def test_a_pytorch_argument_counts_by_its_values(strategy):
-    tensor = torch.ones(1)
-    assert [first(strategy, jnp.asarray, tensor.add_(1)) for _ in range(2)] == [[2], [3]]
-
-
-def test_an_accumulator_made_inside_run_starts_empty_each_time(strategy):
-    made = []
-
-    def step():
-        made.append(fs.GradientAccumulator())
-        made[-1]([jnp.ones(1)])
-        return made[-1].step
-
-    assert [first(strategy, step) for _ in range(2)] == [1, 1]
-
-
 @pytest.mark.parametrize("kind", [fs.AdamWeightDecay, examples.SGD])
 def test_a_learning_rate_that_only_the_trace_would_set_is_refused(strategy, kind):
     optimizer = kind(0.5)
@@ -271,58 +111,9 @@ def test_integers_do_not_wrap_on_their_way_in_or_out(strategy):
     assert strategy.reduce("mean", strategy.per_replica(np.uint8([200, 201]))) == 200.5
 
 
-def test_each_variable_gets_its_own_program_and_endless_compiling_warns(strategy):
-    with pytest.warns(RuntimeWarning, match="8 times in a row"):
-        for number in range(8):
-            v = variable(strategy, number)
-            assert first(strategy, lambda: v + 1) == number + 1  # noqa: B023
-
-
-def test_programs_keep_nothing_alive(strategy):
-    def train():
-        with strategy.scope():
-            v, optimizer = fs.Variable(1.0), fs.AdamWeightDecay(lambda step: v * 0.1)
-        strategy.run(lambda: optimizer.apply_gradients([(1.0, v)]))
-        assert strategy._cache._programs
-        return weakref.ref(v), weakref.ref(optimizer)
-
-    references = train()
-    gc.collect()
-    assert [reference() for reference in references] == [None, None]
-    assert not strategy._cache._programs
-
-
-def test_host_variables_are_read_at_each_run_and_never_written(strategy):
-    host, optimizer, accumulator = fs.Variable(1.0), fs.AdamWeightDecay(), fs.GradientAccumulator()
-    accumulator([np.ones(1)])
-    assert first(strategy, host.value) == 1
-    host.assign(2.0)
-    with compilations() as compiled:
-        assert first(strategy, host.value) == 2
-    assert not compiled
-    for change in (
-        lambda: host.assign_add(1.0),
-        lambda: optimizer.apply_gradients([(1.0, host)]),
-        lambda: accumulator([np.ones(1)]),
-        lambda: optimizer.load("nowhere", [host]),
-        accumulator.reset,
-    ):
-        with pytest.raises(RuntimeError, match=r"scope|inside run"):
-            strategy.run(change)
-    assert (host.numpy(), optimizer.iterations.numpy(), accumulator.step) == (2, 0, 1)
-
-
-def test_variables_made_inside_run(strategy):
-    made = []
-
-    def kept():
-        if not made:
-            made.append(fs.Variable(10.0))
-            made[0].assign_add(100.0)
-        return made[0].assign_add(1.0)
-
-    assert [first(strategy, kept) for _ in range(3)] == [111, 112, 113]
-    assert [first(strategy, lambda: fs.Variable(0.0).assign_add(1.0)) for _ in range(2)] == [1, 1]
+def test_a_sum_of_integers_keeps_its_dtype_and_wraps_as_the_docs_say(strategy):
+    total = strategy.reduce("sum", strategy.per_replica([2**30, 2**30]))
+    assert (total.dtype, total) == (np.int32, -(2**31))
 
 
 def test_snapshots_survive_donation(strategy):

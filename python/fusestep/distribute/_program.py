@@ -46,7 +46,7 @@ class Arguments:
     """Arrays and numbers are operands. The other leaves, `True` among them, are part of the program."""
 
     def __init__(self, devices: Devices, args: Sequence[Any]) -> None:
-        leaves, self._structure = jax.tree.flatten(tuple(args))
+        leaves, self.structure = jax.tree.flatten(tuple(args))
         self.statics: list[Any] = []
         self.own: list[Any] = []
         self.shared: list[Any] = []
@@ -64,11 +64,11 @@ class Arguments:
             getattr(self, kind).append(leaf)
         self._kinds = tuple(kinds)
         types = map(jax.typeof, self.own + self.shared)
-        self.signature = self._structure, self._kinds, *((x.shape, x.dtype, x.weak_type) for x in types)
+        self.signature = self.structure, self._kinds, *((x.shape, x.dtype, x.weak_type) for x in types)
 
     def filled_with(self, own: Sequence[Any], shared: Sequence[Any]) -> Any:
         sources = {"own": iter(own), "shared": iter(shared), "statics": iter(self.statics)}
-        return jax.tree.unflatten(self._structure, [next(sources[kind]) for kind in self._kinds])
+        return jax.tree.unflatten(self.structure, [next(sources[kind]) for kind in self._kinds])
 
 
 def _equations(jaxpr: Any, conditional: bool = False) -> Iterator[tuple[str, bool]]:
