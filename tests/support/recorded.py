@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from fusestep.testing import assert_within
+from fusestep.testing import Bounded, assert_within
 from fusestep.testing._floats import wide
 
 _FOLDER = Path(__file__).parent.parent / "recorded"
@@ -63,9 +63,8 @@ def assert_close(actual, expected, tolerance, name="result"):
     else:
         assert actual.dtype == expected.dtype, name
         (relative, absolute), value = tolerance, wide(expected)
-        assert_within(
-            actual, (value, absolute + relative * np.where(np.isfinite(value), abs(value), 0)), name
-        )
+        bound = absolute + relative * np.where(np.isfinite(value), abs(value), 0)
+        assert_within(actual, Bounded(value, bound), name)
 
 
 def _from_factory(version, args):
