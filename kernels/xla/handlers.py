@@ -19,7 +19,7 @@ def target(kernel: str) -> str:
 
 
 def devices_of(platform: str) -> list[jax.Device]:
-    """None where a program is only being exported for that platform."""
+    """Empty where a program is only being exported for that platform."""
     try:
         return list(jax.devices(platform))
     except RuntimeError:

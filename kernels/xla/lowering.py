@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from . import auto_axes, custom_calls, handlers, measures, primitives, shards
-from .protocol import Accumulated
+from . import auto_axes, custom_calls, handlers, measures, portable, primitives, shards
+from .protocol import Accumulated, Path
 from .requests import Call
 
 
@@ -32,19 +32,17 @@ def _inline(ctx: Any, operands: Sequence[Any], call: Call, kernel: Callable[[Any
     return mlir.lower_fun(function)(ctx, *operands)
 
 
-def _portable(ctx: Any, operands: Sequence[Any], call: Call, name: str) -> Any:
-    from . import portable
-
+def _portable(ctx: Any, operands: Sequence[Any], call: Call, path: Path) -> Any:
     def kernel(request: Any) -> Any:
-        return _in_parts(shards.on_path(getattr(portable, name), call.kernel, request))
+        return _in_parts(shards.on_path(path, call.kernel, request))
 
-    return _inline(ctx, operands, call, kernel, jax.vmap if name == "JNP" else _in_turn)
+    return _inline(ctx, operands, call, kernel, jax.vmap if path is portable.JNP else _in_turn)
 
 
 def _jnp_instead(ctx: Any, operands: Sequence[Any], call: Call, obstacle: str) -> Any:
     if call.backend == "custom_call":
         raise ValueError(f'backend="custom_call" cannot run {obstacle}; pass backend=None or "jnp"')
-    return _portable(ctx, operands, call, "JNP")
+    return _portable(ctx, operands, call, portable.JNP)
 
 
 def _automatic_devices(ctx: Any) -> int:
@@ -93,7 +91,7 @@ def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> An
         handlers.register(platform)
         return auto_axes.lower(ctx, operands, call, devices)
     if call.kernel == "norm" and request.clip_value is not None:
-        return _portable(ctx, operands, call, "JNP")
+        return _portable(ctx, operands, call, portable.JNP)
     handlers.register(platform)
     with jax.enable_x64(True):
         return _inline(ctx, operands, call, getattr(custom_calls, call.kernel), _in_turn)
@@ -102,7 +100,7 @@ def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> An
 def _lower_for_tpu(ctx: Any, *operands: Any, call: Call) -> Any:
     if _automatic_devices(ctx) > 1:
         return _jnp_instead(ctx, operands, call, "on TPUs over Auto mesh axes, outside shard_map")
-    return _portable(ctx, operands, call, "PALLAS")
+    return _portable(ctx, operands, call, portable.PALLAS)
 
 
 def _lower_elsewhere(ctx: Any, *operands: Any, call: Call) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..tables import BLOCK
-from . import measures, primitives
+from . import measures, portable, primitives
 from .protocol import Accumulated, Leaf, Step
 from .requests import Call, Request, flatten, measures_itself, tensors_of
 
@@ -110,7 +110,6 @@ def _is_packed(leaf: Leaf) -> bool:
 
 def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     """With no primitive, so that it can be differentiated. The compiler partitions it."""
-    from . import portable
 
     def results(*arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(on_path(portable.JNP, call.kernel, call.request(arrays)))

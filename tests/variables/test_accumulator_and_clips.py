@@ -20,6 +20,14 @@ def test_sums_are_at_full_precision_sparse_or_dense(backend):
         assert_same_bits(actual, total)
 
 
+def test_slices_of_python_ints_are_gradients_like_those_of_python_floats():
+    slices, accumulator = fs.IndexedSlices([3, 4], [1, 1], [2]), fs.GradientAccumulator()
+    accumulator([slices])
+    ((clipped, _),) = fs.make_gradient_clipvalue_fn(3.5)([(slices, "w")])
+    assert (accumulator.gradients[0].tolist(), clipped.values.tolist()) == ([0, 7], [3, 3.5])
+    assert fs.Variable([0, 0]).scatter_add(slices).numpy().tolist() == [0, 7]
+
+
 def test_gradients_are_snapshots_and_a_reset_keeps_what_was_seen():
     accumulator = fs.GradientAccumulator()
     accumulator(iter([ONES, None]))

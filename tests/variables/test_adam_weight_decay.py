@@ -115,6 +115,7 @@ def test_gradients_may_be_numbers_variables_or_other_libraries_arrays():
     forms = [
         ONES.tolist(),
         [[1, 1]] * 3,
+        -fs.IndexedSlices([[-1, -1]] * 3, [2, 0, 1]),
         variable(),
         jnp.ones((3, 2), jnp.bfloat16),
         torch.ones(3, 2, dtype=torch.bfloat16, requires_grad=True),
@@ -131,6 +132,11 @@ BAD_PAIRS = {
     "twice": (lambda w: (ONES, fs.AutoCastVariable(w)), ValueError, "twice, at 0 and at 1"),
     "integer variable": (lambda w: (1.0, fs.Variable(1)), TypeError, "only floats"),
     "integer gradient": (lambda w: (ONES.astype(int), variable("x")), TypeError, "gradient of pair 1 ('x')"),
+    "integer rows": (
+        lambda w: (fs.IndexedSlices(ONES.astype(int), [0, 1, 2]), variable()),
+        TypeError,
+        "int64",
+    ),
     "shape": (lambda w: (ONES.T, variable("x")), ValueError, "gradient of pair 1 ('x') has shape (2, 3)"),
     "row": (lambda w: (fs.IndexedSlices(ONES, [0, 1, 3]), variable("x")), IndexError, "3 is out of range"),
     "width": (lambda w: (fs.IndexedSlices(ONES.T, [0, 1]), variable("x")), ValueError, "need (2, 2)"),

@@ -56,10 +56,14 @@ def test_a_complex_variable_converts():
     assert complex(fs.Variable(1 + 2j)) == 1 + 2j
 
 
+class Subclass(fs.Variable):
+    pass
+
+
 def test_pickles_name_no_private_module():
     schedule = fs.WarmUp(0.1, fs.PolynomialDecay(0.1, 10), 2)
     enums = fs.VariableAggregation.SUM, fs.VariableSynchronization.ON_READ
-    stored = pickle.dumps((schedule, enums, wrapped([1.0]), fs.IndexedSlices([1.0], [0])))
+    stored = pickle.dumps((schedule, enums, wrapped([1.0]), fs.IndexedSlices([1.0], [0]), Subclass(1)))
     assert b"fusestep._" not in stored
     assert pickle.loads(stored)[:2] == (schedule, enums)
 

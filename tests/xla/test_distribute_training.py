@@ -170,6 +170,22 @@ def test_bad_steps_change_nothing(kind):
     ):
         with refused(error, strategy=strategy, unchanged=variables):
             strategy.run(apply, (optimizer, variables, [np.ones(1), grad]))
+    count = variable(strategy, 5)
+    with refused(TypeError, "only floats", strategy=strategy, unchanged=[count]):
+        strategy.run(apply, (optimizer, [count], [1.0]))
+
+
+def test_slices_of_python_ints_are_gradients_on_replicas_too():
+    strategy, optimizer = mirrored(), examples.SGD(1.0)
+    v = variable(strategy, [0.0, 0.0])
+
+    def step():
+        pairs = [(fs.IndexedSlices([3], [1]), v)]
+        optimizer.apply_gradients(pairs)
+        optimizer.apply_gradients(fs.all_reduce_sum_gradients(pairs))
+
+    strategy.run(step)
+    assert v.numpy().tolist() == [0, -6 - 12]
 
 
 def test_cached_programs_follow_an_accumulator_as_it_grows():

@@ -266,6 +266,17 @@ def test_a_traced_scalar_out_of_range_skips_the_step(accumulate_steps):
         assert (state.skipped, state.count, state.micro_batches) == (True, 0, 0), name
 
 
+def test_a_traced_count_of_micro_batches_below_one_skips_the_step():
+    @jax.jit
+    def step(count):
+        tx, ones = adamw(0.1, accumulate_steps=count), jnp.ones(2)
+        return tx.step(ones, ones, tx.init(ones))
+
+    for count in 1, 0, -1:
+        params, state = step(count)
+        assert state.skipped == (params == 1).all() == (count < 1)
+
+
 def test_a_checkpoint_in_mid_accumulation_resumes_with_the_same_bits():
     tx = adamw(0.1, accumulate_steps=2, clip_global_norm=1.0)
     step, params = jax.jit(tx.step), on_device(draw(MIXED, 0))

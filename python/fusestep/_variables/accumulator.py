@@ -12,7 +12,7 @@ from .._structure import is_array
 from ..kernels.tables import Array, Tally
 from . import replicas, values
 from .reads import Reads, read_if_variable
-from .slices import IndexedSlices, densify
+from .slices import IndexedSlices, densify, with_float_rows
 from .values import Shape
 
 
@@ -86,7 +86,7 @@ class _HostSums:
 
 
 def _as_term(label: str, grad: Any, backend: str | None) -> Any:
-    if isinstance(grad, IndexedSlices):
+    if isinstance(grad := with_float_rows(grad), IndexedSlices):
         values.as_gradient(label, grad.values)
     if grad is None or isinstance(grad, IndexedSlices):
         return grad

@@ -13,26 +13,17 @@ from .. import _options
 from .._engine import Engine
 from .._locks import new_lock
 from .._results import StepResult, warn_of_endless_skips
-from ..kernels.protocol import Clipping
-from ..kernels.tables import RESULT, Group, new_records
-from . import replicas, schedules, values
-from .gradients import Pair, as_pairs, filter_empty_gradients, threshold
+from ..kernels.tables import RESULT, new_records
+from . import replicas, schedules
+from .gradients import Pair, as_pairs, filter_empty_gradients
 from .reads import read_if_variable
 from .schedules import Schedule
-from .selection import Selection, patterns
-from .slots import Slots, new_slots
+from .settings import DEFAULT_EPSILON, read_settings
+from .slots import Slots, moment_names, new_slots
 from .table import Table
-from .variable import Variable, distinct, unwrap
+from .variable import Variable, check_trainable, distinct, unwrap
 
-_CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
-_DEFAULT_EPSILON = 1e-7
 _rate_of = operator.attrgetter("_learning_rate")
-
-
-def _beta(name: str, value: Any) -> float:
-    if not 0 <= (beta := _options.real(name, value)) < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, not {beta}")
-    return beta
 
 
 def _checked_rate(rate: float | Schedule) -> float | Schedule:
@@ -61,16 +52,14 @@ class AdamWeightDecay:
         clipnorm: Limits each gradient's norm. A norm that is not finite skips the step.
         global_clipnorm: Likewise for the norm of all the gradients.
         decay: Divides the rate by `1 + decay * iterations`.
+        backend: As in `fusestep.AdamW`.
     """
 
     # So that `opt.lr = 0` raises, where it would otherwise do nothing.
     __slots__ = (
         "__weakref__",
         "_backend",
-        "_clipping",
-        "_decay",
         "_engine",
-        "_group",
         "_iterations",
         "_learning_rate",
         "_lock",
@@ -78,7 +67,7 @@ class AdamWeightDecay:
         "_patterns_checked",
         "_repeat",
         "_result",
-        "_selection",
+        "_settings",
         "_slots",
     )
 
@@ -87,7 +76,7 @@ class AdamWeightDecay:
         learning_rate: float | Schedule = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
-        epsilon: float = _DEFAULT_EPSILON,
+        epsilon: float = DEFAULT_EPSILON,
         amsgrad: bool = False,
         weight_decay_rate: float = 0.0,
         include_in_weight_decay: Iterable[str] | None = None,
@@ -103,28 +92,22 @@ class AdamWeightDecay:
         self._lock = new_lock(self)
         self._backend, self._engine = backend, Engine(backend)
         self._learning_rate = _checked_rate(learning_rate)
-        self._decay = _options.non_negative("decay", decay)
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         self._name = name
-        if not (eps := _options.non_negative("epsilon", epsilon)):
-            warnings.warn(f"an epsilon of 0 becomes {_DEFAULT_EPSILON}, as in Keras", stacklevel=2)
-        self._group = Group(
-            _beta("beta_1", beta_1),
-            _beta("beta_2", beta_2),
-            eps or _DEFAULT_EPSILON,
-            0.0,
-            keras_eps=True,
-            amsgrad=_options.flag("amsgrad", amsgrad),
+        self._settings = read_settings(
+            decay=decay,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+            weight_decay_rate=weight_decay_rate,
+            include_in_weight_decay=include_in_weight_decay,
+            exclude_from_weight_decay=exclude_from_weight_decay,
+            clipvalue=clipvalue,
+            clipnorm=clipnorm,
+            global_clipnorm=global_clipnorm,
         )
-        self._selection = Selection(
-            _options.non_negative("weight_decay_rate", weight_decay_rate),
-            patterns("include_in_weight_decay", include_in_weight_decay),
-            patterns("exclude_from_weight_decay", exclude_from_weight_decay),
-        )
-        if clipnorm is not None and global_clipnorm is not None:
-            raise ValueError("clipnorm and global_clipnorm exclude each other")
-        self._clipping = Clipping(*map(threshold, _CLIPS, (clipvalue, clipnorm, global_clipnorm)))
 
         strategy, counter = replicas.current.strategy, f"{name}/iterations"
         self._iterations = (
@@ -157,15 +140,12 @@ class AdamWeightDecay:
     def _rate_at(self, step: int) -> Any:
         rate = self._learning_rate
         rate = read_if_variable(rate(step)) if callable(rate) else rate
-        return self._decayed(_options.non_negative(f"learning_rate({step})", rate), step)
-
-    def _decayed(self, rate: Any, step: Any) -> Any:
-        """Both may be traced."""
-        return rate / (1 + self._decay * step) if self._decay else rate
+        return self._settings.decayed(_options.non_negative(f"learning_rate({step})", rate), step)
 
     def _slots_for(self, variables: Sequence[Variable]) -> list[Slots]:
         """Makes those that do not exist yet."""
-        self._slots.update(new_slots([v for v in variables if id(v) not in self._slots], self._group.amsgrad))
+        unseen = [variable for variable in variables if id(variable) not in self._slots]
+        self._slots.update(new_slots(unseen, self._settings.group.amsgrad))
         return [self._slots[id(variable)] for variable in variables]
 
     def _admit(self, pairs: Sequence[Pair]) -> list[Pair]:
@@ -175,8 +155,7 @@ class AdamWeightDecay:
         first = next((slots.variable for slots in self._slots.values()), active[0][1])
         strategy = self._iterations._strategy or first._strategy
         for _, variable in active:
-            if not values.is_float(variable.dtype):
-                raise TypeError(f"{variable._label} is {variable.dtype}, but only floats can be trained")
+            check_trainable(variable)
             if variable._strategy is not strategy:
                 raise ValueError(
                     f"{variable._label} was not made in the same strategy's scope as the optimizer and its "
@@ -184,7 +163,7 @@ class AdamWeightDecay:
                 )
         if not self._patterns_checked:
             names = [variable.name for variable in variables]
-            if unmatched := self._selection.unmatched(names):
+            if unmatched := self._settings.selection.unmatched(names):
                 warnings.warn(
                     f"no variable matches {' or '.join(unmatched)}; their names include {names[:3]}",
                     stacklevel=3,
@@ -198,7 +177,11 @@ class AdamWeightDecay:
         step = _options.integer("iterations", int(self._iterations), 0, 2**63 - 2)
         table.rows.groups.rates.fill(self._rate_at(step))
         result = self._engine.step(
-            columns, rows=table.rows, result=self._result, clipping=self._clipping, grad_indices=indices
+            columns,
+            rows=table.rows,
+            result=self._result,
+            clipping=self._settings.clipping,
+            grad_indices=indices,
         )
         if result.skipped:
             warn_of_endless_skips(self._result, stacklevel=3)
@@ -227,7 +210,7 @@ class AdamWeightDecay:
                 return strategy._apply_gradients(self, active)
             before = dict(self._slots)
             slots = self._slots_for([variable for _, variable in active])
-            table = Table(slots, positions, self._group, self._selection, self._iterations)
+            table = Table(slots, positions, self._settings, self._iterations)
             try:
                 result = self._step(table, present)
             except Exception:  # but not an interrupt, which may come after the step
@@ -238,8 +221,7 @@ class AdamWeightDecay:
 
     def get_slot(self, var: Variable, slot_name: str) -> Variable:
         """The variable that holds "m", "v" or, with amsgrad, "vhat" for `var`, once it has had a gradient."""
-        names = ("m", "v", "vhat") if self._group.amsgrad else ("m", "v")
-        if slot_name not in names:
+        if slot_name not in (names := moment_names(self._settings.group.amsgrad)):
             raise KeyError(f"the slots are {names}, not {slot_name!r}")
         with self._lock:
             if (slots := self._slots.get(id(unwrap("var", var)))) is None:
@@ -267,20 +249,16 @@ class AdamWeightDecay:
         listed = distinct(variables)
         with self._lock, _at_rest(listed):
             self._warn_of_left_out(listed)
-            saving.load(os.fsdecode(path), listed, self._slots, self._iterations, self._group.amsgrad)
+            saving.load(
+                os.fsdecode(path), listed, self._slots, self._iterations, self._settings.group.amsgrad
+            )
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that would make this optimizer again, in a form that JSON can hold."""
         return {
             "name": self._name,
             "learning_rate": schedules.serialize("learning_rate", self._learning_rate),
-            "decay": self._decay,
-            "beta_1": self._group.beta1,
-            "beta_2": self._group.beta2,
-            "epsilon": self._group.eps,
-            "amsgrad": self._group.amsgrad,
-            **self._selection.config(),
-            **{name: limit for name, limit in zip(_CLIPS, self._clipping, strict=True) if limit is not None},
+            **self._settings.config(),
         }
 
     @classmethod

@@ -8,7 +8,7 @@ from .._engine import Engine
 from ..kernels.protocol import Clipping
 from . import replicas, values
 from .reads import read_if_variable
-from .slices import IndexedSlices
+from .slices import IndexedSlices, with_float_rows
 
 Pair = tuple[Any, Any]
 Transform = Callable[[Iterable[Pair]], Iterable[Pair]]
@@ -61,7 +61,7 @@ def all_reduce_sum_gradients(grads_and_vars: Iterable[Pair]) -> list[Pair]:
 
 
 def _copy_of_stored_values(label: str, grad: Any, backend: str | None) -> Any:
-    stored = grad.values if isinstance(grad, IndexedSlices) else read_if_variable(grad)
+    stored = with_float_rows(grad).values if isinstance(grad, IndexedSlices) else read_if_variable(grad)
     if values.is_traced(stored):
         replicas.refuse_in_run("the clip functions work on the host; in run(), use AdamWeightDecay's clips")
     array = values.on_host(label, values.as_gradient(label, stored))

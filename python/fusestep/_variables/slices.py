@@ -2,12 +2,14 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from .._indices import check_range
 from . import storage, values
-from .values import DType, Shape
+from .values import DType, Shape, is_python
 
 
 class IndexedSlices:
@@ -20,10 +22,11 @@ class IndexedSlices:
     """
 
     __module__ = "fusestep"  # what pickles name, so that this file may move
-    __slots__ = ("_dense_shape", "_indices", "_values")
+    __slots__ = ("_dense_shape", "_from_python", "_indices", "_values")
 
     def __init__(self, values: Any, indices: Any, dense_shape: Any = None) -> None:
         self._values, self._indices, self._dense_shape = _parts(values, indices, dense_shape)
+        self._from_python = is_python(values)
 
     @property
     def values(self) -> Any:
@@ -46,8 +49,14 @@ class IndexedSlices:
         dtype: DType = self._values.dtype
         return dtype
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in ({"_from_python": False} | state[1]).items():
+            setattr(self, name, value)
+
     def __neg__(self) -> "IndexedSlices":
-        return IndexedSlices(-self._values, self._indices, self._dense_shape)
+        negated = IndexedSlices(-self._values, self._indices, self._dense_shape)
+        negated._from_python = self._from_python
+        return negated
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if self._dense_shape is None or copy is False:
@@ -65,6 +74,28 @@ def _parts(rows: Any, indices: Any, dense_shape: Any) -> tuple[Any, Any, Shape |
     return values.as_array("values", rows), values.as_indices(indices), shape
 
 
+def unchecked_slices(dense_shape: Shape | None, parts: Iterable[Any]) -> IndexedSlices:
+    """From values and indices that may be anything, as JAX needs of a pytree."""
+    slices = object.__new__(IndexedSlices)
+    slices._values, slices._indices = parts
+    slices._dense_shape, slices._from_python = dense_shape, False
+    return slices
+
+
+def with_float_rows(grad: Any) -> Any:
+    """Python's ints stand for floats in a gradient, sparse as dense. Anything else is left as it is."""
+    if isinstance(grad, IndexedSlices) and grad.dtype.kind in "iu" and grad._from_python:
+        return IndexedSlices(grad.values.astype(np.float64), grad.indices, grad.dense_shape)
+    return grad
+
+
+def one_row_each(rows: Any, indices: Any) -> Any:
+    """The values of IndexedSlices, with one leading axis for indices of any shape."""
+    if rows.shape[: indices.ndim] != indices.shape:
+        raise ValueError(f"IndexedSlices have values of shape {rows.shape} for indices of {indices.shape}")
+    return rows.reshape(indices.size, *rows.shape[indices.ndim :])
+
+
 def coordinates_in(label: str, indices: Any, shape: Shape) -> Any:
     """`indices`, whose last axis holds leading coordinates in `shape`, as a matrix with one entry a row.
 
@@ -77,12 +108,8 @@ def coordinates_in(label: str, indices: Any, shape: Shape) -> Any:
     coordinates = indices.reshape(math.prod(indices.shape[:-1]), depth)
     if values.is_traced(coordinates):
         return coordinates
-    if (wrong := (coordinates < 0) | (coordinates >= shape[:depth])).any():
-        entry, axis = np.argwhere(wrong)[0]
-        raise IndexError(
-            f"the index {coordinates[entry, axis]} is out of range for axis {axis} of {label}, which has "
-            f"shape {shape}"
-        )
+    for axis in range(depth):
+        check_range(label, coordinates[:, axis], shape, axis)
     return np.ascontiguousarray(coordinates, np.int64)
 
 

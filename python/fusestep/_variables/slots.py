@@ -22,10 +22,18 @@ class Slots(NamedTuple):
     variable: Variable
     by_name: dict[str, Variable]
 
+    def state(self) -> tuple[Variable | None, ...]:
+        """The two moments, AMSGrad's maximum and the master, as the kernels take them."""
+        named = self.by_name
+        return named["m"], named["v"], named.get("vhat"), named.get("master", named.get("residual"))
+
+
+def moment_names(amsgrad: bool) -> tuple[str, ...]:
+    return ("m", "v", "vhat") if amsgrad else ("m", "v")
+
 
 def slot_dtypes(variable: Variable, amsgrad: bool) -> dict[str, DType]:
-    moments = ("m", "v", "vhat") if amsgrad else ("m", "v")
-    dtypes = dict.fromkeys(moments, values.full_precision(variable.dtype))
+    dtypes = dict.fromkeys(moment_names(amsgrad), values.full_precision(variable.dtype))
     return dtypes | _MASTERS.get(variable.dtype.name, {})
 
 

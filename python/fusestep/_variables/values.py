@@ -10,7 +10,8 @@ from .._arrays import torch_tensors
 from .._arrays.numpy_arrays import is_masked
 from .._indices import as_integers
 from .._structure import Structure
-from ..kernels.tables import BFLOAT16, numpy_dtype
+from ..kernels import tables
+from ..kernels.tables import BFLOAT16, DTYPE_CODES, numpy_dtype
 from . import replicas
 
 DType = np.dtype[Any]
@@ -41,7 +42,7 @@ def is_supported(dtype: DType) -> bool:
 
 def full_precision(dtype: DType) -> DType:
     """What sums and moments of this float dtype are kept in."""
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+    return numpy_dtype(tables.full_precision(DTYPE_CODES[dtype.name]))
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -149,7 +149,7 @@ class Variable(Writes):
         if type(self) is Variable or self._strategy is not None:
             return functools.partial(Variable, **options), (self.numpy(),)  # type: ignore[arg-type]
         # A user's subclass, whose constructor may take anything.
-        return Variable.__new__, (type(self),), (self.numpy(), options, getattr(self, "__dict__", {}))
+        return object.__new__, (type(self),), (self.numpy(), options, getattr(self, "__dict__", {}))
 
     def __setstate__(self, state: tuple[Array, dict[str, Any], dict[str, Any]]) -> None:
         value, options, attributes = state
@@ -164,6 +164,11 @@ def unwrap(label: str, variable: object) -> Variable:
     if not isinstance(variable, Variable):
         raise TypeError(f"{label} must be a fusestep.Variable, not {type(variable).__name__}")
     return variable._unwrapped
+
+
+def check_trainable(variable: Variable) -> None:
+    if not values.is_float(variable.dtype):
+        raise TypeError(f"{variable._label} is {variable.dtype}, but only floats have gradients")
 
 
 def distinct(variables: Any) -> list[Variable]:

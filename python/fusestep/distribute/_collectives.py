@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from .._variables import values
 from .._variables.enums import VariableAggregation
-from .._variables.slices import IndexedSlices
+from .._variables.slices import IndexedSlices, one_row_each
 
 AXIS = "replica"
 
@@ -60,12 +60,7 @@ def all_reduce(aggregation: VariableAggregation, tree: Any) -> Any:
         if not is_slices(leaf):
             return combine(aggregation, jnp.asarray(leaf))
         indices, rows = jnp.asarray(leaf.indices), jnp.asarray(leaf.values)
-        if rows.shape[: indices.ndim] != indices.shape:
-            raise ValueError(
-                f"IndexedSlices have values of shape {rows.shape} for indices of {indices.shape}"
-            )
-        rows = rows.reshape(indices.size, *rows.shape[indices.ndim :])
-        indices, rows = combine_entries(aggregation, indices.reshape(-1), rows)
+        indices, rows = combine_entries(aggregation, indices.reshape(-1), one_row_each(rows, indices))
         return IndexedSlices(rows, indices, leaf.dense_shape)
 
     return jax.tree.map(reduced, tree, is_leaf=is_slices)

@@ -50,7 +50,7 @@ def all_or_nothing() -> Iterator[None]:
         yield
 
 
-def storable(label: str, dtype: values.DType) -> None:
+def check_storable(label: str, dtype: values.DType) -> None:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(
             f"{label} is {dtype}, which JAX would narrow to 32 bits; choose another dtype, or set "

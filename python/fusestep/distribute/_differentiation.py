@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._variables import replicas, values
+from .._variables import replicas
 from .._variables.reads import read_if_variable
-from .._variables.variable import distinct
+from .._variables.variable import check_trainable, distinct
 from . import _devices
 from ._trace import Trace, refuse_under_jax
 
@@ -22,9 +22,8 @@ def value_and_grad(loss_fn: Callable[[], Any], variables: Any) -> tuple[Any, Any
     leaves, structure = jax.tree.flatten(variables)
     unwrapped = distinct(leaves)
     for variable in unwrapped:
-        if not values.is_float(variable.dtype):
-            raise TypeError(f"{variable._label} is {variable.dtype}, but only floats have gradients")
-        _devices.storable(variable._label, variable.dtype)
+        check_trainable(variable)
+        _devices.check_storable(variable._label, variable.dtype)
     current = replicas.current.trace
     if not isinstance(current, Trace):
         refuse_under_jax("value_and_grad of variables")

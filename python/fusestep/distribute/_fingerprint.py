@@ -120,14 +120,16 @@ class _Walk:
             self._follow(type(tensor), contents, tensor.grad if tensor.is_leaf else None)
 
     def _items(self, items: Any) -> None:
-        self._follow(type(items), *items)
-        if own_bases(type(items)):
-            self._attributes(items)
+        self._container(items, *items)
 
     def _dict(self, mapping: Mapping[Any, Any]) -> None:
-        self._follow(type(mapping), *mapping, *mapping.values())
-        if own_bases(type(mapping)):  # type: ignore[arg-type]
-            self._attributes(mapping)
+        self._container(mapping, *mapping, *mapping.values())
+
+    def _container(self, container: Any, *contents: Any) -> None:
+        kind: Any = type(container)
+        self._follow(kind, *contents)
+        if own_bases(kind):
+            self._attributes(container)
 
     def _structure(self, tree: Any) -> None:
         """The class and the static fields of a pytree's node are code and state too."""

@@ -1,6 +1,6 @@
 """Private module: values that differ from one replica to the next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -9,22 +9,14 @@ import numpy as np
 
 from .._variables import values
 from .._variables.reads import read_if_variable
-from .._variables.slices import IndexedSlices
+from .._variables.slices import IndexedSlices, one_row_each, unchecked_slices
 from ._collectives import is_slices
 from ._devices import Devices, narrowed
 from ._indexing import PADDING
 from ._rules import SUM
 
-
-def _unchecked_slices(dense_shape: Any, parts: Iterable[Any]) -> IndexedSlices:
-    slices = object.__new__(IndexedSlices)
-    slices._values, slices._indices = parts
-    slices._dense_shape = dense_shape
-    return slices
-
-
 jax.tree_util.register_pytree_node(
-    IndexedSlices, lambda slices: ((slices.values, slices.indices), slices.dense_shape), _unchecked_slices
+    IndexedSlices, lambda slices: ((slices.values, slices.indices), slices.dense_shape), unchecked_slices
 )
 
 
@@ -117,7 +109,7 @@ def _stack_slices(devices: Devices, shares: Sequence[IndexedSlices]) -> IndexedS
         parts = [(share.values, share.indices) for share in shares]
     else:
         parts = [_padded(share, length) for share in shares]
-    return _unchecked_slices(
+    return unchecked_slices(
         shares[0].dense_shape, (_stack(devices, part) for part in zip(*parts, strict=True))
     )
 
@@ -126,12 +118,8 @@ def _padded(slices: IndexedSlices, length: int) -> tuple[Any, Any]:
     rows, indices = _on_host(slices.values), _on_host(slices.indices)
     missing = length - indices.size
     if rows.ndim:
-        if rows.shape[: indices.ndim] != indices.shape:
-            raise ValueError(
-                f"IndexedSlices have values of shape {rows.shape} for indices of {indices.shape}"
-            )
-        row = rows.shape[indices.ndim :]
-        rows = np.concatenate([rows.reshape(indices.size, *row), np.zeros((missing, *row), rows.dtype)])
+        rows = one_row_each(rows, indices)
+        rows = np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
     signed = values.convert("an index", indices.reshape(-1), np.dtype(np.int64), None)
     return rows, np.concatenate([signed, np.full(missing, PADDING)])
 

@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 
 class Rule(enum.Enum):
     OWN = enum.auto()  # the replica's own copy; across replicas, the first
-    JOIN = (
-        enum.auto()
-    )  # aggregates the replicas' arguments for a write to every copy, or the copies for a read
+    JOIN = enum.auto()  # aggregates the replicas' arguments for a write to all, or the copies for a read
     EVERY = enum.auto()  # the same write to every copy
     SPLIT = enum.auto()  # every copy gets its share of the value
     REFUSED = enum.auto()  # NotImplementedError

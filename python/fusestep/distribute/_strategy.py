@@ -13,6 +13,7 @@ from .._variables import replicas
 from .._variables.adam import AdamWeightDecay
 from .._variables.enums import VariableAggregation, VariableSynchronization
 from .._variables.reads import read_if_variable
+from .._variables.slices import with_float_rows
 from .._variables.values import DType, as_gradient
 from .._variables.variable import Variable
 from . import _collectives, _devices, _per_replica, _training, _variables
@@ -192,7 +193,9 @@ class Strategy:
     def _all_reduce_sum(self, grads: Sequence[Any]) -> Sequence[Any]:
         self._replica("all_reduce_sum_gradients")
         arrays = [
-            grad if _collectives.is_slices(grad) else as_gradient("a gradient", read_if_variable(grad))
+            with_float_rows(grad)
+            if _collectives.is_slices(grad)
+            else as_gradient("a gradient", read_if_variable(grad))
             for grad in grads
         ]
         return list(_collectives.all_reduce(VariableAggregation.SUM, arrays))

@@ -159,7 +159,7 @@ class RunTrace(Trace):
             raise ValueError(f"{variable._label} belongs to another strategy than the one that is running")
         # The integers of a host variable, such as an optimizer's count, are checked as they are narrowed.
         if variable._strategy is not None or variable.dtype.kind not in "iu":
-            _devices.storable(variable._label, variable.dtype)
+            _devices.check_storable(variable._label, variable.dtype)
         return self._input(variable, _host_value, variable.shape, variable.dtype)
 
     def scalar(self, owner: Any, get: Callable[[Any], Any]) -> jax.Array:
@@ -262,5 +262,5 @@ class View(NamedTuple):
     def _cast(self, array: jax.Array, dtype: DType) -> jax.Array:
         if dtype == self.variable.dtype:
             return array
-        _devices.storable(f"a read of {self.variable._label}", dtype)
+        _devices.check_storable(f"a read of {self.variable._label}", dtype)
         return array.astype(dtype)

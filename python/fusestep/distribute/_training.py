@@ -8,18 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _options
-from .._results import SKIPS_BEFORE_WARNING, warn_of_endless_skips
+from .._results import SKIPS_BEFORE_WARNING, warn_of_skips
 from .._variables import values
 from .._variables.adam import AdamWeightDecay
 from .._variables.reads import read_if_variable
-from .._variables.slices import IndexedSlices, rows_in
+from .._variables.slices import IndexedSlices, rows_in, with_float_rows
 from .._variables.slots import Slots
 from .._variables.values import DType, Shape
 from .._variables.variable import Variable
-from ..kernels.tables import RESULT, new_records
 from ..kernels.xla import operations
 from ..kernels.xla.protocol import Clipping, Group, Leaf, Measuring, Step
-from . import _collectives, _devices, _indexing, _variables
+from . import _collectives, _indexing, _variables
 from ._rules import SUM
 from ._trace import RunTrace
 
@@ -59,7 +58,7 @@ def checked_gradient(trace: RunTrace, label: str, grad: Any, shape: Shape) -> Gr
     """`label` names the tensor that it is the gradient of."""
     name = f"the gradient of {label}"
     if isinstance(grad, IndexedSlices):
-        coordinates, rows = rows_in(label, grad, shape)
+        coordinates, rows = rows_in(label, with_float_rows(grad), shape)
         rows = jnp.asarray(values.as_gradient(name, rows))
         trace.check_range(label, coordinates, shape)
         rows = jnp.where(_indexing.is_real(coordinates, rows.ndim), rows, 0)
@@ -85,9 +84,7 @@ class Skips:
         self._warned = count >= SKIPS_BEFORE_WARNING
         self._runs_left = SKIPS_BEFORE_WARNING - (0 if self._warned else count)
         if self._warned and not warned:
-            record = new_records(RESULT, 1)
-            record["skips_in_a_row"] = SKIPS_BEFORE_WARNING
-            warn_of_endless_skips(record, stacklevel=4)
+            warn_of_skips(stacklevel=4)
 
 
 def _count_skips(trace: RunTrace, optimizer: AdamWeightDecay, skipped: jax.Array) -> None:
@@ -98,29 +95,11 @@ def _count_skips(trace: RunTrace, optimizer: AdamWeightDecay, skipped: jax.Array
     trace.afterwards.append(skips.after_run)
 
 
-def _distribute_counter(trace: RunTrace, counter: Variable) -> None:
-    """For an optimizer that was made outside the scope."""
-    devices, array = trace.strategy._devices, counter._array
-    modes = counter._synchronization, counter._aggregation
-
-    def restore() -> None:
-        with _devices.lock:
-            devices.pending[:] = [variable for variable in devices.pending if variable is not counter]
-        counter.__class__, counter._strategy = Variable, None
-        counter._array, counter._dtype = array, array.dtype
-        counter._synchronization, counter._aggregation = modes
-
-    counter._array = _devices.narrowed(counter._label, array)
-    counter._dtype = counter._array.dtype
-    _variables.distribute_in_place(counter, trace.strategy)
-    trace.on_failure(restore)
-
-
 def _slots(trace: RunTrace, optimizer: AdamWeightDecay, variables: Sequence[Variable]) -> list[Slots]:
     before = dict(optimizer._slots)
     trace.on_failure(lambda: setattr(optimizer, "_slots", before))
-    if optimizer._iterations._strategy is None:
-        _distribute_counter(trace, optimizer._iterations)
+    if optimizer._iterations._strategy is None:  # the optimizer was made outside the scope
+        trace.on_failure(_variables.adopt(optimizer._iterations, trace.strategy))
     return optimizer._slots_for(variables)
 
 
@@ -128,20 +107,21 @@ def _schedule(optimizer: AdamWeightDecay) -> Any:
     return optimizer._learning_rate if callable(optimizer._learning_rate) else None
 
 
-def _constant_rate(optimizer: AdamWeightDecay) -> Any:
+def constant_rate(optimizer: Any) -> Any:
+    """The operand for an optimizer whose rate is a number."""
     return np.asarray(optimizer._learning_rate, jax.dtypes.canonicalize_dtype(float))
 
 
 def _rate(trace: RunTrace, optimizer: AdamWeightDecay, step: jax.Array) -> jax.Array:
     """A number is an operand, so that setting another compiles nothing."""
     schedule = _schedule(optimizer)
-    rate = trace.scalar(optimizer, _constant_rate) if schedule is None else read_if_variable(schedule(step))
+    rate = trace.scalar(optimizer, constant_rate) if schedule is None else read_if_variable(schedule(step))
     if not values.is_traced(rate):
         rate = _options.non_negative("learning_rate(step)", rate)
     elif rate.shape:
         raise TypeError(f"learning_rate(step) must be a number, but has shape {rate.shape}")
     trace.watch(optimizer, _schedule)
-    return jnp.asarray(optimizer._decayed(rate, step), float)
+    return jnp.asarray(optimizer._settings.decayed(rate, step), float)
 
 
 def _clipped_as_stored(grads: list[Gradient], clipping: Clipping) -> tuple[list[Gradient], Clipping, Any]:
@@ -155,23 +135,11 @@ def _clipped_as_stored(grads: list[Gradient], clipping: Clipping) -> tuple[list[
     return grads, clipping._replace(value=None), measures
 
 
-def _leaf(slots: Slots) -> tuple[Variable | None, ...]:
-    """In the order of `Leaf`."""
-    named = slots.by_name
-    return (
-        slots.variable,
-        named["m"],
-        named["v"],
-        named.get("vhat"),
-        named.get("master", named.get("residual")),
-    )
-
-
 def apply_gradients(
     trace: RunTrace, optimizer: AdamWeightDecay, pairs: Sequence[tuple[Any, Variable]]
 ) -> StepResult:
     _variables.check_backend("the optimizer", optimizer._backend)
-    variables = [variable for _, variable in pairs]
+    variables, settings = [variable for _, variable in pairs], optimizer._settings
     for variable in variables:
         trace.check_writable(variable)
     own = [checked_gradient(trace, variable._label, grad, variable.shape) for grad, variable in pairs]
@@ -179,10 +147,10 @@ def apply_gradients(
     rate = _rate(trace, optimizer, steps)
 
     summed = [grad.summed(values.full_precision(v.dtype)) for grad, v in zip(own, variables, strict=True)]
-    summed, clipping, measures = _clipped_as_stored(summed, Clipping(*optimizer._clipping))
-    state = tuple(_leaf(slots) for slots in _slots(trace, optimizer, variables))
-    decays = [optimizer._selection.rate_for(variable.name) for variable in variables]
-    distinct, base = sorted(set(decays)), optimizer._group
+    summed, clipping, measures = _clipped_as_stored(summed, Clipping(*settings.clipping))
+    state = tuple((slots.variable, *slots.state()) for slots in _slots(trace, optimizer, variables))
+    decays = [settings.selection.rate_for(variable.name) for variable in variables]
+    distinct, base = sorted(set(decays)), settings.group
     outcome = operations.update(
         Step(
             leaves=tuple(Leaf(*leaf) for leaf in jax.tree.map(trace.share, state)),

@@ -1,5 +1,6 @@
 """Private module: distributed variables, and what they do outside `run`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,7 +12,7 @@ from .._variables.values import DType, Shape
 from .._variables.variable import Variable
 from .._variables.writes import Write
 from ..kernels.tables import Array
-from . import _devices, _rules
+from . import _devices
 from ._rules import CROSS, Rows, Rule, rule_for
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class DistributedVariable(Variable):
         if strategy is None:
             raise TypeError("a distributed variable is made by fusestep.Variable(...) in a strategy's scope")
         check_backend(self._label, self._backend)
-        _devices.storable(self._label, self._dtype)
+        _devices.check_storable(self._label, self._dtype)
         if self._synchronization == VariableSynchronization.NONE:
             raise ValueError(f'{self._label} is distributed, so its synchronization cannot be "none"')
         if self._dtype.kind in {"mean": "biu", "sum": "b"}.get(self._aggregation, ""):
@@ -71,7 +72,7 @@ class DistributedVariable(Variable):
     @property
     def _copies(self) -> Any:
         """Good only while `_devices.lock` is held."""
-        _devices.storable(self._label, self._dtype)
+        _devices.check_storable(self._label, self._dtype)
         if self._is_pending:
             self._strategy._devices.initialize_pending()
         return self._array
@@ -109,7 +110,7 @@ class DistributedVariable(Variable):
         with _devices.lock:
             copies: jax.Array = self._copies
             with _devices.uninterrupted():
-                if rule is _rules.SPLIT:
+                if rule is Rule.SPLIT:
                     (copies,) = devices.place([_shares(updates, devices.count)])
                 elif write.op == "update" and coordinates is None:
                     (copies,) = devices.mirror([updates.copy()])
@@ -184,7 +185,7 @@ TPU: Family = TPUDistributedVariable, TPUMirroredVariable, TPUSyncOnReadVariable
 LAZY_TPU: Family = TPULazyDistributedVariable, _TPULazyMirroredVariable, _TPULazySyncOnReadVariable
 
 
-def distribute_in_place(variable: Variable, strategy: "Strategy", on_read: bool = False) -> None:
+def _distribute_in_place(variable: Variable, strategy: "Strategy", on_read: bool = False) -> None:
     """Turns a host variable of our own into a pending one, so that references to it stay good."""
     synchronization = VariableSynchronization.ON_READ if on_read else VariableSynchronization.ON_WRITE
     variable._synchronization, variable._aggregation = synchronization, VariableAggregation.ONLY_FIRST_REPLICA
@@ -193,8 +194,26 @@ def distribute_in_place(variable: Variable, strategy: "Strategy", on_read: bool 
     strategy._devices.defer(variable)
 
 
+def adopt(counter: Variable, strategy: "Strategy") -> Callable[[], None]:
+    """Distributes an optimizer's count, in JAX's integers. Returns what takes that back."""
+    devices, array = strategy._devices, counter._array
+    modes = counter._synchronization, counter._aggregation
+
+    def restore() -> None:
+        with _devices.lock:
+            devices.pending[:] = [variable for variable in devices.pending if variable is not counter]
+        counter.__class__, counter._strategy = Variable, None
+        counter._array, counter._dtype = array, array.dtype
+        counter._synchronization, counter._aggregation = modes
+
+    counter._array = _devices.narrowed(counter._label, array)
+    counter._dtype = counter._array.dtype
+    _distribute_in_place(counter, strategy)
+    return restore
+
+
 def zeros(strategy: "Strategy", name: str, shape: Shape, dtype: Any, on_read: bool = False) -> Variable:
     """State of an optimizer or an accumulator."""
     variable = Variable._over(np.zeros(shape, jax.dtypes.canonicalize_dtype(dtype)), name, None)
-    distribute_in_place(variable, strategy, on_read)
+    _distribute_in_place(variable, strategy, on_read)
     return variable

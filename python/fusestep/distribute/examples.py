@@ -16,10 +16,10 @@ from .. import _options
 from .._variables import replicas, values
 from .._variables.gradients import Pair, as_pairs, filter_empty_gradients
 from .._variables.slices import IndexedSlices, densify
-from .._variables.variable import Variable, distinct
+from .._variables.variable import Variable, check_trainable, distinct
 from . import MirroredStrategy, value_and_grad
 from ._trace import running
-from ._training import checked_gradient
+from ._training import checked_gradient, constant_rate
 
 __all__ = ["SGD", "batchnorm_example", "minimize_loss_example", "single_loss_example"]
 
@@ -41,7 +41,7 @@ class SGD:
     @property
     def learning_rate(self) -> float:
         """Setting another compiles nothing."""
-        replicas.watch(self, SGD._rate)
+        replicas.watch(self, constant_rate)
         return self._learning_rate
 
     @learning_rate.setter
@@ -49,21 +49,20 @@ class SGD:
         replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before")
         self._learning_rate = _options.non_negative("learning_rate", rate)
 
-    def _rate(self) -> Any:
-        return np.asarray(self._learning_rate, jax.dtypes.canonicalize_dtype(float))
-
     def apply_gradients(self, grads_and_vars: Iterable[Pair], name: str | None = None) -> None:
         """Takes one step with (gradient, variable) pairs. `name` is ignored."""
         pairs = as_pairs(grads_and_vars)
         variables = distinct(variable for _, variable in pairs)
         active = filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True))
+        for _, variable in active:
+            check_trainable(variable)
         if (trace := running()) is None:
             for variable, delta in [(v, self._host_delta(grad, v)) for grad, v in active]:
                 variable.assign_sub(delta)
             return
         for _, variable in active:
             trace.check_writable(variable)
-        rate = trace.scalar(self, SGD._rate)
+        rate = trace.scalar(self, constant_rate)
         for variable, own in [(v, checked_gradient(trace, v._label, grad, v.shape)) for grad, v in active]:
             # The step is the same on every replica, so it must not be aggregated again.
             step = rate * own.summed(values.full_precision(variable.dtype)).dense()

@@ -79,7 +79,7 @@ class _AdamW:
     ) -> tuple[Outcome, AdamWState]:
         """No branch is needed: on all but the last micro-batch, the update is told to skip."""
         sums = params.match("state.sums", state.sums, _state.sum_kind)
-        valid = ranges.is_finite(step.grad_multiplier, sums)
+        valid = ranges.is_finite(step.grad_multiplier, sums) & (self.accumulate_steps >= 1)
         scale = jnp.where(valid, step.grad_multiplier, 0)
         accumulation = Accumulation(sums, step.grads, scale, overwrite=state.micro_batches == 0)
         pooled = self.clipping.tensor_norm is None
@@ -199,8 +199,8 @@ def adamw(
         raise ValueError(f'backend must be None, "custom_call" or "jnp", not {backend!r}')
     optimizer = _AdamW(
         learning_rate=_scheduled("learning_rate", learning_rate),
-        b1=_scalars.real("b1", b1, _scalars.beta),
-        b2=_scalars.real("b2", b2, _scalars.beta),
+        b1=_scalars.real("b1", b1, _options.beta),
+        b2=_scalars.real("b2", b2, _options.beta),
         eps=_scalars.real("eps", eps, _options.non_negative),
         weight_decay=_scheduled("weight_decay", weight_decay),
         mask=mask,

@@ -11,12 +11,6 @@ from .. import _options
 from ..kernels.xla.protocol import Clipping, Scalar
 
 
-def beta(name: str, value: Any) -> float:
-    if not 0 <= (number := _options.real(name, value)) < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, not {number}")
-    return number
-
-
 def _check_array(name: str, value: Any, kinds: tuple[Any, ...]) -> None:
     if value.ndim:
         raise TypeError(f"{name} must be a scalar, not an array of shape {value.shape}")
