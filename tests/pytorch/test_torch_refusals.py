@@ -106,6 +106,16 @@ def test_a_bad_setting_put_in_later_is_refused_by_every_step(bad):
         assert_refused(opt, opt.step, (TypeError, ValueError), next(iter(bad)))
 
 
+def test_a_group_that_asks_for_coupled_decay_is_refused_unless_it_has_none():
+    with pytest.raises(ValueError, match="decoupled_weight_decay"):
+        AdamW([{"params": [ones()], "decoupled_weight_decay": False}])
+    opt, _ = trained(weight_decay=0)
+    opt.param_groups[0]["decoupled_weight_decay"] = False
+    checked_step(opt)
+    opt.param_groups[0]["weight_decay"] = 0.1
+    assert_refused(opt, opt.step, ValueError, "decoupled_weight_decay")
+
+
 @pytest.mark.parametrize("key", ["clip_value", "clip_tensor_norm", "clip_global_norm", "skip_nonfinite"])
 def test_groups_must_agree_on_the_clips_and_the_skip(key):
     opt = AdamW([{"params": [ones()]}, {"params": [ones()]}])

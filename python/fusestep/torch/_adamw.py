@@ -260,6 +260,7 @@ class AdamW(torch.optim.AdamW):
                 {key: group.get(key, default) for key, default in self.defaults.items()}
                 | saved
                 | {key: group.get(key, self.defaults[key]) for key in _settings.BITS}
+                | {"decoupled_weight_decay": True}  # as PyTorch's AdamW loads a state of Adam
                 for group, saved in zip(self.param_groups, saved_groups, strict=True)
             ]
             bits = _settings.read(groups).bits

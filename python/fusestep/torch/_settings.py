@@ -18,6 +18,7 @@ BITS = ("master_bits", "moment_bits")
 _KEYS = (
     "eps",
     "weight_decay",
+    "decoupled_weight_decay",
     "amsgrad",
     "maximize",
     "differentiable",
@@ -52,6 +53,10 @@ def _read_group(group: Mapping[str, Any]) -> Group:
         list(map(number, group["betas"])), number(group["eps"]), "torch", bool(group["amsgrad"])
     )
     weight_decay = _options.non_negative("weight_decay", number(group["weight_decay"]))
+    if weight_decay and not group["decoupled_weight_decay"]:
+        raise ValueError(
+            "decoupled_weight_decay=False is not supported: that is Adam's L2 penalty, not AdamW's"
+        )
     return base._replace(
         weight_decay=weight_decay, maximize=bool(group["maximize"]), seed=_options.seed(group["seed"])
     )
