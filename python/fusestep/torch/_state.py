@@ -1,8 +1,6 @@
-"""Private: one parameter's entry in `Optimizer.state`: made, adopted, or fitted to a change."""
+"""Private: one parameter's entry in `Optimizer.state`: adopted from a load, or fitted to its parameter."""
 
-import ctypes
-import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +8,8 @@ import torch
 from .._arrays import device_of
 from .._bits import Bits
 from ..kernels.tables import BFLOAT16
-from . import _compact, _threads
+from . import _compact
+from ._allocation import empty_like, zeros_like
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
 from ._sharding import is_dtensor, local, placed_like
 
@@ -19,60 +18,6 @@ MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": t
 _MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
 _RESIDUAL_DTYPES = {"residual": (torch.int16, torch.int32), RESIDUAL_BYTE: (torch.int8,)}
 _CODED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # parameters that can have 8-bit moments
-_HUGE_PAGE = 2 << 20
-# In elements. PyTorch fills no more than this without its threads, so it is safe in a forked child too.
-_SMALL = 1 << 14
-
-
-def _empty_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool = False) -> torch.Tensor:
-    """In the parameter's order of axes or C's, and in huge pages, which PyTorch does not ask for."""
-    order = torch.contiguous_format if c_order else torch.preserve_format
-    tensor = torch.empty_like(param, dtype=dtype, requires_grad=False, memory_format=order)
-    part = local(tensor)
-    if part.nbytes >= _HUGE_PAGE and part.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        lead = -part.data_ptr() % mmap.PAGESIZE
-        pages = (part.nbytes - lead) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(part.data_ptr() + lead), ctypes.c_size_t(pages), mmap.MADV_HUGEPAGE
-        )
-    return tensor
-
-
-def _zeros_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool) -> torch.Tensor:
-    tensor = _empty_like(param, dtype, c_order)
-    if not (_threads.in_forked_child() and local(tensor).is_cpu):
-        return tensor.zero_()
-    ctypes.memset(local(tensor).data_ptr(), 0, local(tensor).nbytes)
-    return tensor
-
-
-@torch.inference_mode(False)
-def first_entries(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str, Any]]:
-    """Entries for the small, ordinary ones among `params`; `fitted` makes the others.
-
-    Every step looks at each state tensor's header, which for small tensors takes as long as the update.
-    Making all the headers before any data puts them side by side, and more than halves that.
-    """
-    small = [
-        p
-        for p in params
-        if not is_dtensor(p)
-        and p.is_cpu
-        and p.numel() <= _SMALL
-        and p.is_contiguous()
-        and p.dtype != torch.float64
-    ]
-    columns = {
-        key: [torch.empty(0, dtype=torch.float32, device="cpu") for _ in small]
-        for key in ("step", *MOMENTS[:2])
-    }
-    return {
-        param: {
-            key: column[row].resize_(() if key == "step" else param.shape).zero_()
-            for key, column in columns.items()
-        }
-        for row, param in enumerate(small)
-    }
 
 
 def _same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -94,7 +39,7 @@ def _check_shape(param: torch.Tensor, value: Any, label: str) -> None:
 def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, label: str) -> torch.Tensor:
     """`value` itself if it can serve as it is, or else a copy that can."""
     if value is None:
-        return _zeros_like(param, dtype, c_order)
+        return zeros_like(param, dtype, c_order)
     _check_shape(param, value, label)
     if (
         is_dtensor(value)
@@ -106,7 +51,7 @@ def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, lab
     in_order = local(value).is_contiguous() if c_order else _same_order(local(value), local(param))
     if value.dtype == dtype and value.device == param.device and in_order:
         return value  # type: ignore[no-any-return]
-    return _empty_like(param, dtype, c_order).copy_(value)
+    return empty_like(param, dtype, c_order).copy_(value)
 
 
 def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits, name: str) -> None:
@@ -125,7 +70,7 @@ def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits
 
     _compact.refuse_shards(param, name)
     if bits.moment != 8:
-        plain = _empty_like(param, torch.float32 if dtype == torch.float64 else dtype, c_order)
+        plain = empty_like(param, torch.float32 if dtype == torch.float64 else dtype, c_order)
         _compact.convert(value, scales, plain, None)
         entry[key] = plain.to(dtype)
     elif scales is not None:
@@ -134,7 +79,7 @@ def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits
             scales.to(param.device),
         )
     else:
-        entry[key + CODES], entry[key + SCALES] = _zeros_like(param, dtype, True), _compact.new_scales(param)
+        entry[key + CODES], entry[key + SCALES] = zeros_like(param, dtype, True), _compact.new_scales(param)
         if value is not None:
             _check_shape(param, value, label)
             _compact.convert(placed_like(param, value, label), None, entry[key + CODES], entry[key + SCALES])
@@ -233,7 +178,7 @@ def adopted(
             _fit_moment(param, entry, moment, bits, name)
         # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
         elif value is not live.get(key):
-            entry[key] = _empty_like(value.to(device), _adopted_dtype(key, value.dtype, bits)).copy_(value)
+            entry[key] = empty_like(value.to(device), _adopted_dtype(key, value.dtype, bits)).copy_(value)
     return entry
 
 

@@ -12,7 +12,7 @@ from .. import _arrays
 from .._engine import StepColumns
 from .._structure import Structure
 from ..kernels.tables import Descriptor, Groups, Rows
-from . import _state
+from . import _allocation, _state
 from ._settings import ParamGroups, Settings
 from ._sharding import Sharding, element_offset, local, placed_like, refuse_hidden_shards
 from ._state_columns import Entries, StateColumns
@@ -103,7 +103,7 @@ class Table:
         self._param_column = self._read_params()
         amsgrad = [settings.groups[index].amsgrad for index in group_of_row]
         bits = [settings.bits[index] for index in group_of_row]
-        first_entries = _state.first_entries(
+        first_entries = _allocation.first_entries(
             [p for p, its in zip(self._params, bits, strict=True) if its.moment == 32 and not state.get(p)]
         )
         self._entries = [
@@ -182,6 +182,7 @@ class Table:
         if not (
             moved
             and same_dtypes
+            and new.tensors.device == old.tensors.device
             and all(_layout(new.tensors[row]) == _layout(old.tensors[row]) for row in moved)
         ):
             return False
