@@ -6,7 +6,7 @@ from ..protocol import Status
 from ..tables import READ_ONLY
 from .compiling import helper
 from .layout import chunk_length, dtype_in, item_bytes
-from .memory import call_at, extent_at, operand_at, plan_at, tensor_at, words
+from .memory import extent_at, job_at, operand_at, plan_at, tensor_at, words
 from .records import GROUP_LENGTH, MAX_NDIM, SLICES, WRITE
 
 _MAX_BYTES = 2.0**59  # far past any address space; sizes are tried as floats, which cannot wrap
@@ -82,7 +82,7 @@ def _admit_tensor(job: Any, column: int, row: int) -> int:
 
 
 def admit(address: int) -> None:
-    job = call_at(address, 0)
+    job = job_at(address, 0)
     for column in range(job.operand_count):
         for row in range(job.count):
             job.status = _admit_tensor(job, column, row)

@@ -71,7 +71,7 @@ class NumbaBackend:
         if not self.check_only:
             job.use_threads(context.threads)
             job.run_sweep(_measuring_sweep(job, tensors, measures))
-        return float(job.call.norm)
+        return float(job.record.norm)
 
     def accumulate(
         self,
@@ -95,36 +95,36 @@ class NumbaBackend:
         if tally is not None:
             overwrites = tally.terms == 0
             job.plans["idle"] = (terms == ABSENT) & ~overwrites
-            job.call.terms, job.call.batches = job.keep(tally.terms), job.keep(tally.batches)
+            job.record.terms, job.record.batches = job.keep(tally.terms), job.keep(tally.batches)
         variants = zip(totals, terms.tolist(), overwrites.tolist(), strict=True)
-        job.call.apply = job.sweep(
+        job.record.apply = job.sweep(
             [_accumulating_loop(*v, tally is not None) for v in variants], measures=True
         )
         job.measure_into(tally)
         job.use_threads(context.threads)
         job.run(calls.accumulate)
-        return float(job.call.norm)
+        return float(job.record.norm)
 
     def _rewrite(self, context: Context, job: Job, tensors: Tensors) -> None:
         if self.check_only:
             return
-        if job.call.flags & NORM_CLIPS:
-            job.call.measure = _measuring_sweep(job, tensors, None)
-        job.call.apply = job.sweep([address_of_loop(loops.clip, x) for x in tensors.rows["dtype"].tolist()])
+        if job.record.flags & NORM_CLIPS:
+            job.record.measure = _measuring_sweep(job, tensors, None)
+        job.record.apply = job.sweep([address_of_loop(loops.clip, x) for x in tensors.rows["dtype"].tolist()])
         job.use_threads(context.threads)
         job.run(calls.clip)
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:
         job = Job(Column("tensors", tensors, READ_WRITE, FLOATS))
         set_clipping(job, clipping)
-        require(job.call.flags.bit_count() == 1, "flags")
-        require(job.call.limit >= 0 and job.call.max_norm >= 0, "threshold")
+        require(job.record.flags.bit_count() == 1, "flags")
+        require(job.record.limit >= 0 and job.record.max_norm >= 0, "threshold")
         self._rewrite(context, job, tensors)
-        return float(job.call.norm)
+        return float(job.record.norm)
 
     def scale(self, context: Context, tensors: Tensors, factor: float) -> None:
         job = Job(Column("tensors", tensors, READ_WRITE, FLOATS))
-        job.call.multiplier = factor
+        job.record.multiplier = factor
         self._rewrite(context, job, tensors)
 
     def cast(
@@ -148,13 +148,11 @@ class NumbaBackend:
         job = Job(source, source_master, source_scale, target, target_master, target_scale)
         if self.check_only:
             return
-        formats = [
-            dtypes_in(column.tensors, job.count).tolist()
-            for column in (source, target, source_master, target_master)
-        ]
+        operands = source, target, source_master, target_master, source_scale, target_scale
+        formats = [dtypes_in(column.tensors, job.count).tolist() for column in operands[:4]]
         job.plans["in_c_order"] = list(map(loops.is_compact_cast, *formats))
         addresses = [address_of_loop(loops.cast, *dtypes) for dtypes in zip(*formats, strict=True)]
-        sweep = job.sweep(addresses, columns=[0, 3, 1, 4, 2, 5])
+        sweep = job.sweep(addresses, columns=[column.name for column in operands])
         job.use_threads(context.threads)
         job.run_sweep(sweep)
 
@@ -164,7 +162,7 @@ class NumbaBackend:
         if self.check_only:
             return
         loop = address_of_loop(loops.cast, _dtype(source), _dtype(target), ABSENT, ABSENT)
-        sweep = job.sweep([loop], columns=[1, 0], fill=slices.fill_with_chosen_slices)
+        sweep = job.sweep([loop], columns=["sources", "targets"], fill=slices.fill_with_chosen_slices)
         job.use_threads(context.threads)
         job.run_sweep(sweep)
 
@@ -177,7 +175,7 @@ class NumbaBackend:
             Column("targets", target, READ_WRITE, FLOATS | SLICES),
         )
         job.index(0, indices, updates, target, "indices")
-        if not job.call.elements:
+        if not job.record.elements:
             return
         require(op != "div" or not _holds_zero(updates), "updates", 0)
         if self.check_only:
@@ -185,8 +183,8 @@ class NumbaBackend:
         if op != "update":
             job.plans["combine"] = address_of_loop(loops.combine, dtype, dtype, SCATTER_OPS.index(op), False)
         job.use_threads(context.threads, task=slices.scatter_task)
-        job.call.apply, job.call.owners = (
+        job.record.apply, job.record.owners = (
             compiled(slices.scatter_share).address,
-            min(job.call.threads, _MAX_OWNERS),
+            min(job.record.threads, _MAX_OWNERS),
         )
         job.run(slices.scatter)

@@ -12,11 +12,11 @@ from .compiling import helper
 from .layout import dtype_in
 from .memory import (
     call,
-    call_at,
     call_in_default_mode,
     doubles,
     floats,
     group_at,
+    job_at,
     operand_at,
     plan_at,
     result_at,
@@ -43,7 +43,7 @@ def _is_single(job: Any, row: int) -> bool:
 
 def check_scalars(address: int) -> None:
     """Checks what a step reaches by pointer, and notes each row's step number."""
-    job = call_at(address, 0)
+    job = job_at(address, 0)
     for i in range(job.count):
         row, single = row_at(job.rows, i), _is_single(job, i)
         if job.flags & FLOAT_STEPS:
@@ -110,7 +110,7 @@ def _decide_row(job: Any, i: int) -> None:
 
 def step(address: int) -> None:
     """A row's plan comes with `updates` set if it has a gradient, and with its step number."""
-    job = call_at(address, 0)
+    job = job_at(address, 0)
     if job.measure:
         call(job.run_sweep, job.measure)
     skips = _judge(job)
@@ -135,7 +135,7 @@ def step(address: int) -> None:
 
 
 def accumulate(address: int) -> None:
-    job = call_at(address, 0)
+    job = job_at(address, 0)
     call(job.run_sweep, job.apply)
     if job.terms:
         for row in range(job.count):
@@ -145,7 +145,7 @@ def accumulate(address: int) -> None:
 
 def clip(address: int) -> None:
     """Without a sweep to measure, `multiplier` is the factor."""
-    job = call_at(address, 0)
+    job = job_at(address, 0)
     if job.measure:
         call(job.run_sweep, job.measure)
     for row in range(job.count):

@@ -14,7 +14,7 @@ from . import calls, pool, walk
 from .admit import admit
 from .compiling import compiled
 from .overlap import find_overlap, overlaps_itself
-from .records import SLICES, WRITE, Call, Extent, Operand, Partial, Plan, Sweep
+from .records import SLICES, WRITE, Extent, JobRecord, Operand, Partial, Plan, Sweep
 
 _ELEMENTS_PER_THREAD = 1 << 16  # take about as long to update as a thread does to wake
 _PLAN, _EXTENT, _PARTIAL = map(np.dtype, (Plan, Extent, Partial))
@@ -61,12 +61,14 @@ class Job:
             self._operands[i] = Operand(
                 tensors.address if tensors else 0, access, address_of(allowed[i]), bool(owner)
             )
-        self.call = call = Call(count=self.count, operand_count=len(columns), multiplier=1.0, limit=np.inf)
-        call.operands, call.plans = ctypes.addressof(self._operands), address_of(self._plans)
-        call.extents = address_of(extents)
-        compiled(admit).call(ctypes.addressof(call))
-        if call.status:
-            raise self._refusal(Status(call.status), call.fault_field, call.fault_row, allowed)
+        self.record = record = JobRecord(
+            count=self.count, operand_count=len(columns), multiplier=1.0, limit=np.inf
+        )
+        record.operands, record.plans = ctypes.addressof(self._operands), address_of(self._plans)
+        record.extents = address_of(extents)
+        compiled(admit).call(ctypes.addressof(record))
+        if record.status:
+            raise self._refusal(Status(record.status), record.fault_field, record.fault_row, allowed)
         self._check_overlap(extents)
 
     def _refusal(self, status: Status, column: int, row: int, allowed: Array) -> Refusal:
@@ -124,59 +126,62 @@ class Job:
 
     def use_threads(self, threads: Threads, task: Callable[[int, int], None] = walk.run_task) -> None:
         """Starts them, so that a refusal comes before anything is written."""
-        call, count = self.call, threads.num_threads
+        record, count = self.record, threads.num_threads
         require(0 <= count <= thread_count.MAX_THREADS, "num_threads")
         if threads.parallel_for and count < 2:
             # For a host's pool the count only sizes the tasks.
             count = thread_count.MAX_THREADS
-        call.threads = min(count or thread_count.current(), call.elements // _ELEMENTS_PER_THREAD)
-        if call.threads < 2:
+        record.threads = min(count or thread_count.current(), record.elements // _ELEMENTS_PER_THREAD)
+        if record.threads < 2:
             return
-        call.run_task = compiled(task).address
+        record.run_task = compiled(task).address
         if threads.parallel_for:
-            call.parallel_for, call.pool = threads.parallel_for, threads.pool
+            record.parallel_for, record.pool = threads.parallel_for, threads.pool
         else:
-            call.parallel_for, crew = pool.reserve(call.threads)
-            call.pool = ctypes.addressof(crew)
+            record.parallel_for, crew = pool.reserve(record.threads)
+            record.pool = ctypes.addressof(crew)
             self._owners.append(crew)
 
     def measure_into(self, measures: Measures | None) -> None:
         measures = measures or Measures(self.count)
-        self.call.sum_squares, self.call.largest = (
+        self.record.sum_squares, self.record.largest = (
             self.keep(measures.sum_squares),
             self.keep(measures.largest),
         )
-        self.call.partials = self.keep(np.empty(self.call.chunks, _PARTIAL))
+        self.record.partials = self.keep(np.empty(self.record.chunks, _PARTIAL))
 
     def sweep(
         self,
         loops: Sequence[int],
         *,
-        columns: Sequence[int] | None = None,
+        columns: Sequence[str] | None = None,
         measures: bool = False,
         fill: Callable[..., None] | None = None,
     ) -> int:
-        """The address of a pass with a loop for each row. `fill` makes the second column of indexed rows."""
-        self.call.run_sweep = compiled(walk.run_sweep).address
-        self.call.run_chunks = compiled(walk.run_chunks).address
-        operands = self._operands
+        """The address of a pass with a loop for each row, which gets the named columns or else all.
+
+        In indexed rows, `fill` makes what the loop gets for the job's second column.
+        """
+        self.record.run_sweep = compiled(walk.run_sweep).address
+        self.record.run_chunks = compiled(walk.run_chunks).address
+        operands, names = self._operands, [column.name for column in self.columns]
         if columns is not None:
-            operands = (Operand * len(columns))(*(operands[column] for column in columns))
+            operands = (Operand * len(columns))(*(operands[names.index(name)] for name in columns))
             self._owners.append(operands)
         sweep = Sweep(
-            job=ctypes.addressof(self.call),
+            job=ctypes.addressof(self.record),
             operands=ctypes.addressof(operands),
             operand_count=len(operands),
             loops=self.keep(np.array(loops, np.int64)),
             measures=measures,
         )
         if fill is not None:
-            sweep.fill, sweep.produced = compiled(fill).address, 1 if columns is None else columns.index(1)
+            sweep.fill, sweep.produced = compiled(fill).address, (columns or names).index(names[1])
         self._owners.append(sweep)
         return ctypes.addressof(sweep)
 
     def run(self, body: Callable[[int], None]) -> None:
-        compiled(calls.enter).call(compiled(body).address, ctypes.addressof(self.call))
+        compiled(calls.enter).call(compiled(body).address, ctypes.addressof(self.record))
 
     def run_sweep(self, sweep: int) -> None:
-        compiled(calls.enter).call(self.call.run_sweep, sweep)
+        compiled(calls.enter).call(self.record.run_sweep, sweep)

@@ -110,7 +110,7 @@ words, doubles, floats = (
 tensor_at, group_at, row_at, result_at = map(
     record_at, (tables.TENSOR, tables.GROUP, tables.ROW, tables.RESULT)
 )
-operand_at, plan_at, extent_at, partial_at, span_at, sweep_at, call_at = map(
+operand_at, plan_at, extent_at, partial_at, span_at, sweep_at, job_at = map(
     record_at,
     (
         records.Operand,
@@ -119,6 +119,6 @@ operand_at, plan_at, extent_at, partial_at, span_at, sweep_at, call_at = map(
         records.Partial,
         records.Span,
         records.Sweep,
-        records.Call,
+        records.JobRecord,
     ),
 )

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-GROUP_LENGTH = 32  # elements that a loop takes at once, and the lanes of a norm
+from ..tables import BLOCK
+
+GROUP_LENGTH = BLOCK  # elements that a loop takes at once, and the lanes of a norm
 MAX_OPERANDS = 10
 MAX_NDIM = 64
 READ, WRITE, READ_WRITE = 1, 2, 3
-CLIP_VALUE, CLIP_TENSOR_NORM, CLIP_GLOBAL_NORM, SKIP_NONFINITE, ZERO_GRADS, FLOAT_STEPS = 1, 2, 4, 8, 16, 32
+CLIP_VALUE, CLIP_TENSOR_NORM, CLIP_GLOBAL_NORM, SKIP_NONFINITE, FLOAT_STEPS = 1, 2, 4, 8, 16
+NORM_CLIPS = CLIP_TENSOR_NORM | CLIP_GLOBAL_NORM
 # Beside the dtypes that a tensor may have: its first axis may have any length.
 SLICES = 1 << 32
-NORM_CLIPS = CLIP_TENSOR_NORM | CLIP_GLOBAL_NORM
 
 
 def fields(integers: str, floats: str = "") -> list[tuple[str, Any]]:
@@ -71,8 +73,8 @@ class Sweep(ctypes.Structure):
     _fields_ = fields("job operands operand_count loops measures chunks_per_task fill produced")
 
 
-class Call(ctypes.Structure):
-    """One call over a table. Fields that fusestep_adamw_args has too mean what they do there."""
+class JobRecord(ctypes.Structure):
+    """A `Job` as compiled code sees it. Fields that fusestep_adamw_args has too mean what they do there."""
 
     _fields_ = fields(
         "count chunks elements operands operand_count plans extents partials "

@@ -7,10 +7,10 @@ from .compiling import helper
 from .layout import find_c_order, is_dense, item_bytes
 from .memory import (
     call,
-    call_at,
     call_in_default_mode,
     clear,
     copy,
+    job_at,
     operand_at,
     plan_at,
     span_at,
@@ -58,7 +58,7 @@ def _move(
 
 def fill_with_chosen_slices(address: int, row: int, first: int, length: int, buffer: int) -> None:
     """A gather's source. The table's columns are the target and the source."""
-    job, order = call_at(address, 0), words(new_axes())
+    job, order = job_at(address, 0), words(new_axes())
     source = _tensor(job, 1, row)
     width, axes = _find_slice_layout(source, order)
     indices, k, skipped = words(plan_at(job.plans, row).indices), first // width, first % width
@@ -70,7 +70,7 @@ def fill_with_chosen_slices(address: int, row: int, first: int, length: int, buf
 
 def fill_with_summed_slices(address: int, row: int, first: int, length: int, buffer: int) -> None:
     """A block of the dense gradient, clipped and in the arithmetic's precision. The indices are sorted."""
-    job, order, term, span_address = call_at(address, 0), words(new_axes()), _new_buffer(), new_span()
+    job, order, term, span_address = job_at(address, 0), words(new_axes()), _new_buffer(), new_span()
     plan, span = plan_at(job.plans, row), span_at(span_address, 0)
     item = 8 if _tensor(job, 0, row).dtype == FLOAT64 else 4
     clear(buffer, (length + GROUP_LENGTH) * item)
@@ -101,7 +101,7 @@ def scatter_share(address: int, owner: int) -> None:
 
     The table's columns are the updates and the target. With no loop to combine them, updates replace.
     """
-    job, update_order, target_order = call_at(address, 0), words(new_axes()), words(new_axes())
+    job, update_order, target_order = job_at(address, 0), words(new_axes()), words(new_axes())
     updates = _tensor(job, 0, 0)
     width, update_axes = _find_slice_layout(updates, update_order)
     target = _tensor(job, 1, 0)
@@ -136,11 +136,11 @@ def scatter_share(address: int, owner: int) -> None:
 
 
 def scatter_task(address: int, owner: int) -> None:
-    call_in_default_mode(call_at(address, 0).apply, address, owner)
+    call_in_default_mode(job_at(address, 0).apply, address, owner)
 
 
 def scatter(address: int) -> None:
-    job = call_at(address, 0)
+    job = job_at(address, 0)
     if job.owners > 1:
         call(job.parallel_for, job.pool, job.owners, job.run_task, address)
     else:

@@ -34,16 +34,14 @@ from .records import (
     WRITE,
 )
 
-_GRADS = 1  # the column
-
 
 def set_clipping(job: Job, clipping: Clipping) -> None:
     flags = CLIP_VALUE, CLIP_TENSOR_NORM, CLIP_GLOBAL_NORM
-    job.call.flags = sum(
+    job.record.flags = sum(
         flag for flag, threshold in zip(flags, clipping, strict=True) if threshold is not None
     )
-    job.call.limit = math.inf if clipping.value is None else clipping.value
-    job.call.max_norm = clipping.max_norm or 0
+    job.record.limit = math.inf if clipping.value is None else clipping.value
+    job.record.max_norm = clipping.max_norm or 0
 
 
 def _check_groups(step: Step) -> None:
@@ -99,24 +97,26 @@ def plan_step(step: Step) -> Job:
         assert step.grads is not None, "it was checked"
         job.index(row, indices, step.grads, step.params, "grad_indices")
     set_clipping(job, step.clipping)
-    call = job.call
-    require(call.flags & NORM_CLIPS != NORM_CLIPS, "flags")
-    require(call.limit >= 0, "max_value")
-    require(call.max_norm >= 0, "max_norm")
-    call.flags |= SKIP_NONFINITE * step.skip_nonfinite | FLOAT_STEPS * step.rows.float_counts
-    call.rows, call.groups = job.keep(step.rows.records), job.keep(step.rows.groups.records)
-    call.multiplier, call.skip, call.result = step.grad_multiplier, step.skip, job.keep(step.result)
-    call.knows_norm, call.known_norm = step.known_norm is not None, step.known_norm or 0
-    call.needs_measure = call.flags & (NORM_CLIPS | SKIP_NONFINITE) != 0 and not call.knows_norm
+    record = job.record
+    require(record.flags & NORM_CLIPS != NORM_CLIPS, "flags")
+    require(record.limit >= 0, "max_value")
+    require(record.max_norm >= 0, "max_norm")
+    record.flags |= SKIP_NONFINITE * step.skip_nonfinite | FLOAT_STEPS * step.rows.float_counts
+    record.rows, record.groups = job.keep(step.rows.records), job.keep(step.rows.groups.records)
+    record.multiplier, record.skip, record.result = step.grad_multiplier, step.skip, job.keep(step.result)
+    record.knows_norm, record.known_norm = step.known_norm is not None, step.known_norm or 0
+    record.needs_measure = record.flags & (NORM_CLIPS | SKIP_NONFINITE) != 0 and not record.knows_norm
     return job
 
 
 def check_scalars(job: Job) -> None:
-    call = job.call
-    if call.knows_norm:
-        require(not call.flags & (CLIP_VALUE | CLIP_TENSOR_NORM) and not call.known_norm < 0, "known_norm")
+    record = job.record
+    if record.knows_norm:
+        require(
+            not record.flags & (CLIP_VALUE | CLIP_TENSOR_NORM) and not record.known_norm < 0, "known_norm"
+        )
     job.run(calls.check_scalars)
-    require(not call.status, calls.SCALARS[call.fault_field], call.fault_row)
+    require(not record.status, calls.SCALARS[record.fault_field], record.fault_row)
 
 
 def _measuring_sweep(job: Job, step: Step, active_grads: Array) -> int:
@@ -126,7 +126,7 @@ def _measuring_sweep(job: Job, step: Step, active_grads: Array) -> int:
         clamped_as = np.where(step.params.rows["dtype"] == FLOAT64, FLOAT64, FLOAT32)
     variants = zip(active_grads.tolist(), clamped_as.tolist(), strict=True)
     addresses = [grad and address_of_loop(loops.measure, grad, real) for grad, real in variants]
-    return job.sweep(addresses, measures=True, columns=[_GRADS])
+    return job.sweep(addresses, measures=True, columns=["grads"])
 
 
 def _applying_sweep(job: Job, step: Step) -> int:
@@ -149,25 +149,25 @@ def _applying_sweep(job: Job, step: Step) -> int:
 
 
 def run_step(job: Job, step: Step, threads: Threads) -> None:
-    call, tally = job.call, step.tally
+    record, tally = job.record, step.tally
     grads, copies = dtypes_in(step.grads, job.count), dtypes_in(step.cast_out, job.count)
     active_grads = grads if tally is None else np.where(tally.terms, grads, ABSENT)
     job.plans["updates"], job.plans["cast_dtype"] = active_grads != ABSENT, copies
     if step.zero_grads:
         job.plans["zeroes_grad"] = grads != ABSENT
-    call.apply = _applying_sweep(job, step)
-    if call.needs_measure and not step.is_measured:
-        call.measure = _measuring_sweep(job, step, active_grads)
+    record.apply = _applying_sweep(job, step)
+    if record.needs_measure and not step.is_measured:
+        record.measure = _measuring_sweep(job, step, active_grads)
     if tally is not None:
-        call.terms, call.batches = job.keep(tally.terms), job.keep(tally.batches)
+        record.terms, record.batches = job.keep(tally.terms), job.keep(tally.batches)
     job.use_threads(threads)
 
     if step.reduce is None:
         job.measure_into(tally)
     else:
         job.measure_into(measures := step.measures_to_reduce())
-        if call.measure:
-            job.run_sweep(call.measure)
-        call.measure, call.skip = 0, bool(step.reduce(measures)) or step.skip
+        if record.measure:
+            job.run_sweep(record.measure)
+        record.measure, record.skip = 0, bool(step.reduce(measures)) or step.skip
     check_scalars(job)
     job.run(calls.step)

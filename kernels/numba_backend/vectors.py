@@ -14,7 +14,7 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _WIDTHS = {F16: 16, F32: 32, F64: 64}
 _FLOATS = {width: kind for kind, width in _WIDTHS.items()}
 
-Operand: TypeAlias = "Vector | float"
+VectorLike: TypeAlias = "Vector | float"
 
 
 @dataclass(frozen=True)
@@ -50,41 +50,41 @@ class Vector:
     def _type_name(self) -> str:
         return f"v{self.lanes}{'f' if self.is_float else 'i'}{self.width}"
 
-    def like(self, x: Operand) -> "Vector":
+    def like(self, x: VectorLike) -> "Vector":
         """`x`, or that constant in every lane."""
         if isinstance(x, Vector):
             return x
         return Vector(self.builder, self.value.type([self.element(x)] * self.lanes))
 
-    def _binary(self, on_floats: str, on_integers: str, other: Operand) -> "Vector":
+    def _binary(self, on_floats: str, on_integers: str, other: VectorLike) -> "Vector":
         emit = getattr(self.builder, on_floats if self.is_float else on_integers)
         return Vector(self.builder, emit(self.value, self.like(other).value))
 
-    def __add__(self, other: Operand) -> "Vector":
+    def __add__(self, other: VectorLike) -> "Vector":
         return self._binary("fadd", "add", other)
 
-    def __sub__(self, other: Operand) -> "Vector":
+    def __sub__(self, other: VectorLike) -> "Vector":
         return self._binary("fsub", "sub", other)
 
-    def __mul__(self, other: Operand) -> "Vector":
+    def __mul__(self, other: VectorLike) -> "Vector":
         return self._binary("fmul", "mul", other)
 
-    def __truediv__(self, other: Operand) -> "Vector":
+    def __truediv__(self, other: VectorLike) -> "Vector":
         return self._binary("fdiv", "", other)
 
-    def __and__(self, other: Operand) -> "Vector":
+    def __and__(self, other: VectorLike) -> "Vector":
         return self._binary("", "and_", other)
 
-    def __or__(self, other: Operand) -> "Vector":
+    def __or__(self, other: VectorLike) -> "Vector":
         return self._binary("", "or_", other)
 
-    def __xor__(self, other: Operand) -> "Vector":
+    def __xor__(self, other: VectorLike) -> "Vector":
         return self._binary("", "xor", other)
 
-    def __lshift__(self, other: Operand) -> "Vector":
+    def __lshift__(self, other: VectorLike) -> "Vector":
         return self._binary("", "shl", other)
 
-    def __rshift__(self, other: Operand) -> "Vector":
+    def __rshift__(self, other: VectorLike) -> "Vector":
         return self._binary("", "lshr", other)
 
     def __neg__(self) -> "Vector":
@@ -93,23 +93,23 @@ class Vector:
     def __abs__(self) -> "Vector":
         return self.apply("fabs")
 
-    def _compare(self, relation: str, other: Operand) -> "Vector":
+    def _compare(self, relation: str, other: VectorLike) -> "Vector":
         emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
         return Vector(self.builder, emit(relation, self.value, self.like(other).value))
 
-    def __lt__(self, other: Operand) -> "Vector":
+    def __lt__(self, other: VectorLike) -> "Vector":
         return self._compare("<", other)
 
-    def __gt__(self, other: Operand) -> "Vector":
+    def __gt__(self, other: VectorLike) -> "Vector":
         return self._compare(">", other)
 
-    def equals(self, other: Operand) -> "Vector":
+    def equals(self, other: VectorLike) -> "Vector":
         return self._compare("==", other)
 
     def is_nan(self) -> "Vector":
         return Vector(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
 
-    def unless(self, mask: "Vector", other: Operand) -> "Vector":
+    def unless(self, mask: "Vector", other: VectorLike) -> "Vector":
         """These lanes, but `other` where `mask` is set."""
         return Vector(self.builder, self.builder.select(mask.value, self.like(other).value, self.value))
 

@@ -12,10 +12,10 @@ from .compiling import helper
 from .layout import chunk_length, dtype_in, find_c_order, find_memory_order, is_dense, item_bytes
 from .memory import (
     call,
-    call_at,
     call_in_default_mode,
     clear,
     doubles,
+    job_at,
     operand_at,
     partial_at,
     plan_at,
@@ -40,7 +40,7 @@ _new_buffers = stack(BUFFER_BYTES * MAX_OPERANDS)
 
 @helper
 def _walk(sweep: Any, row: int, first: int, end: int, span_address: int) -> None:
-    job, span = call_at(sweep.job, 0), span_at(span_address, 0)
+    job, span = job_at(sweep.job, 0), span_at(span_address, 0)
     plan, order, buffers = plan_at(job.plans, row), words(new_axes()), _new_buffers()
     if plan.in_c_order and not sweep.measures:
         axes = find_c_order(tensor_at(operand_at(job.operands, 0).rows, row), 0, order)
@@ -99,7 +99,7 @@ def sum_of_lanes(span: Any) -> float:
 
 def run_chunks(sweep_address: int, task: int) -> None:
     sweep = sweep_at(sweep_address, 0)
-    job, span_address = call_at(sweep.job, 0), new_span()
+    job, span_address = job_at(sweep.job, 0), new_span()
     span = span_at(span_address, 0)
     span.arrays, span.squares = new_addresses(), new_lanes()
     first_chunk = task * sweep.chunks_per_task
@@ -134,13 +134,13 @@ def run_chunks(sweep_address: int, task: int) -> None:
 
 def run_task(sweep_address: int, task: int) -> None:
     """What any thread is given, a host's too."""
-    call_in_default_mode(call_at(sweep_at(sweep_address, 0).job, 0).run_chunks, sweep_address, task)
+    call_in_default_mode(job_at(sweep_at(sweep_address, 0).job, 0).run_chunks, sweep_address, task)
 
 
 def run_sweep(sweep_address: int) -> None:
     """Runs all chunks, and then adds up the measures of the rows that took part, in index order."""
     sweep = sweep_at(sweep_address, 0)
-    job = call_at(sweep.job, 0)
+    job = job_at(sweep.job, 0)
     if job.threads < 2:
         sweep.chunks_per_task = job.chunks
         call(job.run_chunks, sweep_address, 0)

@@ -90,7 +90,10 @@ def info() -> dict[str, Any]:
     from importlib import metadata  # slow to import
 
     report: dict[str, Any] = dict.fromkeys(("version", "isa", "supported_isas", "threads"))
-    report["version"], report["thread_limits"] = metadata.version("fusestep"), _thread_limits()
+    # A frozen or vendored copy has no metadata.
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        report["version"] = metadata.version("fusestep")
+    report["thread_limits"] = _thread_limits()
     numba_problem: object = why_numba_is_unavailable()
     try:
         report["threads"] = _numba_threads()
