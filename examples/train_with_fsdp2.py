@@ -1,7 +1,7 @@
 """Trains a small bfloat16 network with FSDP2 on the CPU, clipped by the norm over all ranks.
 
     GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 \\
-        examples/train_with_fsdp2.py --steps 40 --checkpoint checkpoints/fsdp2
+        examples/train_with_fsdp2.py --steps 40 --checkpoint build/fsdp2
 
 Run it again with more steps, on any number of processes, and it resumes from the checkpoint.
 """

@@ -16,16 +16,14 @@ flushes is below the smallest normal, and beside eps moves an update by less tha
 """
 
 import math
-import sys
 
-import pytest
 import torch
 
 import fusestep as fs
 from fusestep.testing._bounds import gamma, roundoff
 from fusestep.testing._floats import F32
+from support.pretrained import distilgpt2
 
-NAME = "distilbert/distilgpt2"
 STEPS, LR, (BETA1, BETA2), DECAY, MAX_NORM = 10, 1e-3, (0.9, 0.999), 0.1, 1.0
 TEXT = (
     "An optimizer step does almost no arithmetic, so its cost is the bytes that it moves. A training loop "
@@ -51,19 +49,8 @@ def assert_close(ours, theirs, bound, name):
     assert (excess <= 0).all(), f"{name} is beyond its bound by {excess.max()}"
 
 
-@pytest.fixture
-def transformers(monkeypatch):
-    # Plain PyTorch layers: hub kernels are further downloads, and our kernels/ folder shadows their package.
-    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
-    monkeypatch.setitem(sys.modules, "kernels", None)
-    import transformers
-
-    return transformers
-
-
-def test_ten_steps_match_pytorch(transformers):
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
-    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+def test_ten_steps_match_pytorch():
+    model, tokens = distilgpt2(torch.float32, TEXT)
     params = dict(model.named_parameters())
     twins = {name: p.detach().clone() for name, p in params.items()}
     count = sum(p.numel() for p in params.values())

@@ -1,10 +1,6 @@
 """A method is all or nothing under KeyboardInterrupt."""
 
-import contextlib
 import itertools
-import linecache
-import os
-import sys
 import threading
 
 import numpy as np
@@ -15,41 +11,8 @@ import fusestep as fs
 from fusestep.testing._floats import BF16, F32
 from support import backends
 from support.children import output_of
+from support.interrupts import interrupt_at
 from support.snapshots import snapshot
-
-PACKAGE = os.path.dirname(fs.__file__)
-
-
-def can_be_interrupted(file, line):
-    """A bare `try:` and the exit of a `with` are traced outside any handler, but never receive a signal."""
-    return not linecache.getline(file, line).lstrip().startswith(("with ", "try:"))
-
-
-@contextlib.contextmanager
-def interrupt_at(position):
-    """Raises KeyboardInterrupt before the package's `position`th line. Yields a list that gets the place."""
-    countdown, place = itertools.count(position, -1), []
-
-    def trace(frame, event, _):
-        file, line = frame.f_code.co_filename, frame.f_lineno
-        if not file.startswith(PACKAGE):
-            return None
-        if event == "line" and can_be_interrupted(file, line) and next(countdown) == 0:
-            place.append(f"{file}:{line}")
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield place
-    except KeyboardInterrupt:
-        if not place:
-            raise
-    else:
-        assert not place, f"the interrupt at {place} was swallowed"
-    finally:
-        sys.settrace(previous)
 
 
 def grads(value=2):

@@ -1,7 +1,4 @@
-"""What is peculiar to the Numba back end: its cache, its compiler, its threads, and standing in for C."""
-
-import json
-import re
+"""What is peculiar to the Numba back end: its cache, its compiler and its threads."""
 
 import numpy as np
 import pytest
@@ -10,12 +7,11 @@ import torch
 import fusestep as fs
 from fusestep import _arrays
 from fusestep._engine import Engine
-from fusestep.kernels import thread_count
 from fusestep.testing import assert_same_bits
 from fusestep.testing._floats import BF16, F16, F32, values
 from fusestep.torch import _threads
 from support import backends
-from support.children import output_of, python
+from support.children import output_of
 from support.installs import copy_of_the_package
 
 # Prints how many functions had to be compiled for the smallest call there is.
@@ -137,98 +133,3 @@ def test_a_tensor_past_two_to_the_31_is_cut_into_the_chunks_of_c():
     row = values(np.random.default_rng(0), 1031, F32)
     x = np.broadcast_to(row, (2**21 + 1, len(row)))
     assert fs.global_norm(x, backend="numba") == fs.global_norm(x, backend="c")
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000", "cpu.max": "8 1"}, 2),
-        ("0::/outside/the/container", {"cpu.max": "300000 100000"}, 3),
-        ("2:cpuset:/a\n1:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "4", "cpu/a/cpu.cfs_period_us": "1"}, 4),
-        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 0),
-        ("2:cpuset:/", {"cpuset/cpu.max": "1 1"}, 0),
-    ],
-)
-def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files, expected):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert thread_count.cgroup_quota(tmp_path / "membership", tmp_path) == expected
-
-
-@pytest.mark.parametrize("name", ["FUSESTEP_NUM_THREADS", "LOCAL_WORLD_SIZE"])
-@pytest.mark.parametrize("value", ["", "1", " 3", "+2", "1024", "1025", "0", "-1", "2 ", "1_0", "two"])
-def test_the_thread_count_is_that_of_c(monkeypatch, name, value):
-    def outcome(call):
-        try:
-            return call()
-        except ValueError as error:
-            return str(error)
-
-    monkeypatch.setenv(name, value)
-    with backends.threads(None):
-        assert outcome(fs._runtime._numba_threads) == outcome(fs.get_num_threads)
-
-
-@pytest.fixture(scope="module")
-def without_libraries(tmp_path_factory):
-    """The copy takes along what is compiled, so this fills the cache first."""
-    for max_norm in (None, 1):
-        fs.AdamW(p := np.ones(2**18, F32), clip_global_norm=max_norm, backend="numba").step(+p)
-    return copy_of_the_package(tmp_path_factory.mktemp("broken"), without="libfusestep*")
-
-
-TRAIN = """
-    import json, warnings, zlib
-    import torch
-    fs.set_num_threads(2)
-    report = {}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        grad = np.linspace(-1, 1, 2**18, dtype=np.float32)
-        fs.AdamW(p := np.ones_like(grad), clip_global_norm=1).step(grad)
-        report["numpy"] = zlib.crc32(p), fs.global_norm(p), fs.global_norm(p[:9], backend="reference")
-        w = torch.nn.Parameter(torch.ones(2**18))
-        optimizer = fs.torch.AdamW([w])
-        for _ in range(2):
-            w.grad = torch.tensor(grad)
-            norm = fs.torch.clip_grad_norm_([w], 1.0)
-            optimizer.step()
-        report["torch"] = zlib.crc32(w.detach().numpy()), norm.item(), w._version > 0
-        try:
-            fs.accumulate([p[:5], p[4:]], [None, None])
-        except ValueError as error:
-            report["refusal"] = str(error)
-    report["threads"] = fs.get_num_threads(), fs.info()["threads"]
-    warned = [(w.category.__name__, w.filename, str(w.message)) for w in caught]
-    print(json.dumps([report, warned]))
-"""
-
-
-def test_without_any_shared_library_numba_gives_the_same_results_and_one_warning(without_libraries):
-    expected, no_warnings = json.loads(output_of(TRAIN))
-    report, [(category, file, message)] = json.loads(output_of(TRAIN, **without_libraries))
-    assert report == expected and "overlaps" in report["refusal"] and not no_warnings
-    assert (category, file) == ("RuntimeWarning", "<string>")
-    assert re.search("C library.*reinstall.*libfusestep.*Numba", message)
-
-
-def test_without_the_c_library_asking_for_it_raises_and_info_says_why(without_libraries):
-    child = python("-c", "import fusestep; fusestep.global_norm([], backend='c')", **without_libraries)
-    assert re.match("RuntimeError: backend 'c' .*reinstall.*libfusestep", child.stderr.splitlines()[-1])
-    shown = python("-m", "fusestep", "info", FUSESTEP_NUM_THREADS="3", **without_libraries)
-    assert (shown.returncode, shown.stderr) == (1, "")
-    for line in ("back end c +unavailable.*C library", "back end numba +available", "threads +3"):
-        assert re.search(line, shown.stdout), shown.stdout
-
-
-def test_without_either_back_end_one_error_gives_both_reasons(without_libraries):
-    code = """
-        for backend in (None, "numba"):
-            try:
-                fs.global_norm([], backend=backend)
-            except RuntimeError as error:
-                print(error)
-    """
-    default, named = output_of(code, NUMBA_DISABLE_JIT="1", **without_libraries).splitlines()
-    assert re.search("C library.*NUMBA_DISABLE_JIT", default) and "NUMBA_DISABLE_JIT" in named

@@ -217,6 +217,11 @@ def test_accumulating_copies_the_gradient():
     assert_same_bits(opt.moments()[0], np.array([3, 4], F32))
 
 
+def test_a_pickled_result_names_no_private_module():
+    saved = pickle.dumps(fs.AdamW(np.ones(2), clip_global_norm=1).step(np.array([3.0, 4.0])))
+    assert b"fusestep._" not in saved and pickle.loads(saved).grad_norm == 5
+
+
 @pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
 def test_an_optimizer_cannot_be_pickled_or_copied(duplicate):
     with refused(TypeError, "state_dict"):

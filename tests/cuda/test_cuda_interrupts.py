@@ -7,8 +7,8 @@ import pytest
 
 import fusestep as fs
 from fusestep.testing._floats import F32
+from support.interrupts import interrupt_at
 from support.snapshots import snapshot
-from test_interrupts import interrupt_at
 
 # The windows that matter, between a launch and the host's note of it, are several times as long.
 LINES_APART = 5

@@ -1,5 +1,6 @@
-"""Gloo processes on loopback, which stay up from one test to the next and are replaced after a failure."""
+"""Gloo processes on loopback, which stay up for the whole run and are replaced after a failure."""
 
+import atexit
 import datetime
 import functools
 import importlib
@@ -19,7 +20,15 @@ _COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=45)
 # Importing these takes longer than most tests, so it is done once, and the ranks are forked from there.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
+    [
+        "pytest",
+        "fusestep.testing",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.tensor.debug",
+        "torch.distributed.tensor.parallel",
+    ]
 )
 
 
@@ -102,7 +111,7 @@ def on_ranks(size):
     return decorate
 
 
-def stop_ranks():
-    """For a test module's `teardown_module`."""
+@atexit.register
+def _stop_ranks():
     while _worlds:
         _worlds.popitem()[1].stop()

@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -95,6 +97,26 @@ def give_gradients(params, step):
     """Gradients that do not depend on the number of ranks."""
     for index, param in enumerate(params):
         param.grad = spread_like(param, random(param.shape, 100 * step + index, param.dtype))
+
+
+def train(optimizer, steps):
+    for step in steps:
+        give_gradients(optimizer.param_groups[0]["params"], step)
+        optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def state_of(model, optimizer, **options):
+    """Under the names of `set_state_dict`'s arguments."""
+    weights, state = get_state_dict(model, optimizer, options=StateDictOptions(**options))
+    return {"model_state_dict": weights, "optim_state_dict": state}
+
+
+def load(model, optimizer, folder, planner=None, **options):
+    state = state_of(model, optimizer, **options)
+    dcp.load(state, checkpoint_id=folder, planner=planner)
+    set_state_dict(model, optimizer, **state, options=StateDictOptions(**options))
 
 
 def _whole_bits(tensor):

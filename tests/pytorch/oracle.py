@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from fusestep.kernels import reference
@@ -16,6 +17,8 @@ from support.specification import bounded_factor, bounded_norm, expected_row
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
 MASTERS = {torch.bfloat16: "residual", torch.float16: "master"}
+
+each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
 def array(tensor):

@@ -4,30 +4,29 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from distributed_ranks import on_ranks, run_on_ranks, stop_ranks
-from distributed_twins import (
-    assert_same_records,
-    assert_same_training,
-    everything,
-    give_gradients,
-    mesh,
-    network,
-    over_dtypes,
-    replicated,
-    sharded,
-    whole,
-)
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
-    get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
     set_state_dict,
 )
 
 from fusestep.torch import AdamW
-
-teardown_module = stop_ranks
+from pytorch.distributed_ranks import on_ranks, run_on_ranks
+from pytorch.distributed_twins import (
+    assert_same_records,
+    assert_same_training,
+    everything,
+    load,
+    mesh,
+    network,
+    over_dtypes,
+    replicated,
+    sharded,
+    state_of,
+    train,
+    whole,
+)
 
 OPTIONS = {"lr": 1e-2, "amsgrad": True, "clip_global_norm": 0.5}
 
@@ -36,28 +35,8 @@ def hybrid(model):
     return sharded(model, mesh(2, 2))
 
 
-def train(optimizer, steps):
-    for step in steps:
-        give_gradients(optimizer.param_groups[0]["params"], step)
-        optimizer.step()
-    optimizer.zero_grad()
-    return optimizer
-
-
 def uninterrupted(dtype, steps):
     return train(AdamW(network(dtype).parameters(), **OPTIONS), range(steps))
-
-
-def state_of(model, optimizer, **options):
-    """Under the names of `set_state_dict`'s arguments."""
-    weights, state = get_state_dict(model, optimizer, options=StateDictOptions(**options))
-    return {"model_state_dict": weights, "optim_state_dict": state}
-
-
-def load(model, optimizer, folder, planner=None, **options):
-    state = state_of(model, optimizer, **options)
-    dcp.load(state, checkpoint_id=folder, planner=planner)
-    set_state_dict(model, optimizer, **state, options=StateDictOptions(**options))
 
 
 def assert_resumes(optimizer, dtype):

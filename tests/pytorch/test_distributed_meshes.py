@@ -5,8 +5,11 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_ranks import on_ranks, stop_ranks
-from distributed_twins import (
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from fusestep.torch import AdamW
+from pytorch.distributed_ranks import on_ranks
+from pytorch.distributed_twins import (
     NORM_CLIPS,
     all_reduces,
     from_all_ranks,
@@ -18,12 +21,7 @@ from distributed_twins import (
     step_beside_twin,
     with_gradient,
 )
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-
-from fusestep.torch import AdamW
 from support.snapshots import refused
-
-teardown_module = stop_ranks
 
 
 def over_a_square():

@@ -6,8 +6,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_ranks import on_ranks, stop_ranks
-from distributed_twins import (
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from fusestep.torch import AdamW, clip_grad_norm_
+from pytorch.distributed_ranks import on_ranks
+from pytorch.distributed_twins import (
     NORM_CLIPS,
     all_reduces,
     assert_same_records,
@@ -23,13 +27,7 @@ from distributed_twins import (
     whole,
     with_gradient,
 )
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-
-from fusestep.torch import AdamW, clip_grad_norm_
 from support.snapshots import refused
-
-teardown_module = stop_ranks
 
 
 def thirteen():

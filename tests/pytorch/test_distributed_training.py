@@ -6,8 +6,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_ranks import on_ranks, stop_ranks
-from distributed_twins import (
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from fusestep.torch import AdamW, _adamw, clip_grad_norm_
+from pytorch.distributed_ranks import on_ranks
+from pytorch.distributed_twins import (
     assert_same_records,
     assert_same_training,
     copy_gradients,
@@ -21,14 +26,7 @@ from distributed_twins import (
     sharded,
     twins_of,
 )
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
-from torch.distributed.tensor.debug import CommDebugMode
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-from fusestep.torch import AdamW, _adamw, clip_grad_norm_
 from support.snapshots import refused
-
-teardown_module = stop_ranks
 
 OPTIONS = {
     "no clip": {},

@@ -1,23 +1,16 @@
-"""The PyTorch class keeps compact state as `fs.AdamW` does, through loads, conversions and sharding."""
+"""The PyTorch class keeps compact state as `fs.AdamW` does, through loads and conversions."""
 
 import copy
 import io
 import itertools
 
-import distributed_twins as twins
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from distributed_ranks import on_ranks, stop_ranks
-from oracle import assert_refused, contents, give_gradients, ones, parameters, train, trained
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.tensor import Replicate, Shard
 
 import fusestep as fs
 from fusestep.torch import AdamW
+from pytorch.oracle import assert_refused, contents, give_gradients, ones, parameters, train, trained
 from support.compact import keywords
-
-teardown_module = stop_ranks
 
 BITS = [(32, 32), (24, 16), (24, 8), (16, 8)]
 OPTIONS = {"amsgrad": True, "clip_global_norm": 1.0, "seed": 5}
@@ -176,51 +169,3 @@ def test_scales_of_another_length_are_refused():
     opt.state[params[1]]["exp_avg_sq_scales"] = torch.zeros(1, dtype=torch.uint8)
     give_gradients(params)
     assert_refused(opt, opt.step, ValueError, "exp_avg_sq_scales")
-
-
-def sharded_run(wrap, bits, steps, seed=0):
-    model = wrap(twins.network(torch.bfloat16, seed))
-    return model, sharded_steps(AdamW(model.parameters(), **keywords(*bits), **OPTIONS), steps)
-
-
-def state_of(model, opt):
-    return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, opt), strict=True))
-
-
-def sharded_steps(opt, steps):
-    for step in steps:
-        twins.give_gradients(opt.param_groups[0]["params"], step)
-        opt.step()
-    opt.zero_grad()
-    return opt
-
-
-@pytest.mark.parametrize(
-    ("wrap", "bits"), [(twins.sharded, (24, 16)), (twins.sharded, (16, 16)), (twins.replicated, (24, 8))]
-)
-@on_ranks(2)
-def test_two_ranks_have_the_bits_of_one_process_through_a_checkpoint(wrap, bits, tmp_path):
-    dcp.save(state_of(*sharded_run(wrap, bits, range(2))), checkpoint_id=tmp_path)
-    model, opt = sharded_run(wrap, bits, (), seed=1)
-    state = state_of(model, opt)
-    dcp.load(state, checkpoint_id=tmp_path)
-    set_state_dict(model, opt, **state)
-    _, alone = sharded_run(lambda model: model, bits, range(4))
-    twins.assert_same_training(sharded_steps(opt, range(2, 4)), alone)
-
-
-@on_ranks(2)
-def test_replicas_share_their_noise_and_columns_do_not():
-    for placement, alike in ((Replicate(), True), (Shard(1), False)):
-        param = twins.with_gradient(twins.spread(torch.ones(40, 40, dtype=torch.bfloat16), [placement]))
-        AdamW([param], master_bits=16).step()
-        first, second = twins.from_all_ranks(param.to_local().tolist())
-        assert (first == second) == alike
-
-
-@on_ranks(2)
-def test_8_bit_moments_are_refused_on_shards():
-    opt = AdamW([twins.with_gradient(twins.spread(torch.ones(64)))], moment_bits=8)
-    with pytest.raises(ValueError, match=r"DTensor.*moment_bits=16"):
-        opt.step()
-    assert not opt.state

@@ -9,7 +9,7 @@ import torch
 
 from fusestep.torch import AdamW
 from pytorch.oracle import contents, ones, params_of
-from test_interrupts import interrupt_at
+from support.interrupts import interrupt_at
 
 
 def prepared(steps):

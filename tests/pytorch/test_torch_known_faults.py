@@ -8,9 +8,15 @@ import torch
 from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import F32
 from fusestep.torch import AdamW
-from pytorch.oracle import FLOATS, checked_step, contents, full_weight, give_gradients, ones, parameters
-
-each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+from pytorch.oracle import (
+    checked_step,
+    contents,
+    each_dtype,
+    full_weight,
+    give_gradients,
+    ones,
+    parameters,
+)
 
 
 def plain(params, **options):

@@ -6,7 +6,6 @@ each tolerance comes from PyTorch's curves alone, and a control with a known fau
 
 import copy
 import ctypes
-import sys
 
 import pytest
 import torch
@@ -15,8 +14,8 @@ from bench.widening import fast_bfloat16_products
 from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import BF16
 from fusestep.torch import AdamW
+from support.pretrained import distilgpt2
 
-NAME = "distilbert/distilgpt2"
 STEPS, LR, DECAY, MAX_NORM = 30, 5e-6, 0.1, 1.0
 TEXT = "An optimizer step does almost no arithmetic, so its cost is the bytes that it moves."
 
@@ -38,14 +37,7 @@ def frugal():
 
 @pytest.fixture(scope="module")
 def pretrained():
-    with pytest.MonkeyPatch.context() as patch:
-        # Hub kernels are further downloads, and our kernels/ folder shadows their package.
-        patch.setenv("USE_HUB_KERNELS", "NO")
-        patch.setitem(sys.modules, "kernels", None)
-        import transformers
-
-        model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16).eval()
-        yield model, transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+    return distilgpt2(torch.bfloat16, TEXT)
 
 
 def ours(params):
@@ -80,13 +72,15 @@ def pytorch_with_masters(params):
 def losses(pretrained, dtype, make_step):
     """Lazily, so that a control can stop as soon as it has strayed."""
     model, tokens = copy.deepcopy(pretrained[0]).to(dtype), pretrained[1]
-    step = make_step(list(model.parameters()))
+    # The tied embedding is half of the work, and test_distilgpt2.py trains it.
+    head = model.lm_head.weight.requires_grad_(False).float()
+    step = make_step([param for param in model.parameters() if param.requires_grad])
     for _ in range(STEPS):
         model.zero_grad()
         with fast_bfloat16_products():
             # These logits are near -100, where bfloat16's spacing of 0.5 would drown the curve in noise.
             hidden = model.transformer(tokens[:, :-1]).last_hidden_state[0]
-            logits = torch.nn.functional.linear(hidden.float(), model.lm_head.weight.float())
+            logits = torch.nn.functional.linear(hidden.float(), head)
             loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:])
             loss.backward()
         step()

@@ -13,6 +13,7 @@ from pytorch.oracle import (
     MASTERS,
     checked_step,
     contents,
+    each_dtype,
     give_gradients,
     ones,
     parameters,
@@ -20,8 +21,6 @@ from pytorch.oracle import (
     train,
     trained,
 )
-
-each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
 def test_nothing_is_bound_or_allocated_before_the_first_step():

@@ -10,10 +10,10 @@ import torch
 
 from fusestep.torch import AdamW
 from pytorch.oracle import (
-    FLOATS,
     assert_refused,
     checked_step,
     contents,
+    each_dtype,
     ones,
     parameters,
     params_of,
@@ -21,7 +21,6 @@ from pytorch.oracle import (
     trained,
 )
 
-each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_implementation = pytest.mark.parametrize(
     "flags", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=["for-loop", "foreach", "fused"]
 )
@@ -96,6 +95,17 @@ def test_pytorch_continues_our_checkpoint_as_if_it_were_its_own(dtype, flags):
             tensor.copy_(opt.state[param][key])
     train(peer, [2]), train(native, [2])
     assert (contents(params_of(peer)), entries(peer)) == (contents(twins), entries(native))
+
+
+def test_a_checkpoint_of_adam_goes_on_with_decoupled_decay_as_in_pytorchs_adamw():
+    adam, _ = trained(cls=torch.optim.Adam, **SETTINGS)
+    opt, peer = successor(adam), successor(adam, torch.optim.AdamW)
+    assert [each.param_groups[0]["decoupled_weight_decay"] for each in (adam, opt, peer)] == [
+        False,
+        True,
+        True,
+    ]
+    train(opt, [2], checked_step)
 
 
 def test_a_residual_that_pytorch_has_cast_is_not_taken_back():

@@ -10,8 +10,8 @@ import safetensors.numpy
 
 import fusestep as fs
 from fusestep.testing._floats import BF16, F32, FLOATS, values
+from support.interrupts import interrupt_at
 from support.snapshots import refused, snapshot
-from test_interrupts import interrupt_at
 
 
 def model(seed):
