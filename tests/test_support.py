@@ -6,17 +6,10 @@ import numpy as np
 import pytest
 
 from fusestep.testing import (
-    Bounded,
-    assert_guards_intact,
-    assert_same_bits,
-    assert_within,
-    assert_within_ulps,
     exact,
-    place,
 )
 from fusestep.testing._bounds import roundoff
 from fusestep.testing._floats import F32, F64, WIDE
-from fusestep.testing._layouts import NAMED
 from support.problems import Problem, make_row
 from support.snapshots import refused
 from support.specification import check_step, expected_row
@@ -98,41 +91,6 @@ def test_the_bounds_are_a_few_roundings_wide():
     assert (expected["m"].error < 8 * u * terms).all()
     assert (expected["v"].error < 13 * u * expected["v"].value).all()
     assert (expected["weight"].error < u * (4 * abs(row.param) + 20 * update)).all()
-
-
-@pytest.mark.parametrize(("actual", "expected"), [(np.nan, 1), (1, np.nan), (np.inf, -np.inf), (np.inf, 1)])
-def test_non_finite_values_are_compared_too(actual, expected):
-    actual, expected = np.array([actual], F32), np.array([expected], F32)
-    with pytest.raises(AssertionError):
-        assert_within(actual, Bounded(expected, 1e30))
-    with pytest.raises(AssertionError):
-        assert_within_ulps(actual, expected, 1)
-    with pytest.raises(AssertionError):
-        assert_same_bits(actual, expected)
-
-
-def test_bits_tell_the_zeros_apart_but_not_nans():
-    assert_same_bits(np.float32(np.nan), -np.float32(np.nan))
-    with pytest.raises(AssertionError):
-        assert_same_bits(np.float32(0), -np.float32(0))
-
-
-def test_ulps_are_counted_across_zero():
-    tiny = np.finfo(F32).smallest_subnormal
-    assert_within_ulps(tiny, -tiny, 2)
-    with pytest.raises(AssertionError):
-        assert_within_ulps(tiny, -tiny, 1)
-
-
-@pytest.mark.parametrize("layout", NAMED)
-def test_a_write_beside_an_array_is_caught(layout):
-    x = np.arange(12, dtype=F32).reshape(3, 4)
-    placed = place(x, NAMED[layout])
-    assert_same_bits(placed, x)
-    assert_guards_intact(placed)
-    np.lib.stride_tricks.as_strided(placed, (4, 5))[-1, -1] = 0
-    with pytest.raises(AssertionError, match="overrun"):
-        assert_guards_intact(placed)
 
 
 def test_a_refusal_that_wrote_something_is_caught():

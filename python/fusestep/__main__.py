@@ -1,4 +1,4 @@
-"""The command line: python -m fusestep info | bench."""
+"""The command line: python -m fusestep info | bench | check."""
 
 import argparse
 import sys
@@ -29,6 +29,23 @@ def _show_info(_: argparse.Namespace) -> int:
     return 0 if report["backends"]["c"] == "available" else 1
 
 
+def _check(args: argparse.Namespace) -> int:
+    try:
+        from .testing import _command
+    except ModuleNotFoundError as error:
+        if error.name != "hypothesis":
+            raise
+        print(error, file=sys.stderr)
+        return 2
+    return _command.run(args.examples, args.seed)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) > 2**62:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 2^62, not {text!r}")
+    return int(text)
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fusestep")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -38,6 +55,12 @@ def _main() -> int:
     bench = commands.add_parser("bench", help="race fusestep against whichever peers are installed")
     _bench.add_arguments(bench)
     bench.set_defaults(run=_bench.run)
+    check = commands.add_parser("check", help="hold every back end to the float64 reference")
+    check.add_argument(
+        "--examples", type=_count, default=200, help="random cases in each check (default: 200)"
+    )
+    check.add_argument("--seed", type=_count, default=0, help="decides the values and cases (default: 0)")
+    check.set_defaults(run=_check)
     args = parser.parse_args()
     return int(args.run(args))
 

@@ -4,28 +4,9 @@ import contextlib
 import glob
 import os
 from typing import NamedTuple
-from unittest import mock
 
 import fusestep as fs
-from fusestep.kernels import NATIVE
-from fusestep.kernels.library import load
-
-
-class Target(NamedTuple):
-    backend: str
-    isa: str | None = None
-
-    def __str__(self):
-        return "-".join(filter(None, self))
-
-    @contextlib.contextmanager
-    def selected(self):
-        """Yields the `backend` argument that reaches this target."""
-        with contextlib.ExitStack() as stack:
-            if self.isa:
-                code = getattr(load(), f"FUSESTEP_ISA_{self.isa.upper()}")
-                stack.enter_context(mock.patch.object(NATIVE, "isa", code))
-            yield self.backend
+from fusestep.testing._targets import Target
 
 
 class CudaTarget(NamedTuple):

@@ -16,6 +16,7 @@ from fusestep.kernels import reference
 from fusestep.kernels.reference import arithmetic_dtype
 from fusestep.kernels.tables import Group
 from fusestep.testing import Arithmetic, Bounded, assert_same_bits, assert_within, exact
+from fusestep.testing._adamw import bounded_update
 from fusestep.testing._bounds import gamma, roundoff
 from fusestep.testing._floats import BF16, F16, F64, wide
 
@@ -116,7 +117,7 @@ def _errors(row, weight, g, group, lr):
     v = ops.flush(ops.add(ops.multiply(beta2, exact(row.v)), ops.multiply(ops.multiply(gain2, g), g)))
     v_max = v if row.v_max is None else ops.flush(ops.maximum(exact(row.v_max), v))
     decay, step_size, eps = map(ops.convert, _step_scalars(group, lr, row.step))
-    update = ops.divide(ops.multiply(step_size, m), ops.add(ops.sqrt(v_max), eps))
+    update = bounded_update(ops, m, v_max, step_size, eps)
     p = ops.subtract(ops.multiply(exact(weight), decay), update)
     if row.param.dtype == BF16:
         # A master whose weight rounds to zero or to infinity loses its low half.

@@ -39,13 +39,17 @@ NAMED = {
 }
 
 
-def place(x: ArrayLike, layout: Layout = DENSE, *, margin: int = _MARGIN) -> Array:
-    """A copy of `x` in `layout`, with guard bytes between its elements and `margin` of them on each side."""
-    x, margin = np.asarray(x), integer("margin", margin, 0, 2**62)
+def checked_layout(layout: object) -> Layout:
     if not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a Layout, not {layout!r}")
+        raise TypeError(f"a layout must be a Layout, not {layout!r}")
     if not layout.steps or 0 in layout.steps or layout.misalignment < 0:
         raise ValueError(f"a layout needs steps other than 0 and no negative misalignment, unlike {layout}")
+    return layout
+
+
+def place(x: ArrayLike, layout: Layout = DENSE, *, margin: int = _MARGIN) -> Array:
+    """A copy of `x` in `layout`, with guard bytes between its elements and `margin` of them on each side."""
+    x, layout, margin = np.asarray(x), checked_layout(layout), integer("margin", margin, 0, 2**62)
     strides, span, start = [0] * x.ndim, x.itemsize, 0
     for position, step in zip(reversed(range(x.ndim)), itertools.cycle(layout.steps)):
         axis = (position + layout.rotation) % x.ndim
@@ -54,7 +58,7 @@ def place(x: ArrayLike, layout: Layout = DENSE, *, margin: int = _MARGIN) -> Arr
         start += span * max(-step, 0) * (length - 1)
         span *= abs(step) * length
     buffer = np.full(span + 2 * margin + _ALIGNMENT + layout.misalignment, _GUARD, np.uint8)
-    start += margin + -buffer.ctypes.data % _ALIGNMENT + layout.misalignment
+    start += margin + -(buffer.ctypes.data + margin) % _ALIGNMENT + layout.misalignment
     placed: Array = np.ndarray(x.shape, x.dtype, buffer, start, strides)
     bits(placed)[...] = bits(x)
     return placed
