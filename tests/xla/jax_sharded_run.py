@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import P
 from jax.sharding import AxisType
-from jax_support import draw, in_place
+from jax_support import draw, in_place, join_processes
 
 from fusestep.jax import adamw
 from fusestep.testing._floats import BF16, F32
@@ -66,12 +66,7 @@ def run(mode, **options):
 def main(rank, port, path):
     from jax.experimental.multihost_utils import process_allgather
 
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    join_processes(rank, port)
     results = {}
     for mode in MODES:
         params, state, _ = run(mode, clip_global_norm=1.0)

@@ -2,6 +2,9 @@
 
 import math
 import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,9 @@ import numpy as np
 
 from fusestep.testing import assert_same_bits
 from fusestep.testing._floats import BF16, F16, F32, values
+from support import children
+
+QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
 
 # The first is long enough for several threads.
 MIXED = {
@@ -37,6 +43,33 @@ def assert_same_trees(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, leaf), other in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
         assert_same_bits(np.asarray(leaf), np.asarray(other), jax.tree_util.keystr(path))
+
+
+def in_two_processes(script, folder):
+    """Runs it twice at once, with a rank, a port and a file to write. Returns the two files."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    paths = [folder / f"{rank}.npz" for rank in range(2)]
+    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_OPTIONS.items())
+
+    def process(rank):
+        tests = str(Path(__file__).parent.parent)
+        return children.python(script, rank, port, paths[rank], PYTHONPATH=tests, XLA_FLAGS=flags)
+
+    with ThreadPoolExecutor(2) as pool:
+        for child in pool.map(process, range(2)):
+            assert child.returncode == 0, child.stderr
+    return paths
+
+
+def join_processes(rank, port):
+    """In each of those, which gets two of the four devices."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
 
 
 def sizes_of(hlo, operation):

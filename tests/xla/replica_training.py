@@ -2,10 +2,10 @@
 
 import sys
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax_support import join_processes
 
 import fusestep as fs
 
@@ -38,12 +38,8 @@ def train(strategy, steps, replicas=range(4), seed=0):
 
 
 def main(rank, port, path):
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    address, rank = f"127.0.0.1:{port}", int(rank)
-    jax.distributed.initialize(
-        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    join_processes(rank, port)
+    rank = int(rank)
     strategy = fs.distribute.MirroredStrategy()
     # The second process draws another initial value, which must not count.
     mirrored, seen = train(strategy, 3, range(2 * rank, 2 * rank + 2), seed=rank)

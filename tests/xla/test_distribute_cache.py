@@ -16,6 +16,8 @@ from replica_helpers import compilations, first, variable
 import fusestep as fs
 from fusestep.distribute import MirroredStrategy, examples
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 SCALE = 1.0
 
 

@@ -12,7 +12,10 @@ from fusestep.distribute import examples
 from support import recorded
 from support.recorded import ERRORS, EXAMPLE_VARIABLES, SUMS, WEIGHTS, assert_close, cases, decode
 
-pytestmark = pytest.mark.filterwarnings("ignore:run.. has compiled", "ignore:no variable matches")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compiler"),
+    pytest.mark.filterwarnings("ignore:run.. has compiled", "ignore:no variable matches"),
+]
 
 
 def write(v, op, argument):
@@ -48,7 +51,7 @@ def check_variable(case, use_var_policy):
         return
     v = variable(strategy, initial[0], **modes)
     if (initial != initial[0]).any():
-        strategy.run(write, args=(v, "assign", strategy.per_replica(initial)))
+        v._array = strategy.per_replica(initial)._stacked  # which a run would compile a program for
     arguments = decode(case["values"])
     if case["indices"]:
         arguments = list(map(fs.IndexedSlices, arguments, case["indices"]))

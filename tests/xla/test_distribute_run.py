@@ -13,6 +13,8 @@ from replica_helpers import compilations, each, first, mirrored, refused, variab
 import fusestep as fs
 from fusestep.distribute import MirroredStrategy, examples, get_replica_context, value_and_grad
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @pytest.fixture
 def strategy():

@@ -1,24 +1,24 @@
 """Optimizers, accumulators and checkpoints on replicas."""
 
 import contextlib
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import replica_training
-from jax_support import handlers_in, sizes_of
+from jax_support import handlers_in, in_two_processes, sizes_of
 from replica_helpers import compilations, each, mirrored, refused, variable
 
 import fusestep as fs
 from fusestep.distribute import examples
 from fusestep.testing import assert_same_bits
-from support import children
 from support.recorded import WEIGHTS, assert_close, moment_tolerance
 
-pytestmark = pytest.mark.filterwarnings("ignore:run.. has compiled")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compiler"),
+    pytest.mark.filterwarnings("ignore:run.. has compiled"),
+]
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -98,6 +98,7 @@ def test_sparse_gradients_are_clipped_as_stored(clips):
     assert_close(variables[0].numpy(), twins[0].numpy(), WEIGHTS)
 
 
+@pytest.mark.usefixtures("stock_compiler")
 def test_a_step_is_one_custom_call_in_place_after_an_all_reduce():
     strategy, size = mirrored(4), 4096
     optimizer, v = fs.AdamWeightDecay(global_clipnorm=1.0), variable(strategy, np.ones(size, np.float32))
@@ -215,6 +216,7 @@ def test_an_accumulators_first_use_may_be_in_a_loop():
     assert each(strategy, strategy.run(lambda: jax.lax.map(body, jnp.ones(3))))[0].tolist() == [1, 1, 1]
 
 
+@pytest.mark.usefixtures("stock_compiler")
 def test_mirrored_copies_stay_bit_identical_over_100_steps():
     strategy = mirrored(4)
     variables, seen = replica_training.train(strategy, 100)
@@ -225,17 +227,9 @@ def test_mirrored_copies_stay_bit_identical_over_100_steps():
 
 
 def test_two_processes_match_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
-    def process(rank):
-        return children.python(replica_training.__file__, rank, port, tmp_path / f"{rank}.npz")
-
-    with ThreadPoolExecutor(2) as pool:
-        for child in pool.map(process, range(2)):
-            assert child.returncode == 0, child.stderr
+    paths = in_two_processes(replica_training.__file__, tmp_path)
     variables, seen = replica_training.train(mirrored(4), 3)
-    with np.load(tmp_path / "0.npz") as first, np.load(tmp_path / "1.npz") as second:
+    with np.load(paths[0]) as first, np.load(paths[1]) as second:
         for name, v in zip(first, [*variables, seen], strict=True):
             assert_same_bits(first[name], second[name], v.name)
             # The all-reduce between processes adds in another order.

@@ -13,6 +13,8 @@ import fusestep as fs
 from fusestep import distribute
 from fusestep.testing import assert_same_bits
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 AGGREGATIONS = ["none", "sum", "mean", "only_first_replica"]
 ASSIGNMENTS = ["assign", "assign_add", "assign_sub"]
 SCATTERS = [f"scatter_{op}" for op in ("update", "add", "sub", "mul", "div", "min", "max")]

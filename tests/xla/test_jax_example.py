@@ -3,8 +3,12 @@
 import re
 import sys
 
+import pytest
+
 from bench import jax_step
 from examples import train_with_flax
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def test_the_flax_example_learns(monkeypatch, capsys):

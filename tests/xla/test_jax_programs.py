@@ -11,6 +11,8 @@ from fusestep.kernels.xla import handlers
 from fusestep.testing._floats import BF16, F16, F32
 from support import children
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 LEAF = 64 * 128
 KINDS = {"a": ((64, 128), F32), "b": ((64, 128), F32), "c": ((128, 64), BF16), "d": ((LEAF,), F16)}
 TX = adamw(0.1, clip_global_norm=1.0, skip_nonfinite=True)
@@ -36,6 +38,7 @@ def addresses(*trees):
 @pytest.mark.parametrize(
     ("step", "steps"), [(TX.step, 1), (in_cond, 1), (in_scan, 3)], ids=["jit", "cond", "scan"]
 )
+@pytest.mark.usefixtures("stock_compiler")
 def test_one_call_steps_the_whole_tree_in_place(step, steps):
     params, grads, state = start()
     expected = start()[::2]
@@ -50,6 +53,7 @@ def test_one_call_steps_the_whole_tree_in_place(step, steps):
     assert_same_trees(stepped, expected)
 
 
+@pytest.mark.usefixtures("stock_compiler")
 def test_accumulation_is_in_place_and_measures_for_the_step():
     tx = adamw(0.1, clip_global_norm=1.0, accumulate_steps=4)
     params, grads, state = start(tx)
@@ -58,6 +62,7 @@ def test_accumulation_is_in_place_and_measures_for_the_step():
     assert_works_in_place(compiled, (params, state), LEAF)
 
 
+@pytest.mark.usefixtures("stock_compiler")
 def test_without_donation_the_inputs_are_kept_and_the_check_for_copies_fails():
     params, grads, state = start()
     compiled = jax.jit(TX.step).lower(params, grads, state).compile()

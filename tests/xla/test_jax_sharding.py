@@ -1,9 +1,6 @@
 """Sharded leaves are stepped where they lie, and as on one device."""
 
 import functools
-import socket
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +9,20 @@ import numpy as np
 import pytest
 from jax import P
 from jax_sharded_run import KINDS, MODES, SHARD, SPECS, gradients, mesh_for, place
-from jax_support import assert_same_trees, assert_works_in_place, draw, handlers_in, in_place, sizes_of
+from jax_support import (
+    assert_same_trees,
+    assert_works_in_place,
+    draw,
+    handlers_in,
+    in_place,
+    in_two_processes,
+    sizes_of,
+)
 
 from fusestep.jax import adamw
 from fusestep.testing import assert_within_ulps
-from support import children
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 CLIPPED = adamw(0.01, clip_global_norm=1.0)
 
@@ -38,6 +44,7 @@ def on_one_device(**options):
     ],
     ids=["plain", "global", "accumulated", "tensor", "value"],
 )
+@pytest.mark.usefixtures("stock_compiler")
 def test_four_devices_match_one_in_place_with_one_small_all_reduce(mode, options, reduced):
     params, state, compiled = sharded.run(mode, **options)
     assert_same_trees((params, state), on_one_device(**options))
@@ -57,6 +64,7 @@ def test_the_jnp_back_end_gathers_nothing_either(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.usefixtures("stock_compiler")
 def test_compact_shards_round_as_on_one_device_or_with_noise_of_their_own(mode):
     options = {"master_bits": 24, "moment_bits": 8, "clip_global_norm": 1.0}
     params, state, compiled = sharded.run(mode, **options)
@@ -86,18 +94,8 @@ def test_shards_that_would_cut_blocks_are_refused(mode):
 
 
 def test_two_processes_match_one_device(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
-    def process(rank):
-        arguments = sharded.__file__, rank, port, tmp_path / f"{rank}.npz"
-        return children.python(*arguments, PYTHONPATH=str(Path(__file__).parent.parent))
-
-    with ThreadPoolExecutor(2) as pool:
-        for child in pool.map(process, range(2)):
-            assert child.returncode == 0, child.stderr
-    for rank in range(2):
-        with np.load(tmp_path / f"{rank}.npz") as results:
+    for path in in_two_processes(sharded.__file__, tmp_path):
+        with np.load(path) as results:
             for index, leaf in enumerate(jax.tree.leaves(on_one_device(clip_global_norm=1.0))):
                 for mode in MODES:
                     assert results[f"{mode}{index}"].tobytes() == np.asarray(leaf).tobytes(), (mode, index)

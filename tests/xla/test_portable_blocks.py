@@ -10,6 +10,8 @@ from fusestep.kernels.xla.protocol import MEDIUM, NONFINITE, Measuring
 from fusestep.testing._floats import BF16, F16, F32
 from support.problems import Problem, make_row
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 # Each has a ragged last block: a vector, by rows, by columns too, stored transposed, and by a leading axis.
 SHAPES = [(20001,), (150, 1000), (17, 8300), (9000, 20), (5, 96, 3, 128)]
 
