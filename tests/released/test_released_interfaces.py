@@ -1,0 +1,98 @@
+"""A program written against a release keeps working: its Python calls, its flags and its C ABI."""
+
+import ctypes
+from pathlib import Path
+
+import c_abi
+import pytest
+import python_api
+import reference_page
+
+import fusestep as fs
+
+HERE = Path(__file__).parent
+UPDATE = "if this addition is meant to be kept for good, run tests/released/update.py"
+
+
+def recorded(name):
+    return (HERE / name).read_text().splitlines()
+
+
+@pytest.fixture(scope="module")
+def python_lines():
+    return python_api.describe()
+
+
+def test_the_python_interface_is_kept(python_lines):
+    assert python_api.breaks(recorded("python_api.txt"), python_lines) == []
+    assert python_lines == recorded("python_api.txt"), UPDATE
+
+
+def test_every_public_name_is_in_the_reference():
+    assert reference_page.PAGE.read_text() == reference_page.text(), UPDATE
+    assert [path for path, thing in python_api.exported() if not thing.__doc__] == []
+
+
+def test_no_module_looks_public_without_being_recorded():
+    package = Path(fs.__file__).parent
+    modules = {
+        ".".join(["fusestep", *path.relative_to(package).with_suffix("").parts]).removesuffix(".__init__")
+        for path in package.rglob("*.py")
+    }
+    public = {name for name in modules if "._" not in name and not name.startswith("fusestep.kernels")}
+    assert public == set(python_api.MODULES)
+
+
+def test_the_c_abi_is_kept():
+    lines = c_abi.describe(c_abi.headers())
+    assert c_abi.breaks(recorded("c_abi.txt"), lines) == []
+    assert lines == recorded("c_abi.txt"), UPDATE
+
+
+def test_the_installed_library_has_the_header_s_functions():
+    header = (Path(fs.get_include()) / "fusestep.h").read_text()
+    assert header == (c_abi.INCLUDE / "fusestep.h").read_text()
+    names = c_abi.function_names(header)
+    library = ctypes.CDLL(str(next(Path(fs.get_library_dir()).glob("libfusestep.*"))))
+    assert names and [name for name in names if not hasattr(library, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("signature", "is_kept"),
+    [
+        ("f(a, b=1, *, c=2, d=3)", True),
+        ("f(a=0, b=1, c=2)", True),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=1)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(a, b, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(a, /, b=1, *, c=2)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, d=0, b=1, *, c=2)", False),
+        ("g(a, b=1, *, c=2)", False),
+    ],
+)
+def test_a_changed_signature_is_judged_by_the_calls_that_it_takes(signature, is_kept):
+    assert (python_api.breaks(["f(a, b=1, *, c=2)"], [signature]) == []) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_kept"),
+    [
+        ("} fusestep_device;", "int64_t more; } fusestep_device;", True),
+        ("FUSESTEP_UINT8 = 7", "FUSESTEP_UINT8 = 7, FUSESTEP_MORE = 8", True),
+        ("(int32_t isa);", "(int32_t renamed);", True),
+        ("} fusestep_device;", "int32_t in_the_padding; } fusestep_device;", False),
+        ("double beta1;", "float beta1;", False),
+        ("double beta1;", "double inserted; double beta1;", False),
+        ("FUSESTEP_UINT8 = 7", "FUSESTEP_UINT8 = 8", False),
+        ("(int32_t isa);", "(int64_t isa);", False),
+        ("(const fusestep_context *context);", "(fusestep_context *context);", False),
+        ("(void *pool, int64_t tasks", "(void *pool, int32_t tasks", False),
+    ],
+)
+def test_a_changed_header_is_judged_by_the_programs_that_it_serves(old, new, is_kept):
+    source = c_abi.headers()
+    assert old in source
+    assert (c_abi.breaks(recorded("c_abi.txt"), c_abi.describe(source.replace(old, new))) == []) == is_kept
