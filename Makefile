@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # auto, enabled or disabled: whether to build the CUDA library.
 CUDA ?= auto
+# How many processes run the tests. With 0, pytest itself does, and can stop in a debugger.
+JOBS ?= 2
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 export PATH := $(BIN):$(PATH)
@@ -11,7 +13,7 @@ SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels py
 # The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
 XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
 
-.PHONY: install demo test test-c check-c check-tpu gpu bench lint clean
+.PHONY: install demo test test-c check-c check-package check-tpu fuzz gpu bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -19,8 +21,9 @@ install: .venv/installed
 demo: install .venv/group-demo
 	python -m examples.demo $(ARGS)
 
+# PyTorch's threads would otherwise spin on the cores of the other processes.
 test: test-c install .venv/group-test
-	python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-c: .venv/group-build
 	meson setup --reconfigure build/test-c -Dtests=true -Demulate_cuda=true -Dcuda=disabled
@@ -29,6 +32,10 @@ test-c: .venv/group-build
 # Needs the Debian packages that .ci/run lists.
 check-c: .venv/group-build
 	tests/c/check.sh $(ARGS)
+
+# Builds and installs each kind of package, in environments of its own.
+check-package: .venv/group-test
+	python -m pytest --confcutdir=tests/packaging tests/packaging --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # Installs nothing, as a GPU machine brings its own PyTorch, CuPy and JAX.
 gpu:
@@ -41,11 +48,12 @@ check-tpu: install .venv-tpu/installed
 bench: install .venv/group-test .venv/bench
 	python bench/run.py $(ARGS)
 
-lint: .venv/group-test .venv/group-lint
+lint: install .venv/group-test .venv/group-lint
 	ruff check .
 	ruff format --check .
 	mypy
-	clang-format --dry-run --Werror $$(find csrc tests bench -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+	lint-imports --no-cache
+	clang-format --dry-run --Werror $$(find csrc tests bench examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 clean:
 	rm -rf .venv .venv-tpu build

@@ -6,7 +6,9 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 unset FUSESTEP_ISA FUSESTEP_NUM_THREADS LOCAL_WORLD_SIZE
 
-stages=(native clang simde cross old_cpus asan tsan)
+first_lane=(native clang simde cross old_cpus)
+second_lane=(asan tsan)
+stages=("${first_lane[@]}" "${second_lane[@]}")
 all_isas="avx2 avx512 neon scalar"
 host=$(uname -m)
 case $host in
@@ -15,6 +17,7 @@ case $host in
     *) echo "fusestep runs on x86-64 and AArch64, not $host" >&2 && exit 1 ;;
 esac
 results=$(mktemp -d)
+log=$results/log
 trap 'rm -r "$results"' EXIT
 
 die() {
@@ -23,7 +26,7 @@ die() {
 }
 
 quietly() {
-    "$@" >"$results/log" 2>&1 || { cat "$results/log" && die "failed: $*"; }
+    "$@" >"$log" 2>&1 || { cat "$log" && die "failed: $*"; }
 }
 
 # build NAME [MESON OPTION]...
@@ -42,11 +45,11 @@ same_bits() {
     local isa=$1 threads
     for threads in 1 2 5; do
         quietly "${@:2}" "$threads"
-        [ "$(head -n 1 "$results/log")" = "$isa" ] || die "${*:2} ran $(head -n 1 "$results/log"), not $isa"
-        tail -n +2 "$results/log" | diff "$results/expected" - || die "$isa differs: ${*:2} $threads"
+        [ "$(head -n 1 "$log")" = "$isa" ] || die "${*:2} ran $(head -n 1 "$log"), not $isa"
+        tail -n +2 "$log" | diff "$results/expected" - || die "$isa differs: ${*:2} $threads"
     done
     echo "$isa" >>"$results/isas"
-    echo "$isa gives digest $(tail -n +2 "$results/log" | cksum | cut -d' ' -f1)"
+    echo "$isa gives digest $(tail -n +2 "$log" | cksum | cut -d' ' -f1)"
 }
 
 # forced ISA COMMAND...
@@ -148,13 +151,30 @@ build native
 FUSESTEP_ISA=scalar build/check-native/tests/c/digest 1 | tail -n +2 >"$results/expected"
 [ -s "$results/expected" ] || die "the digest is empty"
 
-for stage in "${@:-${stages[@]}}"; do
-    [[ " ${stages[*]} " = *" $stage "* ]] || die "the stages are: ${stages[*]}"
-    echo "== $stage (at $SECONDS s)"
-    "check_$stage"
-done
+# run STAGE...
+run() {
+    local stage log=$results/log-$1
+    for stage; do
+        [[ " ${stages[*]} " = *" $stage "* ]] || die "the stages are: ${stages[*]}"
+        echo "== $stage (at $SECONDS s)"
+        "check_$stage"
+    done
+}
 
-if [ $# = 0 ]; then
+if [ $# != 0 ]; then
+    run "$@"
+else
+    # Most tests use one core, so two lanes run at once. The stages that share a build are in one.
+    run "${first_lane[@]}" &
+    first=$!
+    run "${second_lane[@]}" >"$results/second" 2>&1 &
+    second=$!
+    failed=0
+    wait $first || failed=1
+    wait $second || failed=1
+    cat "$results/second"
+    [ $failed = 0 ] || die "a stage failed"
+
     ran=$(sort -u "$results/isas" | xargs)
     [ "$ran" = "$all_isas" ] || die "only these instruction sets ran: $ran"
     echo "== the same bits from $ran (at $SECONDS s)"
