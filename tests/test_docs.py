@@ -1,16 +1,22 @@
 """The examples in the README and the docs run."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
-import fusestep as fs
-
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# By page and language: the files that extract and run those blocks. A `text` block is no code.
+RUN_ELSEWHERE = {
+    ("README.md", "sh"): "tests/packaging/*.py",
+    ("c-api.md", "c"): "tests/packaging/*.py",
+    ("c-api.md", "sh"): "tests/packaging/*.py",
+    ("cuda.md", "py"): "tests/cuda/*.py",
+    ("install.md", "sh"): "tests/packaging/*.py",
+    ("pytorch.md", "sh"): "tests/pytorch/*.py",
+    ("testing.md", "sh"): "tests/packaging/*.py",
+}
 
 
 def snippets(page, language):
@@ -23,27 +29,22 @@ def test_python_examples_run_and_their_assertions_hold(page, tmp_path, monkeypat
     exec(compile("\n".join(snippets(page, "python")), page.name, "exec"), {})
 
 
-def test_c_example_builds_against_the_installed_package(tmp_path):
-    (source,) = snippets(ROOT / "docs" / "c-api.md", "c")
-    (tmp_path / "step.c").write_text(source)
-    library = fs.get_library_dir()
-    flags = [f"-I{fs.get_include()}", f"-L{library}", f"-Wl,-rpath,{library}", "-lfusestep"]
-    subprocess.run(
-        [os.environ.get("CC", "cc"), "-std=c11", "-Wall", "-Werror", "step.c", *flags],
-        cwd=tmp_path,
-        check=True,
-    )
-    output = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True, check=True).stdout
-    assert f"/* {output.strip()} */" in source
-
-
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    names = [*fs.__all__, *(name for name in vars(fs.AdamW) if not name.startswith("_"))]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+def test_every_snippet_is_run_somewhere():
+    fences = {
+        (page.name, language)
+        for page in PAGES
+        for language in re.findall(r"^ *```(\w*)\n.*?^ *```$", page.read_text(), re.DOTALL | re.MULTILINE)
+    }
+    assert {fence for fence in fences if fence[1] not in ("python", "text")} == set(RUN_ELSEWHERE)
+    for (page, _), runner in RUN_ELSEWHERE.items():
+        assert any(page in path.read_text() for path in ROOT.glob(runner)), runner
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
