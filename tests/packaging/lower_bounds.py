@@ -17,6 +17,8 @@ from user import ROOT, User
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 # Kept afterwards, for looking into a failure.
 FOLDER = ROOT / "build/lower-bounds"
+# Its stand-in for another library needs the DLPack 1.0 export of NumPy 2.1. fusestep does not.
+NEEDS_NEWER_NUMPY = "tests/test_ordinary_input.py::test_an_export_that_is_read_only_or_a_copy"
 
 
 def name_of(requirement):
@@ -66,7 +68,8 @@ def main():
     user.shell("pip install --no-build-isolation --no-deps build/*.tar.gz")
     print("Running the main job", flush=True)
     user.run_main_job("c", "numba", "jax", "torch")
-    pytest = ["python", "-m", "pytest", *pytest_arguments]
+    print(user.run("python", "-m", "fusestep", "check"), flush=True)
+    pytest = ["python", "-m", "pytest", "--deselect", NEEDS_NEWER_NUMPY, *pytest_arguments]
     return subprocess.call(pytest, cwd=user.clone, env=user.environment)
 
 
