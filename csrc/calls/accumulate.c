@@ -1,6 +1,7 @@
 /* fusestep_accumulate. */
 #include "calls/checks.h"
 #include "runtime/measure.h"
+#include "runtime/validate.h"
 #include "runtime/walk.h"
 
 static double scale_of(const fusestep_accumulate_args *args) { return args->scale ? *args->scale : 1; }
@@ -30,6 +31,9 @@ static fusestep_status run(fs_job *job, const void *unused) {
     const fusestep_accumulate_args *args = job->args;
     FS_TRY(fs_check_accumulate(job));
     FS_TRY(fs_check_accumulate_scale(job, scale_of(args)));
+    FS_TRY(fs_require_room(job, args->batches, "batches", -1));
+    for (int64_t row = 0; args->terms && row < args->count; row++)
+        FS_TRY(fs_require_room(job, &args->terms[row], "terms", row));
     if (fs_checks_only(job)) return FUSESTEP_OK;
     FS_TRY(fs_reserve_threads(job));
 

@@ -117,10 +117,17 @@ fusestep_status fs_check_step(fs_job *job) {
     return fs_check_overlap(job);
 }
 
+static fusestep_status check_result(const fs_job *job, const fusestep_result *result) {
+    if (result->size != 0 && result->size < sizeof *result)
+        return fs_fail(job, FUSESTEP_BAD_STRUCT, "result", -1);
+    FS_TRY(fs_require_room(job, &result->steps, "result", -1));
+    FS_TRY(fs_require_room(job, &result->skipped_steps, "result", -1));
+    return fs_require_room(job, &result->skips_in_a_row, "result", -1);
+}
+
 fusestep_status fs_check_step_scalars(const fs_job *job) {
     const fusestep_adamw_args *args = job->args;
-    if (args->result && args->result->size != 0 && args->result->size < sizeof *args->result)
-        return fs_fail(job, FUSESTEP_BAD_STRUCT, "result", -1);
+    if (args->result) FS_TRY(check_result(job, args->result));
     if (args->known_norm) {
         bool is_global = !(args->flags & (FUSESTEP_CLIP_VALUE | FUSESTEP_CLIP_TENSOR_NORM));
         FS_TRY(fs_require(job, is_global && !(*args->known_norm < 0), "known_norm", -1));

@@ -2,12 +2,14 @@
 
 #include "runtime/validate.h"
 
-fusestep_status fs_check_norm(fs_job *job) {
+static fusestep_status check_one_column(fs_job *job, fs_access access) {
     job->columns[0] = (fs_column){"tensors", job->table.first_column};
     FS_TRY(fs_make_plan(job, "tensors"));
-    for (int64_t row = 0; row < job->table.count; row++) FS_TRY(fs_admit(job, 0, row, FS_FLOATS, FS_READ));
-    return FUSESTEP_OK;
+    for (int64_t row = 0; row < job->table.count; row++) FS_TRY(fs_admit(job, 0, row, FS_FLOATS, access));
+    return access & FS_WRITE ? fs_check_overlap(job) : FUSESTEP_OK;
 }
+
+fusestep_status fs_check_norm(fs_job *job) { return check_one_column(job, FS_READ); }
 
 fusestep_status fs_check_accumulate(fs_job *job) {
     const fusestep_accumulate_args *args = job->args;
@@ -33,25 +35,17 @@ fusestep_status fs_check_accumulate_scale(const fs_job *job, double scale) {
     return FUSESTEP_OK;
 }
 
-static fusestep_status check_tensors(fs_job *job) {
-    job->columns[0] = (fs_column){"tensors", job->table.first_column};
-    FS_TRY(fs_make_plan(job, "tensors"));
-    for (int64_t row = 0; row < job->table.count; row++)
-        FS_TRY(fs_admit(job, 0, row, FS_FLOATS, FS_READ_WRITE));
-    return fs_check_overlap(job);
-}
-
 fusestep_status fs_check_clip(fs_job *job) {
     const fusestep_clip_args *args = job->args;
     FS_TRY(fs_require(job, __builtin_popcount(args->flags) == 1, "flags", -1));
     FS_TRY(fs_require(job, args->threshold >= 0, "threshold", -1));
-    return check_tensors(job);
+    return check_one_column(job, FS_READ_WRITE);
 }
 
 fusestep_status fs_check_scale(fs_job *job) {
     const fusestep_scale_args *args = job->args;
     FS_TRY(fs_require(job, args->factor, "factor", -1));
-    return check_tensors(job);
+    return check_one_column(job, FS_READ_WRITE);
 }
 
 enum { SOURCE_SCALES = FS_TARGET_MASTER + 1, TARGET_SCALES };

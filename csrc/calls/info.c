@@ -1,7 +1,7 @@
 /* fusestep_get_info. */
 #include "runtime/dispatch.h"
+#include "runtime/fault.h"
 #include "runtime/thread_count.h"
-#include "runtime/validate.h"
 
 fusestep_status fusestep_get_info(fusestep_info *info, fusestep_fault *fault) {
     if (fault && fault->size < sizeof *fault) return FUSESTEP_BAD_STRUCT;

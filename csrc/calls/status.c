@@ -6,7 +6,7 @@ const char *fusestep_version(void) { return FS_VERSION; }
 const char *fusestep_status_message(fusestep_status status) {
     switch (status) {
     case FUSESTEP_OK: return "no error";
-    case FUSESTEP_BAD_STRUCT: return "a struct is missing, or its size or stride is too small";
+    case FUSESTEP_BAD_STRUCT: return "a struct is missing, or its size or stride is impossible";
     case FUSESTEP_UNKNOWN_FIELD: return "a field or flag of a newer library is set";
     case FUSESTEP_BAD_VALUE: return "a value is out of range, or conflicts with another";
     case FUSESTEP_MISSING_TENSOR: return "a tensor is missing";

@@ -30,7 +30,7 @@ extern "C" {
 
 typedef enum fusestep_status {
     FUSESTEP_OK = 0,
-    FUSESTEP_BAD_STRUCT = 1,       /* NULL, or its size or stride is too small */
+    FUSESTEP_BAD_STRUCT = 1,       /* NULL, or its size or stride is impossible */
     FUSESTEP_UNKNOWN_FIELD = 2,    /* sets a field or flag of a newer library */
     FUSESTEP_BAD_VALUE = 3,        /* out of range, NaN, or in conflict with another field */
     FUSESTEP_MISSING_TENSOR = 4,   /* absent where one is needed */
@@ -46,9 +46,8 @@ typedef enum fusestep_status {
     FUSESTEP_BAD_ENVIRONMENT = 14, /* the variable named by fusestep_fault.field is malformed */
     FUSESTEP_THREADS_FAILED = 15,  /* the system refused to start a thread */
     FUSESTEP_BAD_INDEX = 16,       /* out of range or order; fusestep_fault.other_index is its position */
-    FUSESTEP_DEVICE_FAILED =
-        17,                 /* the fault has the call as `field`, its error as `other_field` and `index` */
-    FUSESTEP_NO_DEVICE = 18 /* no driver, one too old, or no such device; the fault is as above */
+    FUSESTEP_DEVICE_FAILED = 17,   /* the fault's `field` is the call; `other_field` and `index`, its error */
+    FUSESTEP_NO_DEVICE = 18        /* no driver, one too old, or no such device; the fault is as above */
 } fusestep_status;
 
 /* Where the last call went wrong. Names are static strings; an index is -1 where none applies. */

@@ -20,7 +20,7 @@ fusestep_status fs_reserve_threads(fs_job *job) {
     if (context->parallel_for && threads < 2) threads = FS_MAX_THREADS;
     if (threads == 0) FS_TRY(fs_thread_count(&threads, context->fault));
     int64_t worthwhile = job->plan->elements / ELEMENTS_PER_THREAD;
-    job->threads = worthwhile < threads ? (int)worthwhile : threads;
+    job->threads = (int)fs_least(worthwhile, threads);
     if (job->threads < 2 || context->parallel_for || fs_pool_reserve(job->threads)) return FUSESTEP_OK;
     return fs_fail(job, FUSESTEP_THREADS_FAILED, "num_threads", -1);
 }
@@ -44,7 +44,7 @@ void fs_run_chunks(const fs_job *job, int64_t first, int64_t end, fs_chunk_fn *r
         int64_t elements = fs_elements(fs_tensor(job, job->table.first_column, chunk.row));
         int64_t length = fs_chunk_length(elements);
         chunk.first = (chunk.index - job->first_chunk[chunk.row]) * length;
-        chunk.end = chunk.first + length < elements ? chunk.first + length : elements;
+        chunk.end = fs_least(chunk.first + length, elements);
         run(job, &chunk);
     }
 }

@@ -9,15 +9,19 @@
 
 #define PLAN_MAGIC UINT64_C(0x70657473657375F1)
 
+static fusestep_status check_count_and_stride(const fs_job *job) {
+    const int64_t count = job->table.count;
+    /* No table that long fits in memory, and the bound keeps the workspace's size from overflowing. */
+    FS_TRY(fs_require(job, count >= 0 && count <= INT64_C(1) << 40, "count", -1));
+    return fs_check_stride(job, job->table.stride, sizeof(fusestep_tensor), count, "stride");
+}
+
 static fusestep_status open_job(fs_job *job, size_t args_size, uint32_t known_flags) {
     const fusestep_context *context = job->context;
     FS_TRY(fs_check_struct(job, job->args, args_size, "args", -1));
     memcpy(&job->table, job->args, sizeof job->table);
     if (job->table.flags & ~known_flags) return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "flags", -1);
-    /* No table that long fits in memory, and the bound keeps the workspace's size from overflowing. */
-    if (job->table.count < 0 || job->table.count > INT64_C(1) << 40)
-        return fs_fail(job, FUSESTEP_BAD_VALUE, "count", -1);
-    FS_TRY(fs_check_stride(job, job->table.stride, sizeof(fusestep_tensor), job->table.count, "stride"));
+    FS_TRY(check_count_and_stride(job));
     if (context->flags & ~(uint32_t)FUSESTEP_CHECK_ONLY)
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "context", -1);
     FS_TRY(fs_require(job, context->num_threads >= 0 && context->num_threads <= FS_MAX_THREADS, "num_threads",
@@ -115,8 +119,6 @@ size_t fusestep_workspace_bytes(const fusestep_tensor *tensors, int64_t count, s
     const fusestep_context no_fault = {0};
     fs_job job = {.table = {.count = count, .stride = stride, .first_column = tensors}, .context = &no_fault};
     fs_plan plan;
-    if (count < 0 || fs_check_stride(&job, stride, sizeof *tensors, count, NULL) ||
-        count_chunks(&job, NULL, &plan, NULL))
-        return 0;
+    if (check_count_and_stride(&job) || count_chunks(&job, NULL, &plan, NULL)) return 0;
     return lay_out(&job, NULL, (size_t)count, (size_t)plan.chunks);
 }

@@ -1,16 +1,10 @@
 /* A job is one call over a table: its checks, its workspace and its chunks. */
 #pragma once
 
-#include "cpu/kernels.h"
+#include "runtime/fault.h"
+#include "runtime/layout.h"
 
-#define FS_TRY(call)                                                                                         \
-    do {                                                                                                     \
-        fusestep_status status_ = (call);                                                                    \
-        if (status_ != FUSESTEP_OK) return status_;                                                          \
-    } while (0)
-
-enum { FS_MAX_NDIM = 64, FS_MAX_COLUMNS = FS_MAX_OPERANDS + 3 /* the moments' scales */ };
-typedef enum { FS_READ = 1, FS_WRITE = 2, FS_READ_WRITE = 3 } fs_access;
+enum { FS_MAX_COLUMNS = FS_MAX_OPERANDS + 3 /* the moments' scales */ };
 
 /* How every fusestep_*_args begins. */
 typedef struct {

@@ -1,5 +1,6 @@
 #include "runtime/lattice.h"
 
+#include "runtime/fault.h"
 #include "runtime/layout.h"
 
 enum { MAX_TRIES = 1 << 22 };

@@ -2,7 +2,7 @@
  * "do these two strided views share a byte?". */
 #pragma once
 
-#include "runtime/job.h"
+#include "fusestep.h"
 
 typedef struct {
     int64_t stride; /* positive */

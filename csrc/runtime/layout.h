@@ -3,6 +3,9 @@
 
 #include "cpu/kernels.h"
 
+enum { FS_MAX_NDIM = 64 };
+typedef enum { FS_READ = 1, FS_WRITE = 2, FS_READ_WRITE = 3 } fs_access;
+
 static inline int64_t fs_magnitude(int64_t x) { return x < 0 ? -x : x; }
 
 static inline int64_t fs_least(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -98,6 +98,7 @@ static bool fold(fs_extent *cluster, int64_t count) {
     }
     if (period == 0) return false;
     uintptr_t origin = cluster[0].low;
+    /* The first round only makes sure that no tensor would straddle the period. */
     for (int commits = 0; commits < 2; commits++)
         for (int64_t i = 0; i < count; i++) {
             find_footprint(cluster[i].tensor, &f);

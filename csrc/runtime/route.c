@@ -1,7 +1,5 @@
 #include "runtime/route.h"
 
-#include "runtime/layout.h"
-
 void fs_find_route(const fusestep_tensor *tensor, const int *order, int axes, fs_route *r) {
     r->count = 1;
     r->length[0] = 1;
@@ -47,7 +45,7 @@ void fs_transfer(char *data, int item, const fs_route *r, int64_t first, int64_t
         offset += index[axis] * r->stride[axis];
     }
     while (count > 0) {
-        int64_t run = r->length[0] - index[0] < count ? r->length[0] - index[0] : count;
+        int64_t run = fs_least(r->length[0] - index[0], count);
         char *memory = data + offset;
         if (access == FS_READ)
             copy_run(buffer, item, memory, r->stride[0], run, item);

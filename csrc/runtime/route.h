@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "runtime/job.h"
+#include "runtime/layout.h"
 
 /* A tensor's axes in some order, innermost first, merged where they continue each other. */
 typedef struct {

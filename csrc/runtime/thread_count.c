@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "runtime/cgroup.h"
-#include "runtime/validate.h"
+#include "runtime/fault.h"
 
 static _Atomic int chosen;     /* by fusestep_set_num_threads, or 0 */
 static _Atomic int worked_out; /* from the environment, or 0 */

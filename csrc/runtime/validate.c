@@ -5,6 +5,9 @@
 #include "runtime/layout.h"
 #include "runtime/overlap.h"
 
+/* Far past any address space, and small enough that sums of a few extents cannot overflow. */
+#define MAX_BYTES (INT64_C(1) << 59)
+
 /* No struct has grown yet, so the size that we know is also the smallest. One that grows keeps its first
  * size as the minimum, and its new fields are read only where `size` covers them. */
 fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t known_size, const char *field,
@@ -28,12 +31,11 @@ fusestep_status fs_check_row(const fs_job *job, const void *sized, size_t known_
 
 fusestep_status fs_check_stride(const fs_job *job, size_t stride, size_t row_size, int64_t count,
                                 const char *field) {
-    bool fits = count == 0 || (stride >= row_size && stride % 8 == 0);
+    int64_t last_offset;
+    bool reachable = !__builtin_mul_overflow(count - 1, stride, &last_offset) && last_offset <= MAX_BYTES;
+    bool fits = count == 0 || (stride >= row_size && stride % 8 == 0 && reachable);
     return fits ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_STRUCT, field, -1);
 }
-
-/* Far past any address space, and small enough that sums of a few extents cannot overflow. */
-#define MAX_BYTES (INT64_C(1) << 59)
 
 fusestep_status fs_check_shape(const fs_job *job, const fusestep_tensor *tensor, const char *field,
                                int64_t row, int64_t *elements) {

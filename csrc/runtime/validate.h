@@ -10,13 +10,6 @@
 #define FS_CODES (FS_DTYPE(INT8) | FS_DTYPE(UINT8))
 #define FS_OPTIONAL FS_DTYPE(ABSENT)
 
-static inline fusestep_status fs_report(fusestep_fault *fault, fusestep_status status, const char *field,
-                                        int64_t index) {
-    if (fault)
-        *fault = (fusestep_fault){.size = fault->size, .field = field, .index = index, .other_index = -1};
-    return status;
-}
-
 static inline fusestep_status fs_fail(const fs_job *job, fusestep_status status, const char *field,
                                       int64_t index) {
     return fs_report(job->context->fault, status, field, index);
@@ -26,6 +19,12 @@ static inline fusestep_status fs_require(const fs_job *job, bool holds, const ch
     return holds ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_VALUE, field, index);
 }
 
+/* For a count that the call will advance. */
+static inline fusestep_status fs_require_room(const fs_job *job, const int64_t *count, const char *field,
+                                              int64_t index) {
+    return fs_require(job, !count || *count < INT64_MAX, field, index);
+}
+
 /* The dtype of a weight's master, as a set. */
 static inline uint32_t fs_master_dtypes(int32_t dtype, bool compact) {
     return dtype == FUSESTEP_BFLOAT16  ? FS_DTYPE(INT16) | (compact ? FS_DTYPE(INT8) | FS_OPTIONAL : 0)
@@ -33,6 +32,7 @@ static inline uint32_t fs_master_dtypes(int32_t dtype, bool compact) {
                                        : FS_OPTIONAL;
 }
 
+/* Each of these structs starts with its size. A row is one of an array, which fs_check_stride has passed. */
 fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t known_size, const char *field,
                                 int64_t index);
 fusestep_status fs_check_row(const fs_job *job, const void *sized, size_t known_size, size_t stride,

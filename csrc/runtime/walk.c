@@ -95,6 +95,6 @@ void fs_walk_ordered(const fs_job *job, const fs_chunk *chunk, const fs_operand 
     int64_t tail = (chunk->end - chunk->first) % FS_GROUP, end = chunk->end - tail;
     int64_t block = w.strided ? FS_BLOCK : end - chunk->first;
     for (int64_t first = chunk->first; first < end; first += block)
-        run_block(&w, first, end - first < block ? end - first : block);
+        run_block(&w, first, fs_least(block, end - first));
     if (tail) run_block(&w, end, tail);
 }

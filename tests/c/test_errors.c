@@ -187,6 +187,37 @@ TEST(clip_and_accumulate_check_their_options) {
                   FUSESTEP_BAD_VALUE, "terms", -1);
 }
 
+TEST(rows_that_would_lie_past_the_address_space_are_refused) {
+    const size_t strides[] = {(size_t)1 << 60, (size_t)1 << 63, SIZE_MAX - 7};
+    const recipe r = full_recipe(ADAMW);
+    for (const size_t *stride = strides; stride < strides + LENGTH_OF(strides); stride++) {
+        describe_case("%zu", *stride);
+        CHECK_MISTAKE(r, t->args.adamw.stride = *stride, FUSESTEP_BAD_STRUCT, "stride", -1);
+        CHECK_MISTAKE(r, t->args.adamw.row_stride = *stride, FUSESTEP_BAD_STRUCT, "row_stride", -1);
+        CHECK_MISTAKE(r, t->args.adamw.group_stride = *stride, FUSESTEP_BAD_STRUCT, "group_stride", -1);
+    }
+    CHECK_MISTAKE(r, t->args.adamw.group_count = INT64_MAX, FUSESTEP_BAD_STRUCT, "group_stride", -1);
+}
+
+TEST(no_workspace_is_sized_for_a_table_that_cannot_exist) {
+    const fusestep_tensor scalar = {sizeof scalar, F32};
+    const fusestep_tensor *unreadable = (const fusestep_tensor *)64;
+    CHECK(fusestep_workspace_bytes(&scalar, 1, (size_t)1 << 63) > 0);
+    CHECK_EQUAL(fusestep_workspace_bytes(&scalar, 2, (size_t)1 << 63), 0);
+    CHECK_EQUAL(fusestep_workspace_bytes(unreadable, INT64_C(1) << 41, sizeof scalar), 0);
+}
+
+TEST(a_count_that_would_overflow_is_refused) {
+    const recipe step = full_recipe(ADAMW), add = full_recipe(ACCUMULATE);
+    CHECK_MISTAKE(step, t->result.steps = INT64_MAX, FUSESTEP_BAD_VALUE, "result", -1);
+    CHECK_MISTAKE(step, t->result.skipped_steps = INT64_MAX, FUSESTEP_BAD_VALUE, "result", -1);
+    CHECK_MISTAKE(step, t->result.skips_in_a_row = INT64_MAX, FUSESTEP_BAD_VALUE, "result", -1);
+    CHECK_MISTAKE(add, (t->args.accumulate.batches = &t->batches, t->batches = INT64_MAX), FUSESTEP_BAD_VALUE,
+                  "batches", -1);
+    CHECK_MISTAKE(add, (t->args.accumulate.terms = t->terms, t->terms[2] = INT64_MAX), FUSESTEP_BAD_VALUE,
+                  "terms", 2);
+}
+
 TEST(check_only_writes_nothing) {
     FOR_EACH_RECIPE (r) {
         table *t = TABLE(*r, ORDINARY, 40, 3), *untouched = TABLE(*r, ORDINARY, 40, 3);
