@@ -7,33 +7,21 @@ import re
 import stat
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ._state_dict import FORMAT_VERSION, check_version
+from ._entries import Format, Unread
 from .kernels.tables import Array
 
-
-class Format(NamedTuple):
-    """Whose checkpoint a file is, the version to write, and what refuses a version that cannot be read."""
-
-    name: str
-    version: int
-    check_version: Callable[[int], None]
-    # As safetensors names them.
-    dtypes: frozenset[str]
+_NUMPY_KINDS = {"F": "f", "I": "i", "U": "u"}
 
 
-_ADAMW = Format(
-    "fusestep.AdamW",
-    FORMAT_VERSION,
-    check_version,
-    frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}),
-)
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(bool if name == "BOOL" else f"{_NUMPY_KINDS[name[0]]}{int(name[1:]) // 8}")
 
 
 def _crc(key: str, array: Array) -> int:
@@ -86,7 +74,7 @@ def _write(target: str, arrays: dict[str, Array], metadata: dict[str, str]) -> N
         _sync(folder)
 
 
-def write(path: str, entries: Mapping[str, Array], kind: Format = _ADAMW) -> None:
+def write(path: str, entries: Mapping[str, Array], kind: Format) -> None:
     # safetensors takes any array's memory for C order.
     arrays = {key: np.asarray(array, order="C") for key, array in entries.items()}
     checksum = _checksum(_crc(key, array) for key, array in arrays.items())
@@ -102,18 +90,22 @@ def write(path: str, entries: Mapping[str, Array], kind: Format = _ADAMW) -> Non
         raise OSError(error.errno, f"cannot save the checkpoint: {error.strerror}", path) from error
 
 
-class _Entries(Mapping[str, Array]):
-    """Reads one array at a time."""
+class _Entries(Mapping[str, Unread]):
+    """Notes the CRC of each array that is read."""
 
-    def __init__(self, file: Any, dtypes: frozenset[str]) -> None:
+    def __init__(self, file: Any, kind: Format) -> None:
         self._file = file
-        self._dtypes = dtypes
+        self._dtypes = {name: _numpy_dtype(name) for name in kind.dtypes}
         self._keys = dict.fromkeys(file.keys())
         self.crcs: dict[str, int] = {}
 
-    def __getitem__(self, key: str) -> Array:
-        if (dtype := self._file.get_slice(key).get_dtype()) not in self._dtypes:
+    def __getitem__(self, key: str) -> Unread:
+        claim = self._file.get_slice(key)
+        if (dtype := claim.get_dtype()) not in self._dtypes:
             raise ValueError(f"its {key!r} has the dtype {dtype}, which no entry may")
+        return Unread(self._dtypes[dtype], tuple(claim.get_shape()), lambda: self._read(key))
+
+    def _read(self, key: str) -> Array:
         array: Array = self._file.get_tensor(key)
         self.crcs[key] = _crc(key, array)
         return array
@@ -129,7 +121,7 @@ class _Entries(Mapping[str, Array]):
 
 
 @contextlib.contextmanager
-def read(path: str, kind: Format = _ADAMW) -> Iterator[Mapping[str, Array]]:
+def read(path: str, kind: Format) -> Iterator[Mapping[str, Unread]]:
     """The block must read every entry; leaving it verifies them. A ValueError says what is wrong."""
     # Python's own errors for a missing or unreadable file are the ones that callers expect.
     with open(path, "rb"):
@@ -137,10 +129,11 @@ def read(path: str, kind: Format = _ADAMW) -> Iterator[Mapping[str, Array]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != kind.name or not metadata.get("format_version", "").isdecimal():
+            version = metadata.get("format_version", "")
+            if metadata.get("format") != kind.name or not re.fullmatch("[0-9]{1,18}", version):
                 raise ValueError(f"it is a safetensors file, but not the checkpoint of a {kind.name}")
-            kind.check_version(int(metadata["format_version"]))
-            entries = _Entries(file, kind.dtypes)
+            kind.check_version(int(version))
+            entries = _Entries(file, kind)
             yield entries
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is truncated, or not a safetensors file ({error})") from error

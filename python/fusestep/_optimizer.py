@@ -285,7 +285,9 @@ class AdamW:
         from . import _checkpoint  # keeps safetensors out of `import fusestep`
 
         with self._lock:
-            _checkpoint.write(os.fsdecode(path), _state_dict.export(self._state.on_host()))
+            _checkpoint.write(
+                os.fsdecode(path), _state_dict.export(self._state.on_host()), _state_dict.FORMAT
+            )
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes up a file from `save`. A damaged or mismatched one raises ValueError and changes nothing."""
@@ -293,7 +295,7 @@ class AdamW:
 
         with self._lock:
             try:
-                with _checkpoint.read(os.fsdecode(path)) as entries:
+                with _checkpoint.read(os.fsdecode(path), _state_dict.FORMAT) as entries:
                     state = _state_dict.restore(self._state, entries, self._engine)
             except ValueError as error:
                 raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None

@@ -1,29 +1,21 @@
 """Private: an optimizer's state as a flat dict of arrays. docs/checkpoints.md gives the format."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ._bits import FULL, Bits, convert_moment, count_blocks, read_bits
+from ._bits import Bits, convert_moment, count_blocks, read_bits
 from ._engine import Engine
+from ._entries import Format, read_array, read_count
+from ._saved_moments import check_codes, check_second_moment
 from ._state import State
 from ._structure import describe_key_mismatch
-from .kernels.tables import BFLOAT16, FLOAT16, INT16, UINT8, Array, numpy_dtype
+from .kernels.tables import BFLOAT16, FLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
 
-FORMAT_VERSION = 1
+FORMAT = Format("fusestep.AdamW", 1, frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}))
 _TOTALS = ("steps", "skipped_steps", "skips_in_a_row")
 _BITS = ("master_bits", "moment_bits")
-
-
-def check_version(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version}, newer than this fusestep's {FORMAT_VERSION}; upgrade fusestep"
-        )
-    if version < 1:
-        raise ValueError(f"it has format version {version}, which never existed")
 
 
 def _counts(state: State) -> dict[str, Array]:
@@ -45,7 +37,7 @@ def _kinds(state: State, row: int, bits: Bits) -> Iterator[tuple[str, int]]:
     if master := bits.master_dtype(param):
         yield "master" if param == FLOAT16 else "residual", master
     if state.tally.terms[row]:
-        yield "sum", FULL.moment_dtype(param, second=False)
+        yield "sum", full_precision(param)
 
 
 def _stored_dtype(dtype: int) -> np.dtype[Any]:
@@ -65,7 +57,7 @@ def _live(state: State, kind: str, row: int) -> Any:
 def export(state: State) -> dict[str, Array]:
     """The entries, of which most are live views in any layout."""
     entries = {
-        "format_version": np.array(FORMAT_VERSION, np.int64),
+        "format_version": np.array(FORMAT.version, np.int64),
         "seed": np.array(state.seed, np.uint64),
         **{key: np.array(bits, np.int64) for key, bits in zip(_BITS, state.bits, strict=True) if bits < 32},
         **_counts(state),
@@ -76,29 +68,8 @@ def export(state: State) -> dict[str, Array]:
     return entries
 
 
-def _array(entries: Mapping[str, Any], key: str) -> Array:
-    entry = entries[key]
-    try:
-        return np.asarray(entry)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"its {key!r} is not an array ({error})") from None
-
-
-def _count(entries: Mapping[str, Any], key: str, limit: int = 2**63 - 1) -> int:
-    value = _array(entries, key)
-    if value.shape != () or value.dtype.kind not in "iu" or not 0 <= int(value) < limit:
-        raise ValueError(f"its {key!r} is not a count")
-    return int(value)
-
-
-def _checked(entries: Mapping[str, Any], key: str, dtype: int, shape: tuple[int, ...]) -> Array:
-    value = _array(entries, key)
-    if value.shape != shape or value.dtype != _stored_dtype(dtype):
-        raise ValueError(
-            f"its {key!r} is {value.dtype} of shape {value.shape}, but this optimizer needs "
-            f"{_stored_dtype(dtype)} of shape {shape}"
-        )
-    return value.view(numpy_dtype(dtype))
+def _read(entries: Mapping[str, Any], key: str, dtype: int, shape: tuple[int, ...]) -> Array:
+    return read_array(entries, key, _stored_dtype(dtype), shape).view(numpy_dtype(dtype))
 
 
 def _copy_residual(saved: Array, target: Array | None) -> None:
@@ -113,29 +84,39 @@ def _copy_residual(saved: Array, target: Array | None) -> None:
         np.left_shift(saved, 8, out=target, dtype=np.int16)
 
 
+def _restore_moment(
+    state: State, row: int, kind: str, name: str, saved: Array, entries: Mapping[str, Any], engine: Engine
+) -> None:
+    label, scales = f"its {f'{kind}/{name}'!r}", None
+    if saved.itemsize == 1:
+        blocks = (count_blocks(saved.size),)
+        scales = np.ascontiguousarray(_read(entries, f"{kind}_scales/{name}", UINT8, blocks))
+        check_codes(label, saved, scales)
+    elif kind != "m":
+        check_second_moment(label, saved)
+    target, target_scales = _live(state, kind, row), _live(state, f"{kind}_scales", row)
+    if saved.dtype != target.dtype:
+        convert_moment(engine, saved, scales, target, target_scales)
+        return
+    target[...] = saved
+    if target_scales is not None:
+        target_scales[...] = scales
+
+
 def _restore_row(
     state: State, row: int, name: str, bits: Bits, entries: Mapping[str, Any], engine: Engine
 ) -> None:
     """Holds one saved array at a time, and converts it straight to the state's own format."""
-    shape = state.binding.descriptors[row].shape
     for kind, dtype in _kinds(state, row, bits):
         if kind.endswith("_scales"):
             continue
-        saved, target = _checked(entries, f"{kind}/{name}", dtype, shape), _live(state, kind, row)
-        scales = target_scales = None
+        saved = _read(entries, f"{kind}/{name}", dtype, state.binding.descriptors[row].shape)
         if kind in state.moments:
-            target_scales = _live(state, f"{kind}_scales", row)
-            if bits.moment == 8:
-                blocks = (count_blocks(math.prod(shape)),)
-                scales = np.ascontiguousarray(_checked(entries, f"{kind}_scales/{name}", UINT8, blocks))
-        if kind == "residual":
-            _copy_residual(saved, target)
-        elif saved.dtype != target.dtype:
-            convert_moment(engine, saved, scales, target, target_scales)
+            _restore_moment(state, row, kind, name, saved, entries, engine)
+        elif kind == "residual":
+            _copy_residual(saved, _live(state, kind, row))
         else:
-            target[...] = saved
-            if target_scales is not None:
-                target_scales[...] = scales
+            _live(state, kind, row)[...] = saved
         del saved
 
 
@@ -143,10 +124,10 @@ def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
     """A new state for the same parameters. A ValueError says what is wrong with the entries."""
     if "format_version" not in entries:
         raise ValueError("it has no 'format_version', so it is not the state of a fusestep.AdamW")
-    check_version(_count(entries, "format_version"))
+    FORMAT.check_version(read_count(entries, "format_version"))
 
-    bits = read_bits(*(_count(entries, key) if key in entries else None for key in _BITS))
-    state = like.blank(_count(entries, "seed", 2**64) if "seed" in entries else 0)
+    bits = read_bits(*(read_count(entries, key) if key in entries else None for key in _BITS))
+    state = like.blank(read_count(entries, "seed", 2**64) if "seed" in entries else 0)
     names = state.binding.structure.entry_names()
     state.tally.terms[:] = [f"sum/{name}" in entries for name in names]
     if state.tally.terms.any():
@@ -160,7 +141,7 @@ def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
             "saved"
         )
     for key, count in counts.items():
-        count[...] = _count(entries, key)
+        count[...] = read_count(entries, key)
     for row, name in enumerate(names):
         bits.check(state.binding.descriptors[row].dtype, f"the parameter {name!r}")
         _restore_row(state, row, name, bits, entries, engine)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from .. import _checkpoint
+from .._entries import Format, Unread, read_array, read_count
 from .._structure import describe_key_mismatch
 from ..kernels.tables import Array
 from . import values
@@ -12,18 +13,9 @@ from .slots import Slots, new_slots, slot_dtypes
 from .values import DType, Shape
 from .variable import Variable
 
-_VERSION = 1
-
-
-def _check_version(version: int) -> None:
-    if version != _VERSION:
-        raise ValueError(f"it has format version {version}, but this fusestep reads {_VERSION}; upgrade it")
-
-
-_FORMAT = _checkpoint.Format(
+_FORMAT = Format(
     "fusestep.AdamWeightDecay",
-    _VERSION,
-    _check_version,
+    1,
     frozenset(["BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"]),
 )
 
@@ -45,14 +37,8 @@ def _encode(variable: Variable) -> Array:
     return array.reshape(-1).view(dtype).reshape(shape)
 
 
-def _decode(entries: Mapping[str, Array], key: str, dtype: DType, shape: Shape) -> Array:
-    array, (needed_dtype, needed_shape) = entries[key], _form_in_file(dtype, shape)
-    if (array.dtype, array.shape) != (needed_dtype, needed_shape):
-        raise ValueError(
-            f"its {key!r} is {array.dtype} of shape {array.shape}, but must be {needed_dtype} of shape "
-            f"{needed_shape}"
-        )
-    return array.reshape(-1).view(dtype).reshape(shape)
+def _decode(entries: Mapping[str, Unread], key: str, dtype: DType, shape: Shape) -> Array:
+    return read_array(entries, key, *_form_in_file(dtype, shape)).reshape(-1).view(dtype).reshape(shape)
 
 
 def save(path: str, variables: Sequence[Variable], slots: Mapping[int, Slots], iterations: Variable) -> None:
@@ -77,6 +63,7 @@ def _read(path: str, variables: Sequence[Variable], amsgrad: bool) -> dict[str, 
                 f"it {mismatch}; the variables' number, order and dtypes, and amsgrad, must be as when it "
                 "was saved"
             )
+        read_count(entries, "iterations")
         return {key: _decode(entries, key, *form) for key, form in forms.items()}
 
 
