@@ -28,7 +28,11 @@ void fail(const char *file, int line, const char *format, ...) {
     vfprintf(stderr, format, arguments);
     va_end(arguments);
     fprintf(stderr, "%s%s\n", *current_case ? "\n    in case: " : "", current_case);
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+    abort(); /* so that libFuzzer keeps the input */
+#else
     _exit(EXIT_FAILURE);
+#endif
 }
 
 bool passes_in_child(void (*body)(void)) {
