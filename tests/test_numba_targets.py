@@ -8,7 +8,7 @@ import pytest
 from llvmlite import ir
 
 from fusestep.kernels.numba_backend import formats, frames, loops, memory
-from fusestep.kernels.tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from fusestep.kernels.tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16
 
 PROCESSORS = [
     ("aarch64-unknown-linux-gnu", "generic", ""),
@@ -18,6 +18,7 @@ PROCESSORS = [
 LOOPS = [
     (loops.update, (FLOAT16, FLOAT64, FLOAT32, FLOAT32, True)),
     (loops.update, (BFLOAT16, BFLOAT16, INT8, INT8, True)),
+    (loops.update, (BFLOAT16, BFLOAT16, FLOAT32, INT16, True)),
     (loops.cast, (FLOAT64, FLOAT16, ABSENT, ABSENT)),
 ]
 
@@ -42,7 +43,7 @@ def processor(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize(("emit", "variant"), LOOPS, ids=["float16", "compact", "cast"])
+@pytest.mark.parametrize(("emit", "variant"), LOOPS, ids=["float16", "compact", "bfloat16", "cast"])
 def test_a_loop_fuses_no_multiply_and_calls_nothing_that_numba_may_lack(processor, emit, variant):
     code = assembly(processor, lambda *arguments: loops.emit_loop(emit, variant, *arguments))
     assert re.search(r"sqrt|cvt", code)

@@ -5,7 +5,7 @@ A vector here is one whole block. The 8-bit codes are worked out on the high hal
 
 import math
 
-from .formats import bits_with_one_nan
+from .formats import bits_with_one_nan, split_master
 from .memory import I8, I16, I32
 from .vectors import Vector
 
@@ -34,8 +34,8 @@ def to_random_bfloat16(x: Vector, noise: Vector) -> Vector:
 
 
 def split_short_master(master: Vector, noise: Vector) -> tuple[Vector, Vector]:
-    bits = bits_with_one_nan(master) + (noise >> 24)
-    return ((bits + 0x8000) >> 16).to(I16), (bits >> 8).to(I8)
+    weight, residual = split_master(bits_with_one_nan(master) + (noise >> 24))
+    return weight, (residual >> 8).to(I8)
 
 
 def widen_residual(residual: Vector) -> Vector:

@@ -48,17 +48,18 @@ def to_bfloat16(x: Vector) -> Vector:
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
 
 
-def split_master(master: Vector) -> tuple[Vector, Vector]:
-    """The bfloat16 weight, with ties away from zero, and the residual."""
-    bits = bits_with_one_nan(master)
-    return ((bits + 0x8000) >> 16).to(I16), bits.to(I16)
+def split_master(bits: Vector) -> tuple[Vector, Vector]:
+    """The bfloat16 weight, with ties away from zero, and the residual, which is the master's low half."""
+    low, high = bits.to(I16), (bits >> 16).to(I16)
+    return high + (low >> 15), low
 
 
 def join_split(weight: Vector, residual: Vector) -> Vector:
-    bits = from_bfloat16(weight).bits
+    """It works on 16-bit lanes, of which an instruction takes twice as many."""
     # This ranks the finite, non-zero magnitudes first: only they take their residual.
-    rank = bits + bits + 0x7FFFFFFF
-    return bits.unless(rank < 0x7EFFFFFF, bits + residual.convert("sext", I32)).as_float()
+    low = residual.like(0).unless(weight + weight + 0x7FFF < 0x7EFF, residual)
+    # A negative low half borrows from the high one.
+    return (weight - (low >> 15)).above(low).as_float()
 
 
 def join_float16(weight: Vector, master: Vector) -> Vector:

@@ -25,7 +25,7 @@ _STREAM_ALIGNMENT = 16
 class Frame:
     """One loop while it is emitted. Its arithmetic is float64 if any of `dtypes` is, and else float32.
 
-    With `whole_blocks`, for the compact formats, one vector holds a group.
+    With `whole_blocks` one vector holds a group, which the compact formats need and 16-bit lanes gain from.
     """
 
     def __init__(self, builder: Any, span: Any, plan: Any, *dtypes: int, whole_blocks: bool = False) -> None:
@@ -213,6 +213,6 @@ class DenseArray:
         elif companion.dtype == INT8:
             weight, rest = compact.split_short_master(x, noise)
         else:
-            weight, rest = formats.split_master(x)
+            weight, rest = formats.split_master(formats.bits_with_one_nan(x))
         self.store_stored(i, weight)
         companion.store_stored(i, rest)

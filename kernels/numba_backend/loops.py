@@ -69,7 +69,7 @@ def update(
 ) -> None:
     """Clips, updates, casts and zeroes. Its branches go one way throughout, and cost next to nothing."""
     at_random, coded = is_compact(param_dtype, m_dtype, master_dtype), m_dtype == INT8
-    frame = new_frame(param_dtype, whole_blocks=at_random)
+    frame = new_frame(param_dtype, whole_blocks=at_random or master_dtype == INT16)
     builder, v_dtype = frame.builder, UINT8 if coded else m_dtype
     grad, master = frame.array(_GRAD, grad_dtype), frame.array(_MASTER, master_dtype)
     param, visible = frame.array(_PARAM, param_dtype, master), frame.array(_PARAM, param_dtype)

@@ -146,6 +146,15 @@ class Vector:
     def as_float(self) -> "Vector":
         return self.convert("bitcast", _FLOATS[self.width])
 
+    def above(self, low: "Vector") -> "Vector":
+        """Integers of twice the width, with these as their high halves."""
+        lanes = self.lanes
+        places = ir.VectorType(I32, 2 * lanes)([I32(n // 2 + n % 2 * lanes) for n in range(2 * lanes)])
+        pairs = self.builder.shuffle_vector(low.value, self.value, places)
+        return Vector(
+            self.builder, self.builder.bitcast(pairs, ir.VectorType(ir.IntType(2 * self.width), lanes))
+        )
+
     def half(self, which: int) -> "Vector":
         count = self.lanes // 2
         places = ir.VectorType(I32, count)([I32(which * count + lane) for lane in range(count)])
