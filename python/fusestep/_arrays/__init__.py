@@ -73,15 +73,19 @@ def _describe(array: Any, label: str, owners: list[object]) -> Descriptor:
 
 def read_entries(name: str, structure: Structure, arrays: tuple[Any, ...]) -> Column:
     """Reads `arrays`, of which any may be None."""
-    tensors, unread, from_torch = batch.read(arrays)
-    if unread and (first := next((i for i in unread if device_of(arrays[i])), None)) is not None:
-        tensors, unread, from_torch = batch.read(arrays, device_of(arrays[first]))
+    # A column is nearly always where its first array is, and is then read only once.
+    first, device = 0, device_of(arrays[0]) if arrays else None
+    tensors, unread, from_torch = batch.read(arrays, device)
+    if unread and device is None:
+        first = next((i for i in unread if device_of(arrays[i])), 0)
+        if first:
+            tensors, unread, from_torch = batch.read(arrays, device_of(arrays[first]))
     if unread:
         found = {i: _describe(arrays[i], structure.label(name, i), tensors.owners) for i in unread}
         for i in unread:
             # An empty array lies nowhere.
             if (
-                first is not None
+                tensors.device is not None
                 and (device := device_of(arrays[i])) != tensors.device
                 and 0 not in found[i].shape
             ):
