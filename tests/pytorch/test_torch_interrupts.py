@@ -1,4 +1,7 @@
-"""A step and a load are all or nothing under KeyboardInterrupt."""
+"""A step and a load are all or nothing under KeyboardInterrupt.
+
+These interrupt the adapter's own lines. test_interrupts.py does those of the engine under it.
+"""
 
 import copy
 import itertools
@@ -52,7 +55,7 @@ def test_an_interrupt_at_any_line_leaves_all_or_nothing(name):
     assert outcomes[0] != outcomes[1]
     for position in itertools.count():
         opt = make()
-        with interrupt_at(position) as place:
+        with interrupt_at(position, "torch") as place:
             call(opt)
         if not place:
             break

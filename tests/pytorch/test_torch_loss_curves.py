@@ -17,7 +17,7 @@ from fusestep.torch import AdamW
 from support.pretrained import distilgpt2
 
 STEPS, LR, DECAY, MAX_NORM = 30, 5e-6, 0.1, 1.0
-TEXT = "An optimizer step does almost no arithmetic, so its cost is the bytes that it moves."
+TEXT = "An optimizer step does almost no arithmetic."
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -72,9 +72,9 @@ def pytorch_with_masters(params):
 def losses(pretrained, dtype, make_step):
     """Lazily, so that a control can stop as soon as it has strayed."""
     model, tokens = copy.deepcopy(pretrained[0]).to(dtype), pretrained[1]
-    # The tied embedding is half of the work, and test_distilgpt2.py trains it.
-    head = model.lm_head.weight.requires_grad_(False).float()
-    step = make_step([param for param in model.parameters() if param.requires_grad])
+    # Fine-tuning the top takes a third of the time. test_distilgpt2.py trains every layer.
+    head = model.requires_grad_(False).lm_head.weight.float()
+    step = make_step(list(model.transformer.h[-2:].requires_grad_().parameters()))
     for _ in range(STEPS):
         model.zero_grad()
         with fast_bfloat16_products():
