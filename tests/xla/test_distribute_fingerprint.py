@@ -6,6 +6,7 @@ import contextvars
 import copy
 import ctypes
 import dataclasses
+import enum
 import functools
 import importlib
 import operator
@@ -26,6 +27,7 @@ import torch
 
 import fusestep as fs
 from fusestep.distribute._fingerprint import fingerprint
+from fusestep.distribute._uses import CALLED, uses_in
 
 SCALE = 1.0
 
@@ -77,9 +79,37 @@ class Layer(nn.Module):
         return self.scale
 
 
+class Mode(enum.IntEnum):
+    TRAIN = 1
+
+    def scaled(self):
+        return SCALE
+
+
+class Metaclass(type):
+    def scaled(cls):
+        return SCALE
+
+
 class ScaledVariable(fs.Variable):
     def scaled(self):
         return SCALE
+
+
+def test_this_pythons_bytecode_is_understood():
+    def function(called, passed, entered, indexed, method, captured):
+        with entered:
+            called(passed, key=Table(passed))
+        return indexed[0](), method.inner.get(1), lambda: captured.a.b, SCALE.real
+
+    uses = uses_in(function.__code__)
+    assert uses.globals == {"Table": CALLED, "SCALE": {"real": None}}
+    assert uses.variables == {
+        **dict.fromkeys(["passed", "entered", "indexed"]),
+        "called": CALLED,
+        "method": {"inner": {"get": CALLED}},
+        "captured": {"a": {"b": None}},
+    }
 
 
 def assert_followed(function, change):
@@ -102,6 +132,9 @@ THROUGH_CODE = {
     "cached_property": (Indirect(), lambda x: copy.copy(x).cached),
     "named tuple": (Record(1.0), lambda x: x.scaled()),
     "dict subclass": (Table(), lambda x: x.scaled()),
+    "int subclass": (Mode.TRAIN, lambda x: x.scaled()),
+    "metaclass": (Metaclass("Made", (), {}), lambda x: x.scaled()),
+    "defaultdict": (collections.defaultdict(lambda: SCALE), lambda x: x.copy()[0]),
     "variable subclass": (ScaledVariable(1.0), lambda x: x.scaled()),
     "wrapped variable subclass": (fs.AutoCastVariable(ScaledVariable(1.0)), lambda x: x.scaled()),
     "custom_vjp": (scaled_backward, lambda f: jax.grad(f)(1.0)),
@@ -271,6 +304,7 @@ def test_what_a_training_loop_keeps_beside_the_model_does_not_count(monkeypatch)
 
 
 def test_where_the_walk_cannot_see_it_says_so_and_its_key_matches_nothing():
+    proxy = weakref.proxy(Config)
     sparse, extension = torch.ones(1).to_sparse(), cffi.FFI().new("double *")
     for function, words in [
         (lambda: globals()["SCALE"], "globals"),
@@ -278,6 +312,7 @@ def test_where_the_walk_cannot_see_it_says_so_and_its_key_matches_nothing():
         (lambda: vars(), "vars()"),
         (lambda: sys.modules[__name__].SCALE, "sys.modules"),
         (lambda: importlib.import_module(__name__).SCALE, "import_module"),
+        (lambda: proxy.scale, "proxy"),
         (lambda: sparse.sum(), "PyTorch tensor"),
         (lambda: extension[0], "extension type _cffi_backend"),
     ]:

@@ -5,9 +5,6 @@ them. Numbers, strings, arrays and containers count by value, and other objects 
 Where it cannot know what is read, it says so, and the program is not kept.
 """
 
-import array
-import contextvars
-import ctypes
 import functools
 import gc
 import hashlib
@@ -17,22 +14,19 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._variables import values
-from .._variables.slices import IndexedSlices
 from ._devices import Devices
-from ._kinds import MISSING, hides_state, is_installed, is_library, is_opaque, own_bases, state_of
+from ._kinds import CONTENTS, MISSING, hides_state, is_installed, is_library, is_opaque, own_bases, state_of
 from ._uses import CALLED, Use, uses_in
 
 _CONSTRUCTORS = ("__new__", "__init__")
 _UNBOUND = (types.FunctionType, staticmethod)
-_BUFFERS = (bytearray, memoryview, array.array, ctypes.Array.__base__)
 
 
 class Name(str):
@@ -119,17 +113,8 @@ class _Walk:
         else:
             self._follow(type(tensor), contents, tensor.grad if tensor.is_leaf else None)
 
-    def _items(self, items: Any) -> None:
-        self._container(items, *items)
-
-    def _dict(self, mapping: Mapping[Any, Any]) -> None:
-        self._container(mapping, *mapping, *mapping.values())
-
-    def _container(self, container: Any, *contents: Any) -> None:
-        kind: Any = type(container)
-        self._follow(kind, *contents)
-        if own_bases(kind):
-            self._attributes(container)
+    def _proxy(self, _: Any) -> None:
+        self.blind_spot = "a weakref.proxy"
 
     def _structure(self, tree: Any) -> None:
         """The class and the static fields of a pytree's node are code and state too."""
@@ -154,7 +139,7 @@ class _Walk:
         # Packages use these to find their plug-ins, and would otherwise never be cached.
         if not is_installed(code) and (spot := uses.blind_spot(namespace)):
             self.blind_spot = f"{spot} in {function.__qualname__}"
-        self._follow_named({x: _Used(value, uses.variables.get(x, {})) for x, value in found.items()})
+        self._follow_named({x: _Used(value, uses.variables.get(x)) for x, value in found.items()})
         self._follow_named({x: _Used(namespace[x], use) for x, use in uses.globals.items() if x in namespace})
         self._follow_named({x: _Used(_imported(x, namespace), use) for x, use in uses.imports.items()})
 
@@ -175,6 +160,7 @@ class _Walk:
 
     def _class(self, kind: type) -> None:
         self._members(kind)
+        self._members(type(kind))
         self._follow(type, *(vars(base).get(name) for base in own_bases(kind) for name in _CONSTRUCTORS))
 
     def _some_members(self, kind: type, use: dict[str, Use]) -> None:
@@ -278,8 +264,21 @@ def _imported(name: str, namespace: Mapping[str, Any]) -> types.ModuleType | Non
         return None
 
 
-def _by(contents: Callable[[Any], tuple[Any, ...]]) -> Callable[[_Walk, Any], None]:
+def _by(contents: Callable[[Any], Iterable[Any]]) -> Callable[[_Walk, Any], None]:
     return lambda walk, value: walk._follow(type(value), *contents(value))
+
+
+def _with_attributes(visit: Callable[[_Walk, Any], None] | None) -> Callable[[_Walk, Any], None]:
+    """For a subclass of something that counts by value."""
+
+    def both(walk: _Walk, value: Any) -> None:
+        if visit is None:
+            walk.parts.append(value)
+        else:
+            visit(walk, value)
+        walk._attributes(value)
+
+    return both
 
 
 _VISITORS: dict[Any, Callable[[_Walk, Any], None] | None] = {
@@ -288,24 +287,14 @@ _VISITORS: dict[Any, Callable[[_Walk, Any], None] | None] = {
     (float, complex, np.generic): _Walk._number,
     np.ndarray: _Walk._array,
     (jax.Array, jax.core.Tracer, Devices, logging.Logger, threading.Thread): _Walk._identity,
-    (list, tuple, set, frozenset, deque): _Walk._items,
-    (dict, types.MappingProxyType): _Walk._dict,
+    weakref.ProxyTypes: _Walk._proxy,
     jax.tree_util.PyTreeDef: _Walk._structure,
     types.FunctionType: _Walk._function,
     types.MethodType: _Walk._method,
     types.ModuleType: _Walk._module,
     type: _Walk._class,
     type(functools.cache(int)): _Walk._memoized,
-    IndexedSlices: _by(lambda x: (x.values, x.indices, x.dense_shape)),
-    _BUFFERS: _by(lambda x: (np.frombuffer(bytes(x), np.uint8),)),
-    (types.BuiltinMethodType, types.MethodWrapperType): _by(lambda x: (x.__qualname__, x.__self__)),
-    functools.partial: _by(lambda x: (x.func, x.args, x.keywords)),
-    property: _by(lambda x: (x.fget, x.fset)),
-    (staticmethod, classmethod): _by(lambda x: (x.__func__,)),
-    weakref.ref: _by(lambda x: (x(),)),
-    contextvars.ContextVar: _by(lambda x: (x.name, x.get(MISSING))),
-    threading.local: _by(lambda x: (type(x), vars(x))),
-    (type({}.keys()), type({}.values()), type({}.items())): _by(tuple),
+    **{kinds: _by(contents) for kinds, contents in CONTENTS.items()},
 }
 # For the kinds of which code may read only some names.
 _IN_PART: dict[Any, Callable[[_Walk, Any, Any], None]] = {
@@ -320,9 +309,10 @@ def _visitor(kind: type) -> Callable[[_Walk, Any], None] | None:
     """None for what is a part as it is."""
     for kinds, visit in _VISITORS.items():
         if issubclass(kind, kinds):
-            return visit
+            is_extended = own_bases(kind) and visit not in (*_IN_PART, _Walk._identity)
+            return _with_attributes(visit) if is_extended else visit
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _Walk._tensor
+        return _with_attributes(_Walk._tensor)
     return _Walk._identity if is_opaque(kind) else _Walk._instance
 
 

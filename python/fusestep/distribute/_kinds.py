@@ -1,9 +1,20 @@
 """Private: which code the key of a program trusts, and where an object keeps its state."""
 
+import array
+import contextvars
+import ctypes
 import functools
 import sys
+import threading
 import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
+
+from .._variables.slices import IndexedSlices
 
 # Their functions are taken to depend on their arguments and closures, and on no global.
 _LIBRARIES = {
@@ -24,6 +35,24 @@ _COMPILED_FUNCTIONS = ("cython_function_or_method", "fused_cython_function", "nb
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # CPython's Py_TPFLAGS
 
 MISSING: Any = object()
+
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_BUFFERS = (bytearray, memoryview, array.array, ctypes.Array.__base__)
+# Kinds that are no more than what they hold. The first that fits counts.
+CONTENTS: dict[Any, Callable[[Any], Iterable[Any]]] = {
+    (list, tuple, set, frozenset, deque, *_DICT_VIEWS): iter,
+    defaultdict: lambda x: (x.default_factory, *x, *x.values()),
+    (dict, types.MappingProxyType): lambda x: (*x, *x.values()),
+    IndexedSlices: lambda x: (x.values, x.indices, x.dense_shape),
+    _BUFFERS: lambda x: (np.frombuffer(bytes(x), np.uint8),),
+    (types.BuiltinMethodType, types.MethodWrapperType): lambda x: (x.__qualname__, x.__self__),
+    functools.partial: lambda x: (x.func, x.args, x.keywords),
+    property: lambda x: (x.fget, x.fset),
+    (staticmethod, classmethod): lambda x: (x.__func__,),
+    weakref.ref: lambda x: (x(),),
+    contextvars.ContextVar: lambda x: (x.name, x.get(MISSING)),
+    threading.local: lambda x: (vars(x),),
+}
 
 
 def _package(module: object) -> str:

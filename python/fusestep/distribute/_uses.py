@@ -21,11 +21,12 @@ CALLED: Use = {"__call__": None}
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
-# Where a call's result lies on the stack, counted from the function that was called.
-_RESULT_DEPTH = 0 if sys.version_info >= (3, 13) else -1
+_ARGUMENT_STARTS = ("LOAD", "PUSH_NULL", "BUILD", "PRECALL", "CALL")
+# A call has a slot for `self`, which before Python 3.13 lay below the function.
+_SLOT_IS_ABOVE = sys.version_info >= (3, 13)
 # With these, code reaches variables that it does not name.
 _BLIND_BUILTINS = ("globals", "locals", "eval", "exec", "__import__")
-_BLIND_ATTRIBUTES = ("import_module", "__globals__", "f_globals", "f_locals")
+_BLIND_ATTRIBUTES = ("import_module", "__globals__", "__self__", "f_globals", "f_locals")
 
 
 class Uses(NamedTuple):
@@ -44,6 +45,11 @@ class Uses(NamedTuple):
 
 def _is_called(instructions: Sequence[dis.Instruction], start: int) -> bool:
     """Whether the value on top of the stack before `start` is the function of a call, and not an argument."""
+    load = instructions[start - 1]
+    if _SLOT_IS_ABOVE and load.opname == "LOAD_GLOBAL" and dis.stack_effect(load.opcode, load.arg) > 1:
+        return True
+    if not instructions[start].opname.startswith(_ARGUMENT_STARTS):
+        return False
     depth = 0
     for at in range(start, len(instructions)):
         instruction = instructions[at]
@@ -51,14 +57,14 @@ def _is_called(instructions: Sequence[dis.Instruction], start: int) -> bool:
         if instruction.opname in ("PRECALL", "KW_NAMES"):
             continue
         if depth <= 0:
-            return instruction.opname in _CALLS and depth == _RESULT_DEPTH
+            return instruction.opname in _CALLS and depth == (0 if _SLOT_IS_ABOVE else -1)
     return False
 
 
 def _path_from(instructions: Sequence[dis.Instruction], at: int) -> _Path:
     """What the instructions from `at` on do with the value that has just been loaded."""
     instruction = instructions[at]
-    if instruction.opname == "STORE_ATTR":
+    if instruction.opname in ("STORE_ATTR", "LOAD_SUPER_ATTR"):
         return (instruction.argval,)
     if instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
         return ("__call__",) if _is_called(instructions, at) else ()
@@ -97,13 +103,13 @@ class _Reader:
                 self.read(nested)
 
     def _read_load(self, code: types.CodeType, instructions: Sequence[dis.Instruction], at: int) -> None:
-        opname, opcode, operand = instructions[at].opname, instructions[at].opcode, instructions[at].argval
+        opname, operand = instructions[at].opname, instructions[at].argval
         if opname in _GLOBAL_LOADS:
             self.globals[operand].append(_path_from(instructions, at + 1))
             self.calls_vars_alone |= operand == "vars" and instructions[at + 1].opname in ("PRECALL", "CALL")
-        elif opcode in dis.hasfree and opname != "LOAD_CLOSURE":
+        elif opname.endswith("DEREF"):
             self.variables[operand].append(_path_from(instructions, at + 1))
-        elif opcode in dis.haslocal:
+        elif "LOAD_FAST" in opname:
             # It may name two locals at once, or pass a cell to a nested function, which is read by itself.
             *below, top = operand if isinstance(operand, tuple) else (operand,)
             paths = [(name, ()) for name in below if opname.startswith("LOAD")]
