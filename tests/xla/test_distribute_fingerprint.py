@@ -208,6 +208,12 @@ def test_an_attribute_counts_however_it_is_read(way):
     assert_followed(readers(config)[way], lambda: setattr(config, "scale", 2.0))
 
 
+def test_a_method_that_was_seen_before_still_counts_by_its_owner():
+    one, two = Config(1.0), Config(2.0)
+    methods = [one.later, two.later, one.later]
+    assert_followed(lambda: methods[-1](), lambda: operator.setitem(methods, -1, two.later))
+
+
 def by_import():
     import settings_of_a_test
 

@@ -11,7 +11,9 @@ import fusestep.jax
 from fusestep.kernels import reference
 from fusestep.kernels.xla.protocol import Clipping, Outcome
 from fusestep.testing import assert_same_bits
+from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import BF16, F16, F32, F64, FLAVOURS, every_pattern, wide
+from support.portable_bounds import norm_roundings
 from support.problems import Problem, Row, assert_same_problem, make_row
 
 SHAPE = (7, 150)
@@ -119,9 +121,8 @@ def test_the_callers_skip_and_known_norm_decide():
 def test_measures_that_are_handed_in_replace_the_pass():
     step = as_step(from_rest([3, 4], clip_global_norm=1.0))
     other_shard = call(JNP.norm, step.measuring._replace(tensors=(np.array([12, 0], F32),)))
-    assert call(
-        JNP.update, step._replace(measures=call(JNP.norm, step.measuring) + other_shard)
-    ).grad_norm == pytest.approx(13, rel=1e-6)
+    outcome = call(JNP.update, step._replace(measures=call(JNP.norm, step.measuring) + other_shard))
+    assert outcome.grad_norm == pytest.approx(13, rel=gamma(norm_roundings(2), F32))
 
 
 def test_thresholds_of_zero_and_infinity():

@@ -56,7 +56,7 @@ class _Walk:
         self._stack = roots[::-1]
         # Holds each object, so that its id is not reused during the walk.
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._done: set[Any] = set()
+        self._done: dict[Any, int] = {}
         # Those of an instance's class, which run only if some code gets hold of that class.
         self._constructors: list[Any] = []
         self._may_construct = False
@@ -80,9 +80,10 @@ class _Walk:
                 self._constructors.clear()
 
     def _is_first(self, *visit: Any) -> bool:
-        is_first = visit not in self._done
-        self._done.add(visit)
-        return is_first
+        """A repeat adds which of the earlier visits it is."""
+        count = len(self._done)
+        self.parts.append(self._done.setdefault(visit, count))
+        return len(self._done) > count
 
     def _follow(self, tag: Any, *more: Any) -> None:
         self.parts += tag, len(more)
