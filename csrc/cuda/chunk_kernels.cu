@@ -104,7 +104,7 @@ FS_KERNEL_OF(BLOCKS) clip(const fs_work work) {
     const fs_device_tensor tensor = w.row->tensors[0];
     const fs_scaling scaling = clip_scaling(work, w.index);
     if (scaling.factor == 1 && scaling.multiplier == 1 && !isfinite(scaling.limit)) return;
-    each_packet<1>(w, tensor, tensor.packed, [&](const fs_device_tensor &t, place at) {
+    each_packet<4>(w, tensor, tensor.packed, [&](const fs_device_tensor &t, place at) {
         packet p = fetch(t, at);
         FS_EACH_ITEM(k) set_item(p, t, k, fs_clip(item(p, t, k), &scaling, true));
         deposit(t, at, p);
