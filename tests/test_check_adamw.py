@@ -94,7 +94,7 @@ def test_other_options_find_other_faults():
         lambda p, g, m, v: (p, g[::-1] if g.ndim == 1 and g.strides[0] < 0 else g, m, v)
     )
     assert "computed or stored in float32" in report_on(in_float32, dtype=F64)
-    assert "steps=(-1,)" in report_on(forwards(), layouts="any")
+    assert re.search(r'layouts="strided".*steps=\(-1,\)', report_on(forwards(), layouts="any"), re.DOTALL)
     report = report_on(kernel, eps_style="keras")
     assert "eps_style='torch'" in report
     reproduce(report, FAULTS["eps before the correction"][0]())

@@ -25,6 +25,11 @@ def kernel(p, g, m, v, *, step, lr, betas, eps, weight_decay, fault=None):
         divisor = np.sqrt(v / second + eps)
     elif fault == "eps before the correction":
         divisor = (np.sqrt(v) + eps) / np.sqrt(second)
+    elif fault == "reciprocal root":
+        # The instruction reads a subnormal as zero, and the compiler guards against a true zero alone.
+        x = v / second
+        root = x / np.sqrt(np.where(x < np.finfo(real).tiny, 0, x))
+        divisor = np.where(x == 0, 0, root * (root / root)) + eps
     update = lr * (m / first) / divisor
     if fault == "lr in a divisor":
         update = m / (np.sqrt(v / second) * (first / lr) + eps * (first / lr))
@@ -127,6 +132,7 @@ FAULTS = {
     "v in bfloat16": (then(lambda p, g, m, v: np.copyto(v, v.astype(BF16))), VALUES, "stored in bfloat16", 1),
     "NaN at lr = 0": (in_formula("lr in a divisor"), VALUES, "divides by lr", 1),
     "NaN at g = 0": (in_formula("sign from g/|g|"), VALUES, "a zero gradient gives 0/0", 1),
+    "NaN at a subnormal v": (in_formula("reciprocal root"), VALUES, "root of a subnormal v", 1),
     "NaN hidden": (
         with_arrays(lambda p, g, m, v: (p, np.nan_to_num(g), m, v)),
         VALUES,

@@ -14,7 +14,7 @@ import numpy as np
 from ..kernels.reference import round_to
 from ._cases import OUTPUTS, USUAL, Case, Cases
 from ._compare import out_of_bounds
-from ._floats import BF16, F16, F32, NARROW, wide
+from ._floats import BF16, F16, F32, NARROW, limits, wide
 from ._layouts import DENSE
 from ._trial import Failure, Property, Update, run
 
@@ -129,30 +129,40 @@ def _skipped(failure: Failure) -> str | None:
 
 def _layout(failure: Failure) -> str | None:
     """The shrinker left only the layouts that the failure needs."""
-    layouts = failure.case.layouts
-    if strided := [name for name, layout in layouts.items() if layout._replace(misalignment=0) != DENSE]:
-        way_out = 'If that is meant, pass layouts="contiguous"'
-        if failure.raised:
-            return f"such strides in {_listed(strided)} are not supported. {way_out}"
-        if failure.wrong and failure.name in strided and failure.untouched(failure.name).all():
-            return f"a contiguous copy of {failure.name} is updated, as from reshape or ravel. {way_out}"
-        return f"the strides of {_listed(strided)} are ignored; contiguous arrays pass. {way_out}"
-    if shifted := [name for name, layout in layouts.items() if layout != DENSE]:
-        return f"the alignment of {_listed(shifted)} is assumed. If that is meant, pass layouts=[Layout()]"
-    return None
+    needed = {name: layout for name, layout in failure.case.layouts.items() if layout != DENSE}
+    if not needed:
+        return None
+    strided = [name for name, layout in needed.items() if layout._replace(misalignment=0) != DENSE]
+    if not strided:
+        words = f"the alignment of {_listed(list(needed))} is assumed"
+    elif failure.raised:
+        words = f"such strides in {_listed(strided)} are not supported"
+    elif failure.wrong and failure.name in strided and failure.untouched(failure.name).all():
+        words = f"a contiguous copy of {failure.name} is updated, as from reshape or ravel"
+    else:
+        words = f"the strides of {_listed(strided)} are ignored; contiguous arrays pass"
+    if any(min(x.steps) < 0 or x.misalignment % failure.case.dtype.itemsize for x in needed.values()):
+        option = '"strided"'
+    else:
+        option = '"contiguous"' if strided else "[Layout()]"
+    return f"{words}. If that is meant, pass layouts={option}"
 
 
 def _special_values(failure: Failure) -> str | None:
-    case = failure.case
-    if failure.raised is None:
-        got, g = failure.after[failure.name][failure.index], case.arrays["g"]
-        if not np.isfinite(g).all():
-            return "a non-finite gradient is hidden, or affects others. If that is meant, pass finite=True"
-        if np.isfinite(got):
-            return None
-        if case.scalars["lr"] != 0 and g[failure.index] == 0:
-            return "a zero gradient gives 0/0; eps is lost, or something else divides by g, m or v"
-    return "something divides by lr, which may be 0" if case.scalars["lr"] == 0 else None
+    case, by_rate = failure.case, "something divides by lr, which may be 0"
+    if failure.raised:
+        return by_rate if case.scalars["lr"] == 0 else None
+    if not np.isfinite(case.arrays["g"]).all():
+        return "a non-finite gradient is hidden, or affects others. If that is meant, pass finite=True"
+    if np.isfinite(failure.after[failure.name][failure.index]):
+        return None
+    if case.scalars["lr"] == 0:
+        return by_rate
+    if 0 < failure.expected["v"].value[failure.index] < limits(case.dtype).smallest_normal:
+        return "the root of a subnormal v is not finite, as from the reciprocal root that fast-math uses"
+    if case.arrays["g"][failure.index] == 0:
+        return "a zero gradient gives 0/0; eps is lost, or something else divides by g, m or v"
+    return None
 
 
 def likely_mistake(update: Update, failure: Failure) -> str | None:
