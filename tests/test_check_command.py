@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusestep as fs
-from fusestep.kernels import NATIVE, reference_backend
+from fusestep.kernels import NATIVE, reference
 from fusestep.testing import _command, _targets, check_adamw
 from support import gpus
 from support.backends import HAS_GPU
@@ -42,7 +42,7 @@ def run_with(capsys, backends):
 
 
 def test_a_faulty_back_end_fails_with_its_report(capsys):
-    with mock.patch.object(reference_backend.reference, "clip_factor", lambda *_: 0.5):
+    with mock.patch.object(reference, "clip_factor", lambda *_: 0.5):
         status, output = run_with(capsys, {"reference": "available"})
     assert status == 1 and "FAILED in float32" in output and "Property broken" in output
     assert output.endswith("0 passed, 1 failed, 1 not run\n")
