@@ -107,17 +107,11 @@ def test_the_example_passes_pytorch_and_optax_and_names_the_fault(capsys):
     assert "Likely mistake: eps is inside the square root." in output
 
 
-@pytest.mark.parametrize("dtype", WIDE, ids=str)
-@pytest.mark.parametrize("kind", ["foreach", "fused"])
-def test_pytorchs_other_implementations_pass(kind, dtype):
-    # The fused one is wrong for operands that do not all lie alike.
-    layouts = "contiguous" if kind == "fused" else "strided"
-    check_adamw(
-        functools.partial(example.pytorch_update, **{kind: True}),
-        dtype=dtype,
-        layouts=layouts,
-        examples=10 * SEEDS,
-    )
+# The fused one ignores strides.
+@pytest.mark.parametrize(("kind", "layouts"), [("foreach", "strided"), ("fused", "contiguous")])
+def test_pytorchs_other_implementations_pass(kind, layouts):
+    update = functools.partial(example.pytorch_update, **{kind: True})
+    check_adamw(update, layouts=layouts, examples=10 * SEEDS)
 
 
 def optax_with_python_scalars(p, g, m, v, **options):
@@ -156,6 +150,7 @@ AVERAGES = {
 CORRECT = {
     "pytorch": example.pytorch_update,
     "pytorch, fused": functools.partial(example.pytorch_update, fused=True),
+    "pytorch, foreach": functools.partial(example.pytorch_update, foreach=True),
     "optax": example.optax_update,
     "optax, eager": optax_with_python_scalars,
 } | {
