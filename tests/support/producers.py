@@ -30,6 +30,8 @@ class Exporter(LegacyExporter):
     """An array that offers nothing but versioned DLPack."""
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if np.__version__.startswith("2.0."):  # Its arrays export no versions.
+            return super().__dlpack__()
         return self._array.__dlpack__(max_version=max_version, copy=copy)
 
 
