@@ -22,7 +22,7 @@ import torch
 import fusestep as fs
 from fusestep.testing._bounds import gamma, roundoff
 from fusestep.testing._floats import F32
-from support.pretrained import distilgpt2
+from support.pretrained import distilgpt2, frugal
 
 STEPS, LR, (BETA1, BETA2), DECAY, MAX_NORM = 10, 1e-3, (0.9, 0.999), 0.1, 1.0
 TEXT = (
@@ -49,6 +49,7 @@ def assert_close(ours, theirs, bound, name):
     assert (excess <= 0).all(), f"{name} is beyond its bound by {excess.max()}"
 
 
+@frugal()
 def test_ten_steps_match_pytorch():
     model, tokens = distilgpt2(torch.float32, TEXT)
     params = dict(model.named_parameters())

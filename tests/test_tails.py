@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import fusestep as fs
+from fusestep import _arrays
+from fusestep._engine import Engine
 from fusestep.testing import Layout, assert_guards_intact, assert_same_bits, place
 from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS, values
 from support.problems import Problem, make_row, run_function, run_optimizer
@@ -119,8 +121,9 @@ def test_a_cast_of_any_length_and_alignment(compiled_backend, source, target):
             place(x, Layout(misalignment=source_offset)),
             Ladder(np.ones(LONGEST, target), target_offset),
         )
-        for out in outs.arrays:
-            fs.cast(placed[: len(out)], target, out=out, backend=compiled_backend)
+        # As one table, which takes a tenth of the time of a call for each length.
+        prefixes = _arrays.read("x", [placed[:length] for length in LENGTHS])
+        Engine(compiled_backend).cast(prefixes, _arrays.read("out", outs.arrays))
         outs.assert_holds(expected, "out")
 
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+from importlib import metadata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,3 +76,9 @@ def test_without_either_back_end_one_error_gives_both_reasons(without_libraries)
     """
     default, named = output_of(code, NUMBA_DISABLE_JIT="1", **without_libraries).splitlines()
     assert re.search("C library.*NUMBA_DISABLE_JIT", default) and "NUMBA_DISABLE_JIT" in named
+
+
+def test_a_copy_without_package_metadata_still_has_an_info():
+    with mock.patch.object(metadata, "version", side_effect=metadata.PackageNotFoundError):
+        report = fs.info()
+    assert (report["version"], report["backends"]["c"]) == (None, "available")

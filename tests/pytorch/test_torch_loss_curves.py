@@ -5,7 +5,6 @@ each tolerance comes from PyTorch's curves alone, and a control with a known fau
 """
 
 import copy
-import ctypes
 
 import pytest
 import torch
@@ -14,30 +13,16 @@ from bench.widening import fast_bfloat16_products
 from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import BF16
 from fusestep.torch import AdamW
-from support.pretrained import distilgpt2
+from support.pretrained import distilgpt2, frugal
 
 STEPS, LR, DECAY, MAX_NORM = 30, 5e-6, 0.1, 1.0
 TEXT = "An optimizer step does almost no arithmetic."
 
 
-@pytest.fixture(scope="module", autouse=True)
-def frugal():
-    """Faulting in fresh pages for each gradient, or spinning on a busy machine, costs many times the work."""
-    libc, threads = ctypes.CDLL(None), torch.get_num_threads()
-    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-    libc.mallopt(mmap_max, 0), libc.mallopt(trim_threshold, -1)
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-    # The values that glibc reaches by itself once large blocks have been freed.
-    for option, value in [(mmap_max, 2**16), (mmap_threshold, 2**25), (trim_threshold, 2**26)]:
-        libc.mallopt(option, value)
-    libc.malloc_trim(0)
-
-
 @pytest.fixture(scope="module")
 def pretrained():
-    return distilgpt2(torch.bfloat16, TEXT)
+    with frugal():
+        yield distilgpt2(torch.bfloat16, TEXT)
 
 
 def ours(params):
