@@ -118,7 +118,7 @@ def try_case(rng, families, path):
     subject = make()
     takes_dicts = isinstance(subject, subjects.Adam)
     (way,) = rng.choices(
-        ["entries", "objects", "header", "bytes", "inflated", "intact"], [22, 4 * takes_dicts, 8, 4, 1, 1]
+        ["entries", "objects", "header", "bytes", "inflated", "intact"], [22, 4 * takes_dicts, 6, 3, 1, 1]
     )
     if way == "entries":
         entries = damage.damage_entries(rng, entries)

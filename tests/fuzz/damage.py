@@ -64,8 +64,11 @@ def _set_block(rng, entries, key):
     """A scale and its codes at once, since only together are some impossible."""
     if keys := [key for key in entries if "_scales/" in key]:
         scales = rng.choice(keys)
-        for key in {scales, scales.replace("_scales", "")} & entries.keys():
-            _set_value(rng, entries, key)
+        codes, limit = scales.replace("_scales", ""), 239 if scales.startswith("m") else 223
+        entries[scales] = np.full(entries[scales].shape, limit + rng.choice([-1, 0, 0, 0, 1, 16]), np.uint8)
+        if codes in entries:
+            code = np.uint8(rng.choice([120, 121, 127, 128, 128, 135, 136, 248, 249, 255]))
+            entries[codes] = np.full(entries[codes].shape, code).astype(entries[codes].dtype)
 
 
 def _scramble(rng, entries, key):
@@ -97,7 +100,8 @@ def _copy(rng, entries, key):
 
 def _set_count(rng, entries, key):
     counts = [key for key, entry in entries.items() if entry.shape == () and entry.dtype.kind in "iu"]
-    entries[rng.choice([*counts, "master_bits", "moment_bits"])] = np.array(rng.choice(INTEGERS))
+    key = rng.choice([*counts, "master_bits", "moment_bits", "accumulated"])
+    entries[key] = np.array(rng.choice(INTEGERS) if rng.random() < 0.7 else 0)
 
 
 def damage_entries(rng, entries):

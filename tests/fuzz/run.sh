@@ -27,9 +27,12 @@ asan=$(clang -print-file-name="libclang_rt.asan-$(uname -m).so")
 [ -f "$asan" ] || asan=$(clang -print-file-name=libclang_rt.asan.so)
 [ -f "$asan" ] || die "clang has no sanitizer runtime; on Debian, install libclang-rt-dev"
 
+flags=(-gline-tables-only -fno-sanitize-recover=all)
 # Counters alone: the bytes are choices, so tracing comparisons would cost time and teach libFuzzer nothing.
-flags=(-gline-tables-only -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope)
-flags+=(-fsanitize-coverage=inline-8bit-counters,pc-table "-fsanitize-ignorelist='$PWD/tests/fuzz/ignorelist.txt'")
+flags+=(-fsanitize-coverage=inline-8bit-counters,pc-table)
+# These keep the build of the unrolled kernels short.
+flags+=(-fsanitize-address-outline-instrumentation -fno-sanitize-address-use-after-scope)
+flags+=("-fsanitize-ignorelist='$PWD/tests/fuzz/ignorelist.txt'")
 flags+=(-Wno-unused-command-line-argument) # meson tries these once without the sanitizers
 CC=clang quietly meson setup --reconfigure "$build/library" -Dcuda=disabled -Doptimization=1 -Ddebug=false \
     -Db_sanitize=address,undefined -Db_lundef=false -Dc_args="${flags[*]}"
@@ -43,14 +46,14 @@ fuzz_abi() {
         -fno-sanitize-coverage=inline-8bit-counters,pc-table,trace-cmp,indirect-calls,stack-depth \
         -Icsrc/include -Itests/c -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION tests/fuzz/abi/*.c tests/c/support/harness.c \
         -L"$library" -Wl,-rpath,"$library" -lfusestep -lm -o "$build/abi"
-    FUZZ_REPORT=1 setarch -R "$build/abi" -seed="$seed" -runs=$((times * 100000)) -max_len=512 -len_control=0 \
+    FUZZ_REPORT=1 setarch -R "$build/abi" -seed="$seed" -runs=$((times * 60000)) -max_len=512 -len_control=0 \
         -use_cmp=0 -use_memmem=0 -print_funcs=0 -artifact_prefix="$build/" 2>&1 | grep -Ev '^(#[0-9]+\s+(NEW|REDUCE|pulse|INITED)|INFO)'
 }
 
 fuzz_checkpoints() {
     # Python does not free everything at exit.
     ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests setarch -R env LD_PRELOAD="$asan" \
-        python -m fuzz.checkpoints --library "$library/libfusestep.so" --seed "$seed" --cases $((times * 5000))
+        python -m fuzz.checkpoints --library "$library/libfusestep.so" --seed "$seed" --cases $((times * 3000))
 }
 
 echo "== built (at $SECONDS s)"

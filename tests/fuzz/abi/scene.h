@@ -83,5 +83,6 @@ static inline const int64_t *const *index_arrays(const scene *s) {
                                 : NULL;
 }
 
-/* Makes a call that is valid, unless its tensors happen to overlap, and offers its fields to spoil(). */
+/* Makes a call that is valid, but for a rare overlap or read-only output, and offers its fields to spoil().
+ */
 void build_scene(scene *s, input *in);

@@ -146,7 +146,7 @@ static void build_row(scene *s, input *in, int64_t row) {
         if (rule.shape == ONE_FOR_EACH_BLOCK)
             sh = (shape){1, {(elements_in(first.lengths, first.ndim) + FUSESTEP_BLOCK - 1) / FUSESTEP_BLOCK}};
         place(s, in, tensor, &sh, rule.shape == ONE_FOR_EACH_BLOCK, &shared);
-        if (!rule.written && one_in(in, 2)) tensor->flags = FUSESTEP_TENSOR_READ_ONLY;
+        if (rule.written ? seldom(in, 400) : one_in(in, 2)) tensor->flags = FUSESTEP_TENSOR_READ_ONLY;
         offer_struct(ROW_SIZE, tensor, sizeof *tensor, s->growth);
         if (s->call == SCALE && seldom(in, 600)) make_intricate(s, in, &sh, tensor);
         offer(ENUM, &tensor->dtype);
