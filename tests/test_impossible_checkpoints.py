@@ -153,12 +153,13 @@ def test_the_largest_codes_and_scales_load(kind, code, scale, value):
 
 @pytest.mark.parametrize(("dtype", "moment_bits"), [(F32, None), (F64, None), (BF16, 16)])
 @pytest.mark.parametrize("key", ["v/0", "v_max/0"])
-def test_a_negative_second_moment_is_refused(dtype, moment_bits, key):
+@pytest.mark.parametrize("value", [-1e-30, -0.0])
+def test_a_negative_second_moment_is_refused(dtype, moment_bits, key, value):
     state = (opt := stepped(dtype, moment_bits=moment_bits)).state_dict()
     moment = state[key].view(dtype)
-    moment[:2] = -0.0, -np.nan
+    moment[0] = -np.nan
     opt.load_state_dict(state)
-    moment[-1] = -1e-30
+    moment[-1] = value
     with refused(ValueError, repr(key), "negative", unchanged=opt):
         opt.load_state_dict(state)
 

@@ -25,9 +25,13 @@ def check_codes(label: str, codes: Array, scales: Array) -> None:
 
 
 def check_second_moment(label: str, moment: Array) -> None:
-    """For one of a float dtype. NaN is what a non-finite gradient leaves, with either sign."""
-    # Looking for a sign bit first is fast even in bfloat16, and allocates nothing.
-    if moment.view(f"i{moment.itemsize}").min(initial=0) < 0:
+    """For one of a float dtype. A non-finite gradient leaves NaN of either sign.
+
+    -0.0 is negative too: 8-bit codes take any sign bit for NaN's, and would make it infinite.
+    """
+    # Looking at integers first is fast even for bfloat16, and allocates nothing.
+    bits = moment.view(f"i{moment.itemsize}")
+    if bits.min(initial=0) < 0:
         with np.errstate(invalid="ignore"):
-            if (moment < 0).any():
+            if not np.isnan(moment[bits < 0]).all():
                 raise ValueError(f"{label} holds a negative number, which a mean of squares cannot")

@@ -2,15 +2,8 @@
 #include <math.h>
 #include <pthread.h>
 
+#include "support/phase_names.h"
 #include "support/refusal.h"
-
-enum {
-    PLAN = FUSESTEP_PLAN,
-    MEASURE = FUSESTEP_MEASURE,
-    COLLECT = FUSESTEP_COLLECT,
-    DECIDE = FUSESTEP_DECIDE,
-    APPLY = FUSESTEP_APPLY
-};
 
 static table *small_step(void) { return TABLE(full_recipe(ADAMW), ORDINARY, 40, 0, 70); }
 

@@ -148,21 +148,22 @@ def try_case(rng, families, path):
     return LOADED
 
 
+def use_library(path):
+    with mock.patch.object(library, "shared_library_path", lambda name: path):
+        library.load()
+    assert str(Path(path).resolve()) in Path("/proc/self/maps").read_text(), "another library was loaded"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--library", required=True, help="the libfusestep.so to use in place of the package's"
-    )
+    parser.add_argument("--library", help="the libfusestep.so to use in place of the package's")
     parser.add_argument("--seed", type=int, required=True)
-    parser.add_argument("--cases", type=int, required=True)
+    parser.add_argument("--cases", type=int, default=3000)
     parser.add_argument("--only", type=int, help="repeats the one case of this number")
     options = parser.parse_args()
 
-    with mock.patch.object(library, "shared_library_path", lambda name: options.library):
-        library.load()
-    assert str(Path(options.library).resolve()) in Path("/proc/self/maps").read_text(), (
-        "another library was loaded"
-    )
+    if options.library:
+        use_library(options.library)
     warnings.simplefilter("error")
     outcomes = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -173,7 +174,8 @@ def main():
                     try_case(random.Random(f"{options.seed} {case}"), families, Path(folder, "state"))
                 ] += 1
             except BaseException as error:
-                error.add_note(f"in case {case} of seed {options.seed}")
+                command = f"python -m fuzz.checkpoints --seed {options.seed} --only {case}"
+                error.add_note(f"To repeat it: PYTHONPATH=tests {command}")
                 raise
     for outcome in [LOADED, *REFUSALS]:
         print(f"{outcomes[outcome]:9} checkpoints: {outcome}")

@@ -10,7 +10,7 @@ import safetensors.numpy
 INTEGERS = [0, 1, 2, 4, 8, 16, 24, 32, -1, 2**24, 2**31, 2**32, 2**62, 2**63 - 2, 2**63 - 1, -(2**63)]
 # Around the ends of the codes and of both kinds of scale.
 BYTES = [0, 1, 120, 121, 127, 128, 129, 135, 136, 222, 223, 224, 238, 239, 240, 248, 249, 255]
-REALS = [0.0, -0.0, -1.0, -1e-45, 1e-45, 3e38, np.inf, -np.inf, np.nan, -np.nan]
+REALS = [0.0, -0.0, -0.0, -1.0, -1e-45, 1e-45, 3e38, np.inf, -np.inf, np.nan, -np.nan]
 DTYPES = ["?", "i1", "u1", "i2", "u2", "f2", "i4", "u4", "f4", "i8", "u8", "f8"]
 DTYPE_NAMES = [
     "BOOL",
@@ -60,6 +60,10 @@ def _set_value(rng, entries, key):
         )
 
 
+def _set_second_moment(rng, entries, key):
+    _set_value(rng, entries, rng.choice([key for key in entries if key.startswith("v/")] or [key]))
+
+
 def _set_block(rng, entries, key):
     """A scale and its codes at once, since only together are some impossible."""
     if keys := [key for key in entries if "_scales/" in key]:
@@ -100,8 +104,8 @@ def _copy(rng, entries, key):
 
 def _set_count(rng, entries, key):
     counts = [key for key, entry in entries.items() if entry.shape == () and entry.dtype.kind in "iu"]
-    key = rng.choice([*counts, "master_bits", "moment_bits", "accumulated"])
-    entries[key] = np.array(rng.choice(INTEGERS) if rng.random() < 0.7 else 0)
+    key = rng.choice([*counts, "master_bits", "moment_bits"])
+    entries |= {key: np.array(rng.choice(INTEGERS))} if rng.random() < 0.8 else {"accumulated": np.array(0)}
 
 
 def damage_entries(rng, entries):
@@ -109,7 +113,8 @@ def damage_entries(rng, entries):
     entries = dict(entries)
     for _ in range(rng.choice([1, 1, 1, 2, 4])):
         damage = rng.choice(
-            [_set_value, _set_block, _set_count, _scramble] * 2 + [_retype, _reshape, _remove, _copy]
+            [_set_value, _set_second_moment, _set_block, _set_count, _scramble] * 2
+            + [_retype, _reshape, _remove, _copy]
         )
         damage(rng, entries, rng.choice(list(entries)))
     return entries

@@ -51,7 +51,10 @@ class Adam:
         self.optimizer.step()
 
     def check_moments(self, loaded):
-        """No code stands for NaN, and no second moment is negative."""
+        """No code stands for NaN, and no second moment is negative, or infinite only by conversion."""
+        for name, held in self.optimizer.moments()[1].items():
+            if (saved := np.asarray(loaded[f"v/{name}"])).dtype == np.float32:
+                assert np.isfinite(held[saved < 1e38]).all(), "a finite second moment became infinite"
         with np.errstate(invalid="ignore"):
             m, v = (np.concatenate([x.ravel() for x in each.values()]) for each in self.optimizer.moments())
             assert not (v < 0).any(), "a second moment is negative"

@@ -63,7 +63,7 @@ def _read(path: str, variables: Sequence[Variable], amsgrad: bool) -> dict[str, 
                 f"it {mismatch}; the variables' number, order and dtypes, and amsgrad, must be as when it "
                 "was saved"
             )
-        read_count(entries, "iterations")
+        read_count(entries, "iterations")  # refuses a negative one
         return {key: _decode(entries, key, *form) for key, form in forms.items()}
 
 

@@ -1,12 +1,6 @@
 #include "phases.h"
 
-enum {
-    PLAN = FUSESTEP_PLAN,
-    MEASURE = FUSESTEP_MEASURE,
-    COLLECT = FUSESTEP_COLLECT,
-    DECIDE = FUSESTEP_DECIDE,
-    APPLY = FUSESTEP_APPLY
-};
+#include "support/phase_names.h"
 
 #define IN_ORDER(holds) require(v, holds, FUSESTEP_BAD_PHASE)
 
