@@ -155,6 +155,16 @@ def test_the_other_calls_refuse_the_same_options():
     assert verdict("scatter", x, far % 3, column(-0.0 * ones()), "div")[1] == "updates"
 
 
+def test_totals_that_would_wrap_are_refused():
+    for name in ("steps", "skipped_steps", "skips_in_a_row"):
+        step = step_of({key: column(x) for key, x in step_arrays().items()})
+        step.result[name] = 2**63 - 1
+        assert verdict("check", step)[1] == "result"
+    for name in ("batches", "terms"):
+        getattr(tally := Tally(1), name)[0] = 2**63 - 1
+        assert verdict("accumulate", column(ones()), column(ones()), 1.0, False, tally)[1] == name
+
+
 @st.composite
 def views(draw, memory):
     shape = draw(st.lists(st.integers(1, 4), max_size=3))

@@ -9,9 +9,9 @@ from ..tables import ABSENT, FLOAT32, FLOAT64, INT8, Array, Measures, Tally, Ten
 from . import calls, loops, slices
 from .compiling import compiled
 from .dtype_sets import CODES, COMPACT_MASTERS, FLOATS, OPTIONAL, SCALES, WIDE_FLOATS
-from .job import Column, Job, dtypes_in, require
+from .job import Column, Job, dtypes_in, require, require_all
 from .loops import address_of_loop
-from .records import NORM_CLIPS, READ, READ_WRITE, SLICES, WRITE
+from .records import MAX_COUNT, NORM_CLIPS, READ, READ_WRITE, SLICES, WRITE
 from .step import check_scalars, plan_step, run_step, set_clipping
 
 _MAX_OWNERS = 16  # a scatter's tasks, each of which reads all the indices
@@ -88,6 +88,9 @@ class NumbaBackend:
         )
         totals, terms = sums.rows["dtype"].tolist(), grads.rows["dtype"]
         require(not totals or abs(scale) < (_FLOAT32_OVERFLOW if FLOAT32 in totals else math.inf), "scale")
+        if tally is not None:
+            require(tally.batches[0] < MAX_COUNT, "batches")
+            require_all(tally.terms < MAX_COUNT, "terms")
         if self.check_only:
             return 0.0
         job.plans["multiplier"], job.plans["updates"] = scale, terms != ABSENT

@@ -23,13 +23,12 @@ from .memory import (
     row_at,
     words,
 )
-from .records import CLIP_TENSOR_NORM, CLIP_VALUE, FLOAT_STEPS, NORM_CLIPS, SKIP_NONFINITE
+from .records import CLIP_TENSOR_NORM, CLIP_VALUE, FLOAT_STEPS, MAX_COUNT, NORM_CLIPS, SKIP_NONFINITE
 from .scalars import clip_factor, round_to, set_coefficients, set_scaling, stays_finite
 
 # What `check_scalars` may find fault with.
 SCALARS = ("grad_multiplier", "lr", "steps")
 _MULTIPLIER, _LR, _STEPS = range(len(SCALARS))
-_MAX_STEPS = 2**63 - 1
 
 
 def enter(body: int, address: int) -> None:
@@ -56,7 +55,7 @@ def check_scalars(address: int) -> None:
             job.fault_field, job.fault_row = _MULTIPLIER, -1
         elif not 0 <= round_to(single, doubles(group_at(job.groups, row.group).lr)[0]) < math.inf:
             job.fault_field, job.fault_row = _LR, row.group
-        elif not 0 <= taken < _MAX_STEPS:
+        elif not 0 <= taken < MAX_COUNT:
             job.fault_field, job.fault_row = _STEPS, i
         else:
             continue

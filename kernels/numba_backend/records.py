@@ -10,6 +10,7 @@ from ..tables import BLOCK
 GROUP_LENGTH = BLOCK  # elements that a loop takes at once, and the lanes of a norm
 MAX_OPERANDS = 10
 MAX_NDIM = 64
+MAX_COUNT = 2**63 - 1  # one that has come this far is refused, as it would wrap
 READ, WRITE, READ_WRITE = 1, 2, 3
 CLIP_VALUE, CLIP_TENSOR_NORM, CLIP_GLOBAL_NORM, SKIP_NONFINITE, FLOAT_STEPS = 1, 2, 4, 8, 16
 NORM_CLIPS = CLIP_TENSOR_NORM | CLIP_GLOBAL_NORM

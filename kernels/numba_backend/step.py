@@ -26,6 +26,7 @@ from .records import (
     CLIP_TENSOR_NORM,
     CLIP_VALUE,
     FLOAT_STEPS,
+    MAX_COUNT,
     NORM_CLIPS,
     READ,
     READ_WRITE,
@@ -101,6 +102,8 @@ def plan_step(step: Step) -> Job:
     require(record.flags & NORM_CLIPS != NORM_CLIPS, "flags")
     require(record.limit >= 0, "max_value")
     require(record.max_norm >= 0, "max_norm")
+    *_, steps, skipped_steps, skips_in_a_row = step.result.item()
+    require(MAX_COUNT not in (steps, skipped_steps, skips_in_a_row), "result")
     record.flags |= SKIP_NONFINITE * step.skip_nonfinite | FLOAT_STEPS * step.rows.float_counts
     record.rows, record.groups = job.keep(step.rows.records), job.keep(step.rows.groups.records)
     record.multiplier, record.skip, record.result = step.grad_multiplier, step.skip, job.keep(step.result)
