@@ -169,3 +169,11 @@ def test_scales_of_another_length_are_refused():
     opt.state[params[1]]["exp_avg_sq_scales"] = torch.zeros(1, dtype=torch.uint8)
     give_gradients(params)
     assert_refused(opt, opt.step, ValueError, "exp_avg_sq_scales")
+
+
+@pytest.mark.parametrize(("key", "value"), [("exp_avg_codes", -128), ("exp_avg_sq_scales", 255)])
+def test_saved_codes_that_no_step_can_write_are_refused(key, value):
+    opt, _ = trained(**SMALLEST)
+    saved = copy.deepcopy(opt.state_dict())
+    saved["state"][1][key][-1] = value
+    assert_refused(opt, lambda: opt.load_state_dict(saved), ValueError, "parameter 1", str(value))

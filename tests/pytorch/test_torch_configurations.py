@@ -21,10 +21,10 @@ DEVICES = ("cpu", "cuda", "mps")
 
 def _catalogue():
     # The import loads a Hypothesis profile of PyTorch's, which would rule every other test too.
-    profile = settings.get_current_profile_name()
+    settings.register_profile("ours", settings.default)
     from torch.testing._internal import common_optimizers
 
-    settings.load_profile(profile)
+    settings.load_profile("ours")
     return common_optimizers
 
 

@@ -7,6 +7,7 @@ import torch
 
 from .._bits import convert_moment, count_blocks
 from .._engine import Engine
+from .._saved_moments import check_codes
 from ..kernels.tables import DTYPE_CODES, DTYPE_NAMES
 from ._sharding import is_dtensor
 
@@ -50,6 +51,14 @@ def checked_scales(entry: Mapping[str, Any], key: str, name: str) -> torch.Tenso
             f"length {blocks}"
         )
     return scales.contiguous()
+
+
+def loaded_scales(saved: Mapping[str, Any], key: str, name: str) -> torch.Tensor:
+    """Likewise, and it reads the values, which a step must not wait for."""
+    codes, scales = saved[key + CODES], checked_scales(saved, key, name)
+    if not (codes.is_meta or is_dtensor(codes)):
+        check_codes(f"state[{name!r}][{key + CODES!r}]", codes.cpu().numpy(), scales.cpu().numpy())
+    return scales
 
 
 def convert(source: torch.Tensor, source_scales: Any, target: torch.Tensor, target_scales: Any) -> None:

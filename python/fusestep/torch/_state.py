@@ -172,7 +172,7 @@ def adopted(
         device = value.device if param.is_meta or is_dtensor(value) else param.device
         entry[key], moment, coded = value, key.removesuffix(CODES), key.endswith(CODES)
         if coded:
-            entry[moment + SCALES] = _compact.checked_scales(saved, moment, name).to(device, copy=True)
+            entry[moment + SCALES] = _compact.loaded_scales(saved, moment, name).to(device, copy=True)
         if converts and moment in MOMENTS and coded != (bits.moment == 8):
             # Waiting would keep a float32 copy of it all, or leave codes in the next state_dict().
             _fit_moment(param, entry, moment, bits, name)
