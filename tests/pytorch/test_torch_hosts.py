@@ -59,6 +59,13 @@ def test_a_subclass_keeps_the_fused_unscale_and_may_count_steps_its_own_way():
     assert not opt._step_supports_amp_scaling
 
 
+def test_a_copy_leaves_the_unscale_to_the_scaler_if_its_original_did():
+    opt = AdamW([ones()])
+    assert pickle.loads(pickle.dumps(opt))._step_supports_amp_scaling
+    opt._step_supports_amp_scaling = False
+    assert not pickle.loads(pickle.dumps(opt))._step_supports_amp_scaling
+
+
 @pytest.mark.parametrize(
     "drop", [lambda opt, p: opt.state.clear(), lambda opt, p: opt.state[p].pop("exp_avg")]
 )

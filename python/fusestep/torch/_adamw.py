@@ -98,6 +98,10 @@ class AdamW(torch.optim.AdamW):
         self._table: Table | None = None
         self._cached_settings: tuple[list[Any], _settings.Settings] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy that took the scaling upon itself again would, inside the same wrapper, never be told of it.
+        return super().__getstate__() | ({} if self._may_fuse_scaling else {"_may_fuse_scaling": False})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_engine" not in self.__dict__:
             self._start_engine()
