@@ -223,9 +223,7 @@ TEST(check_only_writes_nothing) {
         table *t = TABLE(*r, ORDINARY, 40, 3), *untouched = TABLE(*r, ORDINARY, 40, 3);
         t->context.flags = FUSESTEP_CHECK_ONLY;
         CHECK_OK(run(t));
-        check_same(t, untouched);
-        table_free(t);
-        table_free(untouched);
+        check_same_and_free(t, untouched);
     }
 }
 

@@ -87,9 +87,7 @@ static void check_strides(const recipe *r, shape s, uint64_t *seed) {
     value_kind kind = r->call == NORM || r->call == ACCUMULATE || couples_elements(r) ? DYADIC : NONFINITE;
     table *expected = single_row(r, s, NULL, kind, 0, FUSESTEP_ISA_SCALAR);
     table *actual = single_row(r, s, layouts, kind, 0, current_isa);
-    check_same(actual, expected);
-    table_free(actual);
-    table_free(expected);
+    check_same_and_free(actual, expected);
 }
 
 TEST_ON_EACH_ISA(a_result_does_not_depend_on_strides) {
@@ -120,9 +118,7 @@ TEST_ON_EACH_ISA(the_stride_of_an_axis_of_length_one_is_ignored) {
         actual->tensors[column]->strides = actual->arrays[column]->strides;
     }
     CHECK_OK(run(actual));
-    check_same(actual, expected);
-    table_free(actual);
-    table_free(expected);
+    check_same_and_free(actual, expected);
 }
 
 /* Every recipe of a call as rows of one table, at offsets that can stream and that cannot. */

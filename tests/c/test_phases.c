@@ -13,9 +13,7 @@ static fusestep_status run_chunks(table *t, uint32_t phase, int64_t first, int64
 
 static void check_against_one_call(table *actual, table *expected) {
     CHECK_OK(run(expected));
-    check_same(actual, expected);
-    table_free(actual);
-    table_free(expected);
+    check_same_and_free(actual, expected);
 }
 
 TEST_ON_EACH_ISA(phases_may_be_split_among_calls_in_any_way) {

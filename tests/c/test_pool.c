@@ -19,9 +19,7 @@ static void check_steps(int threads, int steps) {
     table *actual = step_on(threads), *expected = step_on(1);
     for (int step = 0; step < steps; step++) CHECK_OK(run(actual));
     for (int step = 0; step < steps; step++) CHECK_OK(run(expected));
-    check_same(actual, expected);
-    table_free(actual);
-    table_free(expected);
+    check_same_and_free(actual, expected);
 }
 
 static void *step_repeatedly(void *threads) {

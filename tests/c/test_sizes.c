@@ -74,9 +74,7 @@ TEST(a_tensor_may_have_64_axes) {
                                                   t->arrays[column]->data, axes, .ndim = 64};
     CHECK_OK(run(t));
     CHECK_OK(run(expected));
-    check_same(t, expected);
-    table_free(t);
-    table_free(expected);
+    check_same_and_free(t, expected);
 }
 
 /* 641 broadcast copies of one vector of 6,700,417 make 2^32 + 1 elements. */

@@ -6,12 +6,6 @@
 
 static table *three_rows(recipe r) { return TABLE(r, ORDINARY, 40, 40, 40); }
 
-static void check_and_free(table *actual, table *expected) {
-    check_same(actual, expected);
-    table_free(actual);
-    table_free(expected);
-}
-
 TEST(a_shared_count_advances_once) {
     table *shared = three_rows(full_recipe(ADAMW)), *separate = three_rows(full_recipe(ADAMW));
     int64_t steps = 5;
@@ -23,7 +17,7 @@ TEST(a_shared_count_advances_once) {
     CHECK_OK(run(separate));
     CHECK_EQUAL(steps, 6);
     for (int64_t row = 0; row < 3; row++) shared->steps[row] = steps;
-    check_and_free(shared, separate);
+    check_same_and_free(shared, separate);
 }
 
 /* Neighbours differ in one of group, count and precision, or in none. */
@@ -71,7 +65,7 @@ TEST_ON_EACH_ISA(maximize_negates_the_gradient) {
     for (int i = 0; i < 99; i++) set(descent->arrays[GRADS], i, -get(descent->arrays[GRADS], i));
     CHECK_OK(run(ascent));
     CHECK_OK(run(descent));
-    check_and_free(ascent, descent);
+    check_same_and_free(ascent, descent);
 }
 
 /* Only the copy is written, and the gradient zeroed. */
@@ -159,7 +153,7 @@ TEST_ON_EACH_ISA(a_known_norm_replaces_measuring) {
     CHECK_OK(run_phases(told, FUSESTEP_PLAN | FUSESTEP_DECIDE | FUSESTEP_APPLY));
     CHECK_OK(run(measuring));
     CHECK(told->result.has_norm && told->result.grad_norm == norm / 2);
-    check_and_free(told, measuring);
+    check_same_and_free(told, measuring);
 }
 
 TEST(a_known_norm_that_is_not_finite_skips) {
@@ -181,7 +175,7 @@ TEST(an_infinite_threshold_measures_without_clipping) {
     CHECK_OK(run(plain));
     CHECK(measuring->result.grad_norm == stored_norm(plain) * plain->multiplier && !plain->result.has_norm);
     plain->result = measuring->result;
-    check_and_free(measuring, plain);
+    check_same_and_free(measuring, plain);
 }
 
 TEST(a_gradient_may_be_read_only_broadcast_and_shared) {
@@ -198,7 +192,7 @@ TEST(a_gradient_may_be_read_only_broadcast_and_shared) {
     }
     CHECK_OK(run(broadcast));
     CHECK_OK(run(dense));
-    check_and_free(broadcast, dense);
+    check_same_and_free(broadcast, dense);
 }
 
 TEST(counts_may_be_floats) {
@@ -217,7 +211,7 @@ TEST(counts_may_be_floats) {
     CHECK_OK(run(integers));
     CHECK(steps[0] == 1 && steps[1] == 8 && steps[2] == 0x1p24f);
     for (int64_t row = 0; row < 3; row++) floats->steps[row] = integers->steps[row];
-    check_and_free(floats, integers);
+    check_same_and_free(floats, integers);
 }
 
 TEST(a_result_may_start_as_all_zeros) {

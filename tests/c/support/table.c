@@ -175,3 +175,9 @@ void table_free(table *t) {
     void *owned[] = {t->rows, t->sum_squares, t->largest, t->steps, t->terms, t->workspace, t};
     for (int i = 0; i < LENGTH_OF(owned); i++) free(owned[i]);
 }
+
+void check_same_and_free(table *actual, table *expected) {
+    check_same(actual, expected);
+    table_free(actual);
+    table_free(expected);
+}

@@ -61,3 +61,4 @@ void check_same(const table *actual, const table *expected);
 
 /* Fails if a guard was written. */
 void table_free(table *t);
+void check_same_and_free(table *actual, table *expected);
