@@ -37,6 +37,10 @@ check-c: .venv/group-build
 check-package: .venv/group-test
 	python -m pytest --confcutdir=tests/packaging tests/packaging --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
+# ARGS="20 7" tries 20 times as many inputs, from the seed 7. Needs clang and its sanitizer runtimes.
+fuzz: install .venv/group-test
+	tests/fuzz/run.sh $(ARGS)
+
 # Installs nothing, as a GPU machine brings its own PyTorch, CuPy and JAX.
 gpu:
 	$(PYTHON) tests/cuda/run_on_gpu.py $(ARGS)

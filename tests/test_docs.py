@@ -1,12 +1,11 @@
 """The examples in the README and the docs run."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from support.docs import PAGES, ROOT, snippets
+
 # By page and language: the files that extract and run those blocks. A `text` block is no code.
 RUN_ELSEWHERE = {
     ("README.md", "sh"): "tests/packaging/*.py",
@@ -17,10 +16,6 @@ RUN_ELSEWHERE = {
     ("pytorch.md", "sh"): "tests/pytorch/*.py",
     ("testing.md", "sh"): "tests/packaging/*.py",
 }
-
-
-def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")], ids=lambda p: p.name)

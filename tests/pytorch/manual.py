@@ -2,22 +2,18 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from support.docs import ROOT, snippets
+
 _HANG_SECONDS = 180
 
 
 def command_for(example):
-    blocks = re.findall(
-        r"^```sh\n(.*?)\n```$", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL | re.MULTILINE
-    )
-    (command,) = (block for block in blocks if f"examples/{example}" in block)
-    return command
+    (command,) = (block for block in snippets("docs/pytorch.md", "sh") if f"examples/{example}" in block)
+    return command.strip()
 
 
 def output_of_shell(command, *first_on_path, **variables):
