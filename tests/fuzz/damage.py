@@ -116,7 +116,8 @@ def damage_entries(rng, entries):
             [_set_value, _set_second_moment, _set_block, _set_count, _scramble] * 2
             + [_retype, _reshape, _remove, _copy]
         )
-        damage(rng, entries, rng.choice(list(entries)))
+        if entries:
+            damage(rng, entries, rng.choice(list(entries)))
     return entries
 
 
