@@ -1,13 +1,16 @@
 """`check_adamw` accepts every correct AdamW, and names each planted fault with a small case that runs."""
 
+import ctypes
 import functools
 import itertools
+import platform
 import re
 import textwrap
 
 import jax
 import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 from examples import check_a_kernel as example
@@ -56,6 +59,26 @@ def test_a_report_gives_the_element_the_expected_value_and_the_bound():
     line = re.search(r"m\[1024\] was 0.0 and became 0.0; expected (\S+) within (\S+)\. .* 1 of 1025", report)
     assert float(line[1]) == 1 - 0.9 and float(line[2]) == pytest.approx(4 * roundoff(F32), rel=0.01)
     assert "step=1, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01" in report
+
+
+@pytest.mark.parametrize("setting", ["flushing", "rounding"])
+def test_a_kernel_that_leaves_another_floating_point_mode_is_caught(setting):
+    # FE_UPWARD, and 0 for the default.
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    libm = ctypes.CDLL("libm.so.6")
+    switch = torch.set_flush_denormal if setting == "flushing" else lambda on: libm.fesetround(upward * on)
+    try:
+        assert "floating-point mode" in report_on(planted.then(lambda *_: switch(True))())
+    finally:
+        switch(False)
+
+
+def test_few_of_the_elements_that_are_tried_may_be_anything():
+    """An infinite bound passes any result."""
+    cases = Cases(F32, "torch", seed=0)
+    tried = [case for case in cases.enumerated([], finite=True) if case.arrays["p"].size]
+    free = [np.isinf(case.expected()["p"].error).mean() for case in tried]
+    assert max(free) < 1 and np.mean(free) < 0.05
 
 
 def test_a_seed_decides_every_call():

@@ -22,6 +22,7 @@ from fusestep.testing import (
 from fusestep.testing._floats import BF16, F16, F32, F64, FLOATS, every_pattern, values, wide
 from fusestep.testing._layouts import NAMED
 from support.children import output_of, python
+from support.planted import kernel
 from support.snapshots import refused
 
 
@@ -118,6 +119,20 @@ def test_arithmetic_encloses_a_formula_of_the_users_without_warnings(flavour):
         assert_within(actual * F32.type(1 + 10 * 2.0**-24), expected)
 
 
+@np.errstate(all="ignore")
+def test_arithmetic_encloses_what_infinities_make_of_rounding_errors():
+    ops, (tiny, huge, one, infinity) = Arithmetic(F32), np.array([1e-30, 1e30, 1, np.inf], F32)
+    underflowed = ops.multiply(exact(tiny), exact(tiny))
+    assert_within(tiny * tiny * infinity, ops.multiply(underflowed, exact(infinity)))
+    assert_within(infinity * (tiny * tiny), ops.multiply(exact(infinity), underflowed))
+    lost = ops.subtract(ops.subtract(exact(one), exact(1e-10)), exact(one))
+    assert_within(infinity / (one - F32.type(1e-10) - one), ops.divide(exact(infinity), lost))
+    overflowed = ops.multiply(exact(huge), exact(huge))
+    assert_within(np.nan, ops.clamp(ops.divide(overflowed, overflowed), 0.5))
+    with pytest.raises(AssertionError):
+        assert_within(np.nan, ops.multiply(exact(infinity), ops.convert(exact(tiny))))
+
+
 def test_only_an_arithmetic_that_flushes_lets_a_subnormal_be_read_as_zero():
     operands = exact(F32.type(1e-40)), exact(F32.type(1e30))
     assert_within(0, Arithmetic(F32, flush_subnormals=True).multiply(*operands))
@@ -128,21 +143,36 @@ def test_only_an_arithmetic_that_flushes_lets_a_subnormal_be_read_as_zero():
 X = np.ones(2, F32)
 
 
+async def unawaited(*arrays, **options):
+    pass
+
+
 @pytest.mark.parametrize(
     ("call", "error", "fragment"),
     [
         (lambda: testing.check_adamw(None), TypeError, "update"),
-        (lambda: testing.check_adamw(print, dtype=F16), TypeError, "float32 or float64"),
-        (lambda: testing.check_adamw(print, dtype=None), TypeError, "dtype"),
-        (lambda: testing.check_adamw(print, layouts="dense"), ValueError, "contiguous"),
-        (lambda: testing.check_adamw(print, layouts=Layout()), TypeError, "Layout"),
-        (lambda: testing.check_adamw(print, eps_style="jax"), ValueError, "eps_style"),
-        (lambda: testing.check_adamw(print, examples=-1), ValueError, "examples"),
-        (lambda: testing.check_adamw(print, seed=0.5), TypeError, "seed"),
+        (lambda: testing.check_adamw(kernel, dtype=F16), TypeError, "float32 or float64"),
+        (lambda: testing.check_adamw(kernel, dtype=None), TypeError, "dtype"),
+        (lambda: testing.check_adamw(kernel, layouts="dense"), ValueError, "contiguous"),
+        (lambda: testing.check_adamw(kernel, layouts=Layout()), TypeError, "Layouts, not Layout"),
+        (
+            lambda: testing.check_adamw(lambda p, g, m, v, t: None),
+            TypeError,
+            "must take (p, g, m, v, *, step",
+        ),
+        (lambda: testing.check_adamw(unawaited), TypeError, "finish before it returns"),
+        (lambda: testing.check_adamw(kernel, eps_style="jax"), ValueError, "eps_style"),
+        (lambda: testing.check_adamw(kernel, examples=-1), ValueError, "examples"),
+        (lambda: testing.check_adamw(kernel, seed=0.5), TypeError, "seed"),
         (lambda: testing.adamw_reference(X, X[:1], X, X, step=1), ValueError, "g has shape"),
         (lambda: testing.adamw_reference(X, X, X, X, step=0), ValueError, "step"),
         (lambda: testing.adamw_bounds(X.astype(F16), X, X, X, step=1), TypeError, "p must be"),
         (lambda: testing.adamw_bounds(X, X, X, X, step=1, betas=(0.9, 1)), ValueError, "betas"),
+        (lambda: testing.adamw_bounds(X, X, X, -X, step=1), ValueError, "v must not be negative"),
+        (lambda: Arithmetic(F32).multiply(0.1, exact(X)), TypeError, "exact()"),
+        (lambda: Arithmetic(F32).subtract(exact(X), X), TypeError, "exact()"),
+        (lambda: Arithmetic(F32).clamp(exact(X), -1), ValueError, "limit"),
+        (lambda: place(X, Layout(steps=2)), TypeError, "steps"),
         (lambda: testing.ulp_distance(X, wide(X)), ValueError, "float64"),
         (lambda: testing.tensors(int), TypeError, "dtype"),
         (lambda: assert_within_ulps(X, X, math.nan), ValueError, "ulps"),

@@ -12,7 +12,7 @@ from fusestep.testing import Arithmetic, Bounded, assert_same_bits, assert_withi
 from fusestep.testing._floats import BF16, wide
 from fusestep.torch import AdamW
 from support import snapshots
-from support.specification import bounded_factor, bounded_norm, expected_row
+from support.specification import bounded_factor, bounded_norm, clamped, expected_row
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
@@ -124,7 +124,7 @@ def _row(opt, group, param):
 def _unscaled(row, multiplier, clip_value):
     ops = Arithmetic(arithmetic_dtype(row.param.dtype))
     g = ops.multiply(ops.convert(exact(row.grad)), exact(multiplier))
-    return g if clip_value is None else ops.clamp(g, clip_value)
+    return clamped(ops, g, clip_value)
 
 
 def _pytorch_step(row, grad):

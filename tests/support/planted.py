@@ -86,6 +86,18 @@ def misread(p, g, m, v):
     return p, g * (g.ctypes.data % 16 == 0), m, v
 
 
+def unless(skips):
+    """Writes only the elements where `skips(p, g)` is false."""
+
+    def update(p, g, m, v, **options):
+        kernel(*(new := [x.copy() for x in (p, g, m, v)]), **options)
+        written = np.logical_not(skips(p, g))
+        for x, result in zip((p, g, m, v), new, strict=True):
+            np.copyto(x, result, where=written)
+
+    return lambda: update
+
+
 VALUES = "within rounding error"
 GUARDS = "nothing outside the arrays"
 
@@ -139,6 +151,23 @@ FAULTS = {
         "non-finite gradient is hidden",
         1,
     ),
+    "infinity hidden": (
+        with_arrays(lambda p, g, m, v: (p, np.where(np.isinf(g), 0, g), m, v)),
+        VALUES,
+        "non-finite gradient is hidden",
+        1,
+    ),
+    "eps or its default": (with_options(lambda eps, **_: {"eps": eps or 1e-8}), VALUES, None, 1),
+    "lazy": (unless(lambda p, g: g == 0), VALUES, "a zero gradient is skipped", 1),
+    "five axes": (unless(lambda p, g: p.ndim > 4), VALUES, "left as it was", 1),
+    "whole tiles": (unless(lambda p, g: p.size % 768 == 0), VALUES, "left as it was", 32 * 768),
+    "large and strided": (
+        unless(lambda p, g: p.size > 2**12 and not p.flags.forc),
+        VALUES,
+        "layouts=",
+        2**12 + 257,
+    ),
+    "another order": (with_arrays(lambda p, g, m, v: (p, v, g, m)), "gradient must not", "another order", 1),
     "skipped tail": (leading(lambda x: x.size // 8 * 8), VALUES, "the tail is skipped", 1),
     "skipped tail after a vector": (
         leading(lambda x: x.size // 16 * 16 or x.size),

@@ -72,10 +72,18 @@ def _multiplier(problem, row):
     return reference.round_scalar(problem.grad_multiplier, row.param.dtype)
 
 
+def clamped(ops, g, limit):
+    """A conversion or a product by a finite number overflows to the infinity of the right sign, if at all."""
+    if limit is None:
+        return g
+    overflowed = np.isinf(g.error) & (abs(g.value) > limit)
+    return ops.clamp(Bounded(g.value, np.where(overflowed, 0, g.error)), limit)
+
+
 def _unscaled(problem, row):
     ops = Arithmetic(arithmetic_dtype(row.param.dtype))
     g = ops.multiply(ops.convert(exact(row.grad)), exact(_multiplier(problem, row)))
-    return g if problem.clip_value is None else ops.clamp(g, problem.clip_value)
+    return clamped(ops, g, problem.clip_value)
 
 
 def _norm(problem, rows):

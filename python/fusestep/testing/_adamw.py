@@ -16,6 +16,8 @@ one to the update and two to the decay for summing them before the rate is appli
 the way (g^2, g - m, the corrected moments, their quotient) may overflow, and then nothing is promised.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any, NamedTuple
@@ -123,12 +125,12 @@ def bounded_step(arrays: list[Array], step: int, lr: float, group: Group) -> tup
 
     finite = np.isfinite(p) & np.isfinite(g) & np.isfinite(m) & np.isfinite(v)
 
-    def settled(x: Bounded) -> Bounded:
-        # Whether an infinity ends as one or as NaN depends on the arrangement. A NaN gradient spreads in all.
+    def settled(x: Bounded, spoiled: Array) -> Bounded:
         error = np.where(finite & np.isfinite(x.value + x.error), x.error, np.inf)
-        return Bounded(x.value, np.where(np.isnan(g) & np.isnan(x.value), 0, error))
+        return Bounded(x.value, np.where(spoiled & np.isnan(x.value), 0, error))
 
-    return settled(weight), settled(first), settled(second)
+    # An infinite gradient leaves infinite or NaN moments, by the arrangement. Their quotient is NaN in all.
+    return settled(weight, ~np.isfinite(g)), settled(first, np.isnan(g)), settled(second, np.isnan(g))
 
 
 def make_group(betas: Any, eps: Any, weight_decay: Any, eps_style: Any) -> Group:
@@ -182,8 +184,12 @@ def adamw_bounds(
 
     The kernel computes in the dtype of `p`, float32 or float64. It may hold its scalars in that dtype, order
     its operations in any usual way, fuse them, and flush subnormals. Where it may overflow or divide by zero,
-    or an input is not finite, the error is infinite, except that a NaN gradient must give NaN.
+    or an input is not finite, the error is infinite, except that a NaN gradient must give NaN, and an
+    infinite one a NaN weight.
     """
     float_dtype("p", np.asarray(p).dtype, WIDE)
     group = make_group(betas, eps, weight_decay, eps_style)
-    return bounded_step(*_checked(step, lr, group, p=p, g=g, m=m, v=v))
+    checked = _checked(step, lr, group, p=p, g=g, m=m, v=v)
+    if np.any(wide(v) < 0):
+        raise ValueError("v must not be negative, since then no weight is right or wrong")
+    return bounded_step(*checked)

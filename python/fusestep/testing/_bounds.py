@@ -15,8 +15,11 @@ and then adds both sides' roundings, (u + w) (|x| + e) + s. So a bound follows t
 and stays valid under cancellation.
 
 Infinities and NaN in the input go through IEEE arithmetic alike in any precision, and so have no error.
-Where a kernel may overflow, or a divisor may be zero, nothing can be said and the error is infinite.
+Where a kernel may overflow, a divisor may be zero, or an infinity meets a factor of unknown sign, nothing can
+be said and the error is infinite.
 """
+
+from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
@@ -48,6 +51,18 @@ def exact(x: ArrayLike) -> Bounded:
     return Bounded(wide(x), np.float64(0))
 
 
+def checked_bounded(name: str, x: object) -> Bounded:
+    if not isinstance(x, Bounded):
+        raise TypeError(f"{name} must be a Bounded, as from exact(), not {type(x).__name__}")
+    return x
+
+
+def _unless_sign_is_unknown(result: Bounded, a: Bounded, factor: Bounded) -> Bounded:
+    """An infinite `a` becomes either infinity or NaN, by the sign that `factor` has in the kernel."""
+    unknown = np.isinf(a.value) & (factor.error > 0) & (abs(factor.value) <= factor.error)
+    return Bounded(result.value, np.where(unknown, np.inf, result.error))
+
+
 class Arithmetic:
     """The operations of a kernel that computes in `dtype`, on `Bounded` operands.
 
@@ -65,6 +80,7 @@ class Arithmetic:
         self._underflow = self._normal if flush_subnormals else float(info.smallest_subnormal)
 
     def _read(self, a: Bounded) -> Bounded:
+        a = checked_bounded("an operand", a)
         if not self._flushes:
             return a
         return Bounded(a.value, a.error + np.where(abs(a.value) < self._normal, abs(a.value), 0))
@@ -81,7 +97,7 @@ class Arithmetic:
     @np.errstate(all="ignore")
     def convert(self, a: Bounded) -> Bounded:
         """`a`, rounded to the dtype."""
-        return self._round(a.value, a.error, a)
+        return self._round(*checked_bounded("an operand", a), a)
 
     @np.errstate(all="ignore")
     def add(self, a: Bounded, b: Bounded) -> Bounded:
@@ -91,14 +107,16 @@ class Arithmetic:
 
     def subtract(self, a: Bounded, b: Bounded) -> Bounded:
         """a - b."""
-        return self.add(a, Bounded(-b.value, b.error))
+        value, error = checked_bounded("an operand", b)
+        return self.add(a, Bounded(-value, error))
 
     @np.errstate(all="ignore")
     def multiply(self, a: Bounded, b: Bounded) -> Bounded:
         """a * b."""
         a, b = self._read(a), self._read(b)
         error = abs(a.value) * b.error + abs(b.value) * a.error + a.error * b.error
-        return self._round(a.value * b.value, error, a, b)
+        product = self._round(a.value * b.value, error, a, b)
+        return _unless_sign_is_unknown(_unless_sign_is_unknown(product, a, b), b, a)
 
     @np.errstate(all="ignore")
     def divide(self, a: Bounded, b: Bounded) -> Bounded:
@@ -106,7 +124,7 @@ class Arithmetic:
         a, b = self._read(a), self._read(b)
         quotient, margin = a.value / b.value, abs(b.value) - b.error
         error = np.where(margin > 0, (a.error + abs(quotient) * b.error) / margin, np.inf)
-        return self._round(quotient, error, a, b)
+        return _unless_sign_is_unknown(self._round(quotient, error, a, b), a, b)
 
     @np.errstate(all="ignore")
     def sqrt(self, a: Bounded) -> Bounded:
@@ -124,9 +142,11 @@ class Arithmetic:
     @np.errstate(all="ignore")
     def clamp(self, a: Bounded, limit: float) -> Bounded:
         """`a`, kept within ±`limit`."""
+        if not limit >= 0:
+            raise ValueError(f"limit must be at least 0, not {limit!r}")
         a, c = self._read(a), self.convert(exact(limit))
-        # An element beyond the limit on both sides, by overflow too, has only the limit's error.
-        beyond = abs(a.value) - np.where(np.isinf(a.error), 0, a.error) > c.value + c.error
+        # An element beyond the limit on both sides has only the limit's error.
+        beyond = abs(a.value) - a.error > c.value + c.error
         inside = abs(a.value) + a.error < c.value - c.error
         error = np.select([beyond, inside], [c.error, a.error], np.maximum(a.error, c.error))
         return Bounded(np.clip(a.value, -c.value, c.value), error)
@@ -134,6 +154,7 @@ class Arithmetic:
     @np.errstate(all="ignore")
     def flush(self, a: Bounded) -> Bounded:
         """`a`, set to zero where it is subnormal in the dtype."""
+        a = checked_bounded("an operand", a)
         # Near the smallest normal, one side may flush and the other not.
         both, neither = abs(a.value) + a.error < self._normal, abs(a.value) - a.error >= self._normal
         error = np.select([both, neither], [0, a.error], a.error + self._normal)
@@ -142,5 +163,6 @@ class Arithmetic:
     @np.errstate(all="ignore")
     def loosen(self, a: Bounded, roundings: float) -> Bounded:
         """`a` after more roundings, as from an approximate instruction. An ulp is up to two."""
+        a = checked_bounded("an operand", a)
         extra = np.where(np.isfinite(a.value + a.error), abs(a.value) + a.error, 0)
         return Bounded(a.value, a.error + gamma(roundings, self.dtype) * extra)

@@ -7,7 +7,7 @@ from a short list, since some kernels compile once for each.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from . import _choices
 from ._adamw import bounded_step
 from ._bounds import Bounded
 from ._floats import FINITE_FLAVOURS, FLAVOURS, values
-from ._layouts import DENSE, Layout
+from ._layouts import DENSE, Layout, checked_layout
 
 T = TypeVar("T")
 
@@ -38,10 +38,15 @@ USUAL = {name: choices[0] for name, choices in CHOICES.items()}
 REVEALING = {"step": 3, "lr": 0.1, "beta1": 0.8, "beta2": 0.93, "eps": 0.03, "weight_decay": 0.7}
 
 _LENGTHS = [*range(34), 50, 100, *(block + rest for block in (64, 128, 256, 1024) for rest in (-1, 0, 1))]
-_SHAPES = [*((n,) for n in _LENGTHS), (5, 7), (4, 4), (2, 3, 4), (3, 1, 2, 5), *_choices.ODD_SHAPES]
+_BLOCKS = [(5, 7), (4, 4), (2, 3, 4), (3, 1, 2, 5), (2, 3, 2, 2, 3)]
+_SHAPES = [*((n,) for n in _LENGTHS), *_BLOCKS, *_choices.ODD_SHAPES]
 _MANY_AXES = [shape for shape in _SHAPES if len(shape) > 1]
 # Long enough to be split among threads, and to outgrow a 16-bit index.
 _LONG = (2**17 + 3,)
+# Large tensors have paths of their own, for threads and tiles, which must mind the layout too.
+_LARGE = (129, 257)
+# As in a real model, no block or tile leaves a remainder.
+_ROUND = (32, 768)
 # An unmasked block of 1,024 threads overruns by less.
 _MARGIN = 2**14
 
@@ -129,7 +134,12 @@ class Cases:
         for g, rest in itertools.product(gradients, ("zero", *FINITE_FLAVOURS)):
             yield self.make((257,), rest, g, rest).with_scalars(**USUAL)
         yield self.make((33,), g="zero", state="zero").with_scalars(lr=0.0)
-        yield self.make(_LONG)
+        yield self.make((33,), g="tiny", state="zero").with_scalars(eps=0.0)
+        yield from map(self.make, (_ROUND, _LONG))
+        large = self.make(_LARGE)
+        for layout in dict.fromkeys([DENSE, *layouts]):
+            yield large.with_layouts(**dict.fromkeys(INPUTS, layout))
+        yield large.with_layouts(**dict(zip(INPUTS, reversed(layouts), strict=False)))
 
     def random(self, layouts: Sequence[Layout], *, finite: bool) -> Case:
         plain = ("zero", *_choices.LIKELY_FINITE_FLAVOURS)
@@ -146,8 +156,10 @@ class Cases:
         return case.with_scalars(**scalars).with_layouts(**{name: self._pick(pool) for name in INPUTS})
 
 
-def named_layouts(kind: str, dtype: DType) -> list[Layout]:
-    """What `check_adamw` means by each word, besides dense arrays."""
+def chosen_layouts(kind: object, dtype: DType) -> list[Layout]:
+    """What `check_adamw` means by its `layouts`, besides dense arrays."""
+    if isinstance(kind, Iterable) and not isinstance(kind, str | Layout):
+        return [*map(checked_layout, kind)]
     offset = [Layout(misalignment=elements * dtype.itemsize) for elements in (1, 4)]
     strided = [
         Layout(rotation=1),
@@ -157,6 +169,7 @@ def named_layouts(kind: str, dtype: DType) -> list[Layout]:
     ]
     numpy_only = [Layout(steps=(-1,)), Layout(1, (1, -2)), Layout(misalignment=1)]
     kinds = {"contiguous": offset, "strided": offset + strided, "any": offset + strided + numpy_only}
-    if kind not in kinds:
-        raise ValueError(f"layouts must be one of {list(kinds)} or a sequence of Layouts, not {kind!r}")
-    return kinds[kind]
+    if isinstance(kind, str) and kind in kinds:
+        return kinds[kind]
+    error, shown = (ValueError, repr(kind)) if isinstance(kind, str) else (TypeError, type(kind).__name__)
+    raise error(f"layouts must be one of {list(kinds)} or a sequence of Layouts, not {shown}")

@@ -1,5 +1,8 @@
 """Private module: `check_adamw`."""
 
+from __future__ import annotations
+
+import inspect
 import itertools
 from collections.abc import Sequence
 
@@ -8,15 +11,34 @@ from numpy.typing import DTypeLike
 
 from .. import _options
 from ._adamw import make_group
-from ._cases import Cases, named_layouts
-from ._floats import WIDE, float_dtype
-from ._layouts import Layout, checked_layout
+from ._cases import Cases, chosen_layouts
+from ._floats import WIDE, float_dtype, float_mode
+from ._layouts import Layout
 from ._mistakes import likely_mistake
-from ._report import describe
+from ._report import CHANGED_MODE, describe
 from ._shrink import shrink
 from ._trial import Update, repeats, run
 
-_UNREPEATABLE = "state is kept between calls, such as a step count or moments; or threads race"
+_UNREPEATABLE = (
+    "state is kept between calls, such as a step count or moments; threads race; "
+    "or update returns before its work is done"
+)
+_KEYWORDS = ("step", "lr", "betas", "eps", "weight_decay")
+
+
+def _check_signature(update: Update) -> None:
+    if not callable(update):
+        raise TypeError(f"update must be a function, not {type(update).__name__}")
+    if inspect.iscoroutinefunction(update):
+        raise TypeError("update must finish before it returns, so it cannot be an `async def`")
+    try:
+        signature = inspect.signature(update, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # A compiled function may not tell.
+    try:
+        signature.bind(*range(4), **dict.fromkeys(_KEYWORDS))
+    except TypeError as error:
+        raise TypeError(f"update must take (p, g, m, v, *, {', '.join(_KEYWORDS)}): {error}") from None
 
 
 def check_adamw(
@@ -46,17 +68,21 @@ def check_adamw(
         seed: Decides the values and the random cases.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    if not callable(update):
-        raise TypeError(f"update must be a function, not {type(update).__name__}")
+    _check_signature(update)
     dtype, finite = float_dtype("dtype", dtype, WIDE), _options.flag("finite", finite)
     make_group((0, 0), 0, 0, eps_style)
-    tried = named_layouts(layouts, dtype) if isinstance(layouts, str) else [*map(checked_layout, layouts)]
+    tried = chosen_layouts(layouts, dtype)
     count = _options.integer("examples", examples, 0, 2**62)
     cases = Cases(dtype, eps_style, _options.seed(seed))
 
     mixtures = (cases.random(tried, finite=finite) for _ in range(count))
+    mode = float_mode()
     for case in itertools.chain(cases.enumerated(tried, finite=finite), mixtures):
-        if failure := run(update, case):
+        failure = run(update, case)
+        # Nothing can be shrunk after this, since the reference now computes otherwise too.
+        if float_mode() != mode:
+            raise AssertionError(CHANGED_MODE)
+        if failure:
             repeatable = repeats(update, failure)
             failure = shrink(update, failure)
             mistake = likely_mistake(update, failure) if repeatable else _UNREPEATABLE

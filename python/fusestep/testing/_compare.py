@@ -1,10 +1,12 @@
 """Private module: element-by-element comparisons. Any NaN equals any NaN, and no element is left out."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..kernels.tables import Array
-from ._bounds import Bounded
+from ._bounds import Bounded, checked_bounded
 from ._floats import bits, float_dtype, wide
 
 
@@ -79,10 +81,11 @@ def out_of_bounds(actual: Array, expected: Bounded) -> Array:
 
 
 def assert_within(actual: ArrayLike, expected: Bounded, name: str = "array") -> None:
-    """Raises AssertionError unless each element is within its bound. Infinities and NaN must be met."""
-    if not isinstance(expected, Bounded):
-        raise TypeError(f"expected must be a Bounded, not {type(expected).__name__}")
-    actual = wide(actual)
+    """Raises AssertionError unless each element is within its bound.
+
+    An infinite bound allows anything. Under any other, infinities and NaN must be met.
+    """
+    actual, expected = wide(actual), checked_bounded("expected", expected)
     if actual.shape != np.shape(expected.value):
         raise AssertionError(f"{name} has shape {actual.shape}, not {np.shape(expected.value)}")
     _report(out_of_bounds(actual, expected), name, got=actual, expected=expected.value, bound=expected.error)

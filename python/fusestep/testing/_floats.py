@@ -1,5 +1,7 @@
 """Private module: the floating-point formats, and arrays of values in them."""
 
+import struct
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -37,6 +39,12 @@ def wide(x: ArrayLike) -> Array:
 
 def bits(x: Array) -> Array:
     return np.asarray(x).view(f"u{x.dtype.itemsize}")
+
+
+def float_mode() -> bytes:
+    """Results that change with this thread's flushing of subnormals and its direction of rounding."""
+    normal, subnormal = sys.float_info.min, sys.float_info.min * sys.float_info.epsilon
+    return struct.pack("4d", normal / 2, subnormal / normal, 1 + normal, 1 - normal)
 
 
 def every_pattern(dtype: DType) -> Array:

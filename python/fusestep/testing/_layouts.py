@@ -1,5 +1,7 @@
 """Private module: arrays in any memory layout, with guard bytes around and between their elements."""
 
+from __future__ import annotations
+
 import itertools
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from ._floats import bits
 
 _GUARD = 0xA5
 _MARGIN = 256  # bytes: more than any vector loop could overrun by
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Layout(NamedTuple):
@@ -42,6 +44,8 @@ NAMED = {
 def checked_layout(layout: object) -> Layout:
     if not isinstance(layout, Layout):
         raise TypeError(f"a layout must be a Layout, not {layout!r}")
+    if not isinstance(layout.steps, tuple):
+        raise TypeError(f"a layout's steps must be a tuple, unlike those of {layout}")
     if not layout.steps or 0 in layout.steps or layout.misalignment < 0:
         raise ValueError(f"a layout needs steps other than 0 and no negative misalignment, unlike {layout}")
     return layout
@@ -57,8 +61,8 @@ def place(x: ArrayLike, layout: Layout = DENSE, *, margin: int = _MARGIN) -> Arr
         length = max(x.shape[axis], 1)
         start += span * max(-step, 0) * (length - 1)
         span *= abs(step) * length
-    buffer = np.full(span + 2 * margin + _ALIGNMENT + layout.misalignment, _GUARD, np.uint8)
-    start += margin + -(buffer.ctypes.data + margin) % _ALIGNMENT + layout.misalignment
+    buffer = np.full(span + 2 * margin + ALIGNMENT + layout.misalignment, _GUARD, np.uint8)
+    start += margin + -(buffer.ctypes.data + margin) % ALIGNMENT + layout.misalignment
     placed: Array = np.ndarray(x.shape, x.dtype, buffer, start, strides)
     bits(placed)[...] = bits(x)
     return placed

@@ -108,8 +108,14 @@ def _precision(probe: Failure) -> str | None:
 
 def _not_in_place(probe: Failure) -> str | None:
     if names := [name for name in OUTPUTS if probe.untouched(name).all()]:
-        return f"{_are(names)} not updated in place; whatever is returned is ignored"
+        return f"{_are(names)} not updated in place by the time that update returns; its result is ignored"
     return None
+
+
+def _gradient(probe: Failure) -> str:
+    if _not_in_place(probe):
+        return "the arrays are taken in another order than p, g, m, v"
+    return "g is used as scratch space" if probe.after["g"].any() else "g is cleared after the step"
 
 
 def _skipped(failure: Failure) -> str | None:
@@ -120,6 +126,8 @@ def _skipped(failure: Failure) -> str | None:
     done = int(np.argmax(wrong))
     if not wrong.flat[done:].all():
         return "some elements are skipped"
+    if done == 0:
+        return f"{failure.name} is left as it was, for this shape or these values"
     if len(shape) > 1 and done == wrong[0].size:
         return "only the first row is updated"
     if len(shape) > 1 and done == shape[0]:
@@ -154,6 +162,8 @@ def _special_values(failure: Failure) -> str | None:
         return by_rate if case.scalars["lr"] == 0 else None
     if not np.isfinite(case.arrays["g"]).all():
         return "a non-finite gradient is hidden, or affects others. If that is meant, pass finite=True"
+    if case.arrays["g"][failure.index] == 0 and failure.untouched(failure.name)[failure.index]:
+        return "a zero gradient is skipped, but the moments and the weight decay still act there"
     if np.isfinite(failure.after[failure.name][failure.index]):
         return None
     if case.scalars["lr"] == 0:
@@ -172,13 +182,13 @@ def likely_mistake(update: Update, failure: Failure) -> str | None:
         if failure.overrun_byte < 0:
             return "the loop starts before the first element"
         return "the loop runs past the end, as when the last vector or block is not masked"
-    if failure.broken is Property.GRADIENT:
-        return "g is used as scratch space" if failure.after["g"].any() else "g is cleared after the step"
     cases = Cases(failure.case.dtype, failure.case.eps_style, seed=0)
+    if failure.broken is Property.GRADIENT:
+        return _gradient(run(update, cases.make((_PROBE_LENGTH,))) or failure)
     for shape in [(_PROBE_LENGTH,), (5, 7)]:
         probe = run(update, cases.make(shape))
         if probe and probe.broken is Property.VALUES:
             return _not_in_place(probe) or _skipped(probe) or _formula(probe) or _precision(probe)
     # What the probes miss is confined to some values or some sizes.
-    by_size = failure.wrong and math.prod(failure.case.shape) != 1
+    by_size = failure.wrong and failure.case.shape != (1,)
     return _special_values(failure) or (_skipped(failure) if by_size else None)

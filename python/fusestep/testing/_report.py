@@ -15,6 +15,12 @@ from ._trial import Failure, Property
 _SPELLED_OUT = 8
 _REPETITIONS = 10
 
+CHANGED_MODE = (
+    "Property broken: the floating-point mode must be left as it was.\n\n"
+    "Since a call of update, this thread flushes subnormals or rounds otherwise, in all its arithmetic.\n\n"
+    "Likely mistake: MXCSR or FPCR is set and not restored, or a library linked with -ffast-math is loaded."
+)
+
 
 def _number(x: Any) -> str:
     """The fewest digits that identify it in its dtype, whatever NumPy's print options are."""
@@ -81,7 +87,8 @@ def _finding(failure: Failure) -> str:
     if failure.broken is Property.GRADIENT:
         return f"{element} was {was} and became {got}. {count}"
     value, error = (float(x[index]) for x in failure.expected[name])
-    return f"{element} was {was} and became {got}; expected {value!r} within {error:.2g}. {count}"
+    bound = f" within {error:.2g}" if error else ""
+    return f"{element} was {was} and became {got}; expected {value!r}{bound}. {count}"
 
 
 def describe(failure: Failure, mistake: str | None, *, repeatable: bool) -> str:

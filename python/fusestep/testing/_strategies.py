@@ -1,5 +1,7 @@
 """Private module: Hypothesis strategies. Hypothesis picks a structure and a seed; NumPy fills in elements."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -10,10 +10,10 @@ from .._functions import adamw_update
 from ..kernels import NATIVE
 from ..kernels.library import load
 from ..kernels.tables import Array
+from ._layouts import ALIGNMENT
 from ._trial import Update
 
 _ISA_PREFIX = "FUSESTEP_ISA_"
-_ALIGNMENT = 64
 
 # Given flat memory, it returns a view of a copy on the GPU, and a function that fetches that copy.
 Upload = Callable[[Array, int, Array], tuple[Any, Callable[[], Array]]]
@@ -72,7 +72,7 @@ def _update_on_gpu(upload: Upload, *arrays: Array, **options: Any) -> None:
     memories, copies = [], []
     for x in arrays:
         buffer: Any = x.base
-        aligned = buffer[-buffer.ctypes.data % _ALIGNMENT :]
+        aligned = buffer[-buffer.ctypes.data % ALIGNMENT :]
         memories.append(memory := aligned[: aligned.size - aligned.size % x.itemsize].view(x.dtype))
         copies.append(upload(memory, (x.ctypes.data - memory.ctypes.data) // x.itemsize, x))
     adamw_update(*(view for view, _ in copies), **options, backend="c")
