@@ -3,13 +3,16 @@
 import abc
 import argparse
 import ast
+import contextlib
 import enum
 import importlib
 import inspect
 import runpy
+import textwrap
 from unittest import mock
 
 import fusestep as fs
+from fusestep.distribute import examples
 
 MODULES = [
     "fusestep",
@@ -30,6 +33,7 @@ _PLUMBING = {
     "setattr",
     "delattr",
     "reduce",
+    "getnewargs",
     "getstate",
     "setstate",
 }
@@ -49,6 +53,9 @@ def only_returned():
     contexts = []
     fs.distribute.MirroredStrategy().run(lambda: contexts.append(fs.distribute.get_replica_context()))
     yield "ReplicaContext", type(contexts[0])
+    normalization = examples.batchnorm_example(examples.SGD)[-1]
+    yield "BatchNormalization", type(normalization)
+    yield "Dense", type(normalization.dense)
 
 
 class _Shown(str):
@@ -80,7 +87,17 @@ def constructor(cls):
     if not makers or issubclass(cls, enum.Enum):
         return None
     found = signature(makers[0], bound=True)
-    return None if found.startswith("(_") else found
+    return None if found.startswith("(_") or cls.__name__.startswith("_") else found
+
+
+def _assigned(cls):
+    """The attributes that its methods give an instance. Generated methods have no source, and add none."""
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        with contextlib.suppress(OSError):
+            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))):
+                match node:
+                    case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                        yield name
 
 
 def members(cls):
@@ -88,7 +105,9 @@ def members(cls):
     if issubclass(cls, enum.Enum):
         return dict(cls.__members__)
     ours = list(filter(_is_ours, cls.__mro__))
-    names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    names = {
+        name for base in ours for name in [*vars(base), *inspect.get_annotations(base), *_assigned(base)]
+    }
     found = {name: inspect.getattr_static(cls, name, None) for name in sorted(names)}
     return {
         name: member
@@ -111,6 +130,8 @@ def _member_lines(cls):
         yield f".{name}{member_signature(name, member)}{value}"
         if getattr(member, "fset", None):
             yield f".{name} can be set"
+        if isinstance(member, classmethod | staticmethod):
+            yield f".{name} needs no instance"
 
 
 def _class_lines(cls, paths):

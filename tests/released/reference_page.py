@@ -16,6 +16,8 @@ manual nor the C headers name is private. A program that keeps to these works in
 # By the start of a name: the section, and the pages that explain it.
 _SECTIONS = {
     "fusestep.distribute.examples.": ("`fusestep.distribute.examples`", "[Replicas](distribute.md)"),
+    "BatchNormalization": ("`fusestep.distribute.examples`", "[Replicas](distribute.md)"),
+    "Dense": ("`fusestep.distribute.examples`", "[Replicas](distribute.md)"),
     "fusestep.distribute.": ("`fusestep.distribute`", "[Replicas](distribute.md)"),
     "ReplicaContext": ("`fusestep.distribute`", "[Replicas](distribute.md)"),
     "fusestep.jax.": ("`fusestep.jax`", "[JAX](jax.md)"),
@@ -27,7 +29,9 @@ _SECTIONS = {
 
 
 def _summary(thing):
-    own = thing.__doc__ if isinstance(thing, type) else inspect.getdoc(thing)
+    # These would inherit a docstring that says nothing about them.
+    inherits = not isinstance(thing, type) and getattr(thing, "__name__", None) != "__call__"
+    own = inspect.getdoc(thing) if inherits else thing.__doc__
     return " ".join((own or "").strip().split("\n\n")[0].split())
 
 

@@ -72,6 +72,21 @@ class Optimizer:
         }
 
 
+class ListedOptimizer(Optimizer):
+    """With the defaults, nothing pending, and parameters known by position."""
+
+    def __init__(self, weights):
+        self.weights = weights
+        self.optimizer = fs.AdamW(self._listed(weights), skip_nonfinite=True)
+
+    @staticmethod
+    def _listed(arrays):
+        return [arrays[name] for name in sorted(arrays, reverse=True)]
+
+    def train(self, step):
+        self.optimizer.step(self._listed(gradients(step, self.weights)))
+
+
 class StateDict(Optimizer):
     suffix = ".npz"
 
@@ -185,14 +200,27 @@ class PyTorch:
         return {name: jax.tree.map(_to_numpy, dict(state[param])) for name, param in self.params.items()}
 
 
+class PickledPyTorch(PyTorch):
+    """The whole optimizer, which brings its parameters and its options."""
+
+    suffix = ".pickle"
+
+    def save(self, path):
+        torch.save(self.optimizer, path)
+
+    def load(self, path):
+        self.optimizer = torch.load(path, weights_only=False)
+        self.params = dict(zip(self.params, self.optimizer.param_groups[0]["params"], strict=True))
+
+
 class Jax:
-    """Stopped between two micro-batches. A pickle holds the state's class, and its fields by position."""
+    """Stopped between any micro-batches. A pickle holds the state's class, and its fields by position."""
 
     suffix = ".pickle"
 
     def __init__(self, weights, **options):
         self.weights = jax.tree.map(jnp.asarray, weights)
-        self.tx = fusestep.jax.adamw(0.01, accumulate_steps=2, **CLIP, **options)
+        self.tx = fusestep.jax.adamw(0.01, **{"accumulate_steps": 2} | CLIP | options)
         self.state = self.tx.init(self.weights)
         self.step = jax.jit(self.tx.step)
 
@@ -219,12 +247,15 @@ KINDS = {
     "adamw": (Optimizer, ALL, {}),
     "adamw-24-8": (Optimizer, NARROW, _bits(24, 8)),
     "adamw-16-16": (Optimizer, NARROW, _bits(16, 16)),
+    "adamw-listed": (ListedOptimizer, NARROW, {}),
     "adamw-state-dict": (StateDict, ALL, {}),
     "adam-weight-decay": (Variables, {"float32": np.float32, "float64": np.float64}, {}),
     "variables": (PickledVariables, NARROW, {}),
     "torch": (PyTorch, ALL, {}),
     "torch-24-8": (PyTorch, NARROW, _bits(24, 8)),
     "torch-16-16": (PyTorch, NARROW, _bits(16, 16)),
+    "torch-pickled": (PickledPyTorch, NARROW, {}),
+    "jax-unaccumulated": (Jax, NARROW, {"accumulate_steps": 1}),
     "jax": (Jax, {**NARROW, "float16": np.float16}, {}),
     "jax-24-8": (Jax, NARROW, _bits(24, 8)),
     "jax-16-16": (Jax, NARROW, _bits(16, 16)),

@@ -43,6 +43,11 @@ def test_no_module_looks_public_without_being_recorded():
     assert public == set(python_api.MODULES)
 
 
+def test_what_only_an_instance_or_only_the_class_shows_is_recorded(python_lines):
+    assert "fusestep.torch.AdamW.last_step" in python_lines
+    assert "fusestep.WarmUp.from_config needs no instance" in python_lines
+
+
 def test_the_c_abi_is_kept():
     lines = c_abi.describe(c_abi.headers())
     assert c_abi.breaks(recorded("c_abi.txt"), lines) == []
@@ -89,6 +94,10 @@ def test_a_changed_signature_is_judged_by_the_calls_that_it_takes(signature, is_
         ("FUSESTEP_UINT8 = 7", "FUSESTEP_UINT8 = 8", False),
         ("(int32_t isa);", "(int64_t isa);", False),
         ("(const fusestep_context *context);", "(fusestep_context *context);", False),
+        ("const fusestep_tensor *grads;", "fusestep_tensor *grads;", False),
+        ("const int64_t *const *indices;", "const int64_t **indices;", False),
+        ("#include <stdint.h>", "#include <stdint.h>\n#pragma pack(4)", False),
+        ("#include <stdint.h>", "#include <stdint.h>\n#define FUSESTEP_MORE 1", True),
         ("(void *pool, int64_t tasks", "(void *pool, int32_t tasks", False),
     ],
 )
