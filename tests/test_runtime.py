@@ -32,6 +32,22 @@ def test_importing_and_stepping_load_no_framework():
     assert output_of(code).splitlines() == ["0.999", "[]"]
 
 
+@pytest.mark.parametrize(
+    ("subpackage", "extra", "name"),
+    [("jax", "jax", "jax"), ("distribute", "jax", "jax"), ("torch", "torch", "PyTorch")],
+)
+def test_without_its_framework_an_import_says_what_to_install(subpackage, extra, name):
+    code = f"""
+        import sys
+        sys.modules["{extra}"] = None
+        try:
+            import fusestep.{subpackage}
+        except ModuleNotFoundError as error:
+            print(error.name, error)
+    """
+    assert output_of(code) == f"{extra} fusestep.{subpackage} needs {name}: pip install 'fusestep[{extra}]'"
+
+
 def test_a_step_needs_no_compiler_and_no_home(tmp_path):
     assert output_of(STEP, PATH="", HOME=str(tmp_path / "absent")) == "0.999"
     assert not os.listdir(tmp_path)

@@ -198,8 +198,3 @@ def test_a_pool_of_one_thread_does_not_stall_and_importing_starts_no_back_end():
         print(state.grad_norm, round(float(params.max()), 3))
     """
     assert children.output_of(code) == "1024.0 0.5"
-
-
-def test_without_jax_the_import_says_what_to_install():
-    child = children.python("-c", "import sys; sys.modules['jax'] = None; import fusestep.jax")
-    assert "fusestep.jax needs jax: pip install 'fusestep[jax]'" in child.stderr
