@@ -76,8 +76,13 @@ clean:
 	$(PIP) -r $<
 	touch $@
 
+# Stands for the last value of CUDA, so that another one rebuilds.
+.venv/cuda-%: .venv/created
+	rm -f .venv/cuda-*
+	touch $@
+
 # A real install, not an editable one, so that the tests see what users get.
-.venv/installed: .venv/group-build $(XLA) $(SOURCES)
+.venv/installed: .venv/group-build $(XLA) .venv/cuda-$(CUDA) $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/python -Csetup-args=-Dcuda=$(CUDA) .
 	touch $@
 
