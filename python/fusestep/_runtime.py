@@ -9,7 +9,7 @@ from ._arrays import batch
 from ._refusals import explain_setting
 from .kernels import cuda, thread_count, why_numba_is_unavailable
 from .kernels.abi import new_struct, refusal
-from .kernels.library import ffi, load, package_path, why_unavailable
+from .kernels.library import ffi, load, package_path, shared_library_path, why_unavailable
 from .kernels.protocol import Refusal
 
 _VARIABLES = (
@@ -57,12 +57,13 @@ def get_num_threads() -> int:
 
 def get_include() -> str:
     """The directory that holds fusestep.h."""
-    return package_path("include")
+    # By way of a file, since an editable install has paths for files only.
+    return os.path.dirname(package_path("include", "fusestep.h"))
 
 
 def get_library_dir() -> str:
     """The directory that holds the C library."""
-    return package_path("lib")
+    return os.path.dirname(shared_library_path("fusestep"))
 
 
 def _describe_native(report: dict[str, Any]) -> Exception | None:
