@@ -103,7 +103,7 @@ def draw_headline(rows: Sequence[Row], setup: Setup, path: Path) -> None:
         }
         bars = axes.bar(list(speedups), list(speedups.values()), width, color=color, label=label)
         if runner in _OUR_COLORS:
-            axes.bar_label(bars, fmt="%.2f", fontsize="small", weight="bold")
+            axes.bar_label(bars, fmt="%.2f", fontsize="small", padding=2)
     axes.axhline(1, color="#333333", linewidth=0.8, linestyle="--", zorder=0)
     axes.set_xticks(range(len(_HEADLINES)), list(_HEADLINES.values()))
     axes.set_ylabel("speed vs fastest peer")
