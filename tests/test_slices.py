@@ -243,3 +243,10 @@ def test_a_sparse_step_skips_and_refuses_like_a_dense_one(backend):
     with refused(ValueError, "g[0] has shape (2, 2)"):
         step(p, [slices], m, v, {0: [1]}, backend=backend)
     assert all((x == 1).all() for (x,) in (p, m, v))
+
+
+def test_an_empty_array_of_floats_is_no_index_but_an_empty_list_is():
+    x = np.ones((3, 2), np.float32)
+    assert fs.gather(x, []).shape == (0, 2)
+    with pytest.raises(TypeError, match="indices must be integers, not float32"):
+        fs.gather(x, np.empty(0, np.float32))

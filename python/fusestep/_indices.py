@@ -10,7 +10,8 @@ from ._arrays.numpy_arrays import is_masked
 from .kernels.tables import Array, Descriptor
 
 
-def as_integers(name: str, value: Any) -> Array:
+def as_integers(name: str, value: Any, *, any_empty: bool = False) -> Array:
+    """An empty list has no dtype of its own. With `any_empty`, that of an empty array is ignored too."""
     if is_masked(value):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored")
     try:
@@ -19,9 +20,9 @@ def as_integers(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must be an array of integers on the CPU ({error})") from None
     if given.dtype.kind in "iu":
         return given if given.dtype.isnative else given.astype(given.dtype.newbyteorder("="))
-    if given.size:
+    if given.size or (hasattr(value, "dtype") and not any_empty):
         raise TypeError(f"{name} must be integers, not {given.dtype}")
-    return given.astype(np.int32)  # NumPy takes an empty list for floats
+    return given.astype(np.int32)
 
 
 def read_indices(name: str, value: Any) -> Array:

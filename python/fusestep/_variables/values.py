@@ -155,7 +155,7 @@ def as_gradient(label: str, value: Any) -> Any:
 
 def as_indices(value: Any) -> Any:
     if not is_traced(value):
-        return as_integers("indices", value)
+        return as_integers("indices", value, any_empty=True)
     if value.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, not {value.dtype}")
     return value
