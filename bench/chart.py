@@ -32,8 +32,8 @@ _HEADLINES = {
     "small": "1,000 small\ntensors, clipped",
 }
 _HEADLINE_RUNNERS = {
-    "fusestep-numpy": ("fusestep.AdamW", "#1b5fa8"),
-    "fusestep-optim": ("fusestep.torch.AdamW", "#2a9d8f"),
+    "fusestep-numpy": ("fusestep.AdamW", _OUR_COLORS["fusestep-numpy"]),
+    "fusestep-optim": ("fusestep.torch.AdamW", _OUR_COLORS["fusestep-optim"]),
     "torch": ("PyTorch fused", "#6f6f6f"),
     "deepspeed": ("DeepSpeed CPUAdam", "#a2a2a2"),
     "optax": ("optax", "#cfcfcf"),

@@ -1,6 +1,5 @@
 /* Compact state through the ABI. The Python tests hold its bits to the specification. */
 #include "support/compact.h"
-#include "support/random.h"
 #include "support/refusal.h"
 
 static const compact_recipe smallest = {BF16, I8, I8, BF16, 0, FUSESTEP_AMSGRAD};
@@ -16,9 +15,8 @@ TEST_ON_EACH_ISA(compact_bits_depend_on_no_layout_or_instruction_set) {
     for (int index = 0; index < COMPACT_RECIPES; index++) {
         for (value_kind kind = 0; kind < VALUE_KINDS; kind++) {
             describe_case("recipe %d, values %d", index, kind);
-            const shape s = {2, {1 + random_below(&seed, 30), random_below(&seed, 60)}};
             layout layouts[COLUMNS];
-            for (int column = 0; column < COLUMNS; column++) layouts[column] = random_layout(&seed);
+            const shape s = compact_random_case(&seed, layouts);
             compact_table *plain = compact_new(compact_recipe_at(index), s, NULL, kind, 0);
             plain->t->context.isa = FUSESTEP_ISA_SCALAR;
             CHECK_EQUAL(run_and_free(compact_new(compact_recipe_at(index), s, layouts, kind, 0), kind),

@@ -2,7 +2,6 @@
 #include "cuda/work.h"
 #include "device.h"
 #include "support/compact.h"
-#include "support/random.h"
 
 static void check_steps(compact_recipe r, shape s, const layout *layouts, value_kind kind) {
     compact_table *actual = compact_new(r, s, layouts, kind, 0), *expected = compact_new(r, s, NULL, kind, 0);
@@ -25,9 +24,8 @@ TEST(compact_state_has_the_cpu_s_bits_in_any_layout) {
     for (int index = 0; index < COMPACT_RECIPES; index++) {
         for (value_kind kind = 0; kind < VALUE_KINDS; kind++) {
             describe_case("recipe %d, values %d", index, kind);
-            const shape s = {2, {1 + random_below(&seed, 30), random_below(&seed, 60)}};
             layout layouts[COLUMNS];
-            for (int column = 0; column < COLUMNS; column++) layouts[column] = random_layout(&seed);
+            const shape s = compact_random_case(&seed, layouts);
             check_steps(compact_recipe_at(index), s, (index + kind) % 2 ? layouts : NULL, kind);
         }
     }

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from .._arrays import torch_tensors
+from .._arrays.numpy_arrays import is_masked
 from .._variables import values
 from .._variables.autocast import enable_auto_cast_variables
 from .._variables.reads import read_if_variable
@@ -37,7 +38,7 @@ def _checked_argument(leaf: Any) -> Any:
         if not limits.min <= leaf <= limits.max:
             raise ValueError(f"{_ARGUMENT} is out of range for {limits.dtype}")
     # Otherwise a tensor would count by its identity, whatever it holds, and a mask would be dropped.
-    elif torch_tensors.is_tensor(leaf) or isinstance(leaf, np.ma.MaskedArray):
+    elif torch_tensors.is_tensor(leaf) or is_masked(leaf):
         return values.as_array(_ARGUMENT, leaf)
     return leaf
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.numpy_arrays import is_masked
 from ..kernels.xla.primitives import varying_axes
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float64, jnp.float16, jnp.bfloat16)))
@@ -21,9 +22,7 @@ class Kind(NamedTuple):
 
 
 def _array(label: str, value: Any, dtypes: Sequence[np.dtype[Any]]) -> jax.Array:
-    if isinstance(value, np.ma.MaskedArray) or not isinstance(
-        value, jax.Array | np.ndarray | np.generic | float
-    ):
+    if is_masked(value) or not isinstance(value, jax.Array | np.ndarray | np.generic | float):
         raise TypeError(f"{label} must be an array, not {type(value).__name__}")
     dtype = jax.dtypes.canonicalize_dtype(getattr(value, "dtype", float), allow_extended_dtype=True)
     if dtype not in dtypes:

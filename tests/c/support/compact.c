@@ -2,6 +2,14 @@
 
 #include <stdlib.h>
 
+#include "random.h"
+
+shape compact_random_case(uint64_t *seed, layout layouts[COLUMNS]) {
+    const shape s = {2, {1 + random_below(seed, 30), random_below(seed, 60)}};
+    for (int column = 0; column < COLUMNS; column++) layouts[column] = random_layout(seed);
+    return s;
+}
+
 compact_recipe compact_recipe_at(int index) {
     static const int32_t weights[][2] = {{BF16, I8}, {BF16, 0}, {BF16, I16}, {F32, 0}, {F16, F32}};
     static const int32_t moments[] = {I8, BF16, F32};

@@ -13,6 +13,9 @@ enum { COMPACT_RECIPES = 60 };
 /* Every kind of weight with every kind of moment, on each of the kernel's paths. */
 compact_recipe compact_recipe_at(int index);
 
+/* A small matrix of a random shape, with a random layout for each column. */
+shape compact_random_case(uint64_t *seed, layout layouts[COLUMNS]);
+
 typedef struct {
     table *t;
     array scales[3];
