@@ -13,7 +13,7 @@ SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels py
 # The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
 XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
 
-.PHONY: install demo test test-c check-c check-package check-tpu fuzz gpu bench lint clean
+.PHONY: install demo test test-c test-hosts check-c check-package check-tpu fuzz gpu bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -28,6 +28,10 @@ test: test-c install .venv/group-test
 test-c: .venv/group-build
 	meson setup --reconfigure build/test-c -Dtests=true -Demulate_cuda=true -Dcuda=disabled
 	meson test -C build/test-c --verbose --num-processes 1
+
+# Trains inside other frameworks, which are a large download. tests/hosts/conftest.py turns their telemetry off.
+test-hosts: install .venv/group-hosts
+	OMP_WAIT_POLICY=passive python -m pytest tests/hosts --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # Needs the Debian packages that .ci/run lists.
 check-c: .venv/group-build
