@@ -7,13 +7,16 @@ import contextlib
 import enum
 import importlib
 import inspect
+import re
 import runpy
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import fusestep as fs
 from fusestep.distribute import examples
 
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 MODULES = [
     "fusestep",
     "fusestep.distribute",
@@ -195,23 +198,47 @@ def _parameters(line):
     )
 
 
-def _takes_every_call(released, current):
+def _broken_parameters(released, current):
+    """The parameters that some call of the released signature can no longer pass, or leave out, as it did."""
     old_order, old_names, old_defaults, old_stars = _parameters(released)
     order, names, defaults, stars = _parameters(current)
-    return (
-        (order == old_order if "*" in old_stars else order[: len(old_order)] == old_order)
-        and old_names <= names
-        and old_stars <= stars
-        and all(default in (None, defaults[name]) for name, default in old_defaults.items())
-        and all(default for name, default in defaults.items() if name not in old_defaults)
-    )
+    moved = {name for place, name in enumerate(old_order) if order[place : place + 1] != [name]}
+    taken_from_star = set(order[len(old_order) :]) if "*" in old_stars else set()
+    changed = {name for name, default in old_defaults.items() if default not in (None, defaults.get(name))}
+    required = {name for name, default in defaults.items() if name not in old_defaults and not default}
+    return moved | taken_from_star | changed | required | (old_names - names) | (old_stars - stars)
 
 
-def breaks(released, current):
+def _spellings(line):
+    """The names by which a changelog may speak of a line: a flag, a key, or a path with its module or not."""
+    if line.startswith(("python -m ", "fusestep.info has ")):
+        return {line.split()[-1]}
+    path = re.match(r"[\w.]+", line)[0]
+    module = max((each for each in ["", *MODULES] if path.startswith(each)), key=len)
+    return {path, path.removeprefix(f"{module}.")}
+
+
+def _entries(changelog):
+    """For each item or paragraph, the names in its code spans, a dotted one with all of its endings."""
+    for entry in re.split(r"\n(?=\n|[-|#])", changelog):
+        names = re.findall(r"[\w.-]*\w|\*+", " ".join(re.findall(r"`([^`]+)`", entry)))
+        yield {name.split(".", cut)[-1] for name in names for cut in range(name.count(".") + 1)}
+
+
+def breaks(released, current, changelog=""):
+    """The changes that no entry of `changelog` lists, by naming the thing and each parameter that changed."""
     calls = {line.partition("(")[0]: line for line in current if "(" in line}
+    entries = list(_entries(changelog))
+    gone_classes = [line for line in released if line.endswith(" is a class") and line not in current]
     found = []
     for line in released:
         now = calls.get(line.partition("(")[0]) if "(" in line else None
-        if line not in current and not (now and _takes_every_call(line, now)):
-            found.append(f"{line} is now {now or 'gone'}")
+        broken = _broken_parameters(line, now) if now else set()
+        if line in current or (now and not broken):
+            continue
+        # An entry that removes a class need not list the class's members.
+        owner = next((each for each in gone_classes if line.startswith(each.split()[0] + ".")), line)
+        if not any(entry & _spellings(owner) and broken <= entry for entry in entries):
+            names = " and ".join(f"`{name}`" for name in [min(_spellings(owner), key=len), *sorted(broken)])
+            found.append(f"{line} is now {now or 'gone'}, and no entry of CHANGELOG.md names {names}")
     return found

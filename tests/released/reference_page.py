@@ -11,7 +11,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
 _HEAD = """# Reference
 
 Every public name, with its arguments and the start of its docstring; `help()` has the rest. What neither this
-manual nor the C headers name is private. A program that keeps to these works in every later release.
+manual nor the C headers name is private. A program that keeps to these works in every later release,
+except where the [changelog](../CHANGELOG.md) gives an upgrade step.
 """
 # By the start of a name: the section, and the pages that explain it.
 _SECTIONS = {

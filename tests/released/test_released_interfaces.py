@@ -11,7 +11,7 @@ import reference_page
 import fusestep as fs
 
 HERE = Path(__file__).parent
-UPDATE = "if this addition is meant to be kept for good, run tests/released/update.py"
+UPDATE = "if this change is meant to be kept for good, run tests/released/update.py"
 
 
 def recorded(name):
@@ -24,7 +24,7 @@ def python_lines():
 
 
 def test_the_python_interface_is_kept(python_lines):
-    assert python_api.breaks(recorded("python_api.txt"), python_lines) == []
+    assert python_api.breaks(recorded("python_api.txt"), python_lines, python_api.CHANGELOG.read_text()) == []
     assert python_lines == recorded("python_api.txt"), UPDATE
 
 
@@ -80,6 +80,27 @@ def test_the_installed_library_has_the_header_s_functions():
 )
 def test_a_changed_signature_is_judged_by_the_calls_that_it_takes(signature, is_kept):
     assert (python_api.breaks(["f(a, b=1, *, c=2)"], [signature]) == []) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("released", "current", "changelog", "is_listed"),
+    [
+        (["fusestep.f(a=1)"], ["fusestep.f(a=2)"], "- `fs.f` now has\n  `a=2`.", True),
+        (["fusestep.f(a=1)"], ["fusestep.f(a=2)"], "- `f` is faster.", False),
+        (["fusestep.f(a=1)"], ["fusestep.f(a=2)"], "- `f` is faster.\n- `g` has `a=2`.", False),
+        (["fusestep.f(a=1)"], ["fusestep.f(a=2)"], "- f has a new a.", False),
+        (["fusestep.f(a=1, b=1)"], ["fusestep.f(a=2, b=2)"], "- `f(a=2)`", False),
+        (["fusestep.f(**more)"], ["fusestep.f()"], "- `f` takes no `**more`.", True),
+        (["fusestep.jax.C.m()"], [], "- `C.m()` is gone.", True),
+        (["fusestep.jax.C.m()"], [], "- `C` and `D.m` are faster.", False),
+        (["fusestep.C is a class", "fusestep.C.m()"], [], "- `fusestep.C` is gone.", True),
+        (["python -m fusestep bench --quick"], [], "- `bench --quick` is gone.", True),
+        (["python -m fusestep bench --quick"], [], "- `bench --slow` is gone.", False),
+    ],
+)
+def test_a_break_is_allowed_only_by_an_entry_that_names_it(released, current, changelog, is_listed):
+    assert python_api.breaks(released, current)
+    assert (python_api.breaks(released, current, changelog) == []) == is_listed
 
 
 @pytest.mark.parametrize(
