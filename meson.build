@@ -30,7 +30,7 @@ if get_option('emulate_cuda')
 endif
 
 if get_option('python')
-  subdir('csrc/xla')
+  subdir('csrc/hosts/xla')
   subdir('kernels')
   subdir('python')
 endif

@@ -10,7 +10,7 @@ import torch
 import fusestep as fs
 from fusestep._bench.inputs import Array, StepInputs
 from fusestep._bench.runner import Runner, State, StepRunner
-from fusestep._bench.torch_arrays import as_read_only_tensor, to_array
+from fusestep._bench.runners.torch_arrays import as_read_only_tensor, to_array
 from fusestep._bench.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY
 
 DEVICE = "cuda"
@@ -143,7 +143,7 @@ class FlashOptim(TorchFused):
 def optax_step(inputs: StepInputs, steps: int) -> Runner:
     import jax
 
-    from fusestep._bench.optax_peer import OptaxStep
+    from fusestep._bench.runners.optax_peer import OptaxStep
 
     upload = Uploads()
 

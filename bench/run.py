@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parent.parent)  # makes `bench` importable as a package
-    from bench.full_run import main
+    from bench.race.full_run import main
 
     sys.exit(main(sys.argv[1:]))

@@ -97,7 +97,7 @@ libfusestep = shared_library(
 
 if get_option('python')
   py.install_sources(header, subdir: 'fusestep/include')
-  foreach name, source : {'reader': 'reader/reader.c', 'torch': 'torch/threads.c'}
+  foreach name, source : {'reader': 'hosts/python/reader.c', 'torch': 'hosts/torch/threads.c'}
     shared_library(
       f'fusestep_@name@',
       source,

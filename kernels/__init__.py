@@ -9,9 +9,9 @@ import warnings
 from typing import TYPE_CHECKING
 
 from . import library
-from .native import NativeBackend
+from .native.cpu import NativeBackend
 from .protocol import Backend
-from .reference_backend import ReferenceBackend
+from .reference.backend import ReferenceBackend
 
 if TYPE_CHECKING:
     from .numba_backend.backend import NumbaBackend

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from . import auto_axes, custom_calls, handlers, measures, portable, primitives, shards
+from . import measures, portable, primitives
+from .native import custom_calls, handlers
 from .protocol import Accumulated, Path
 from .requests import Call
+from .sharding import auto_axes, shards
 
 
 def _in_parts(outcome: Any) -> Any:

@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 
-from . import lowering, ranges, shards
+from . import lowering, ranges
 from .primitives import varying_axes
 from .protocol import Accumulated, Accumulation, Measuring, Outcome, Step
 from .requests import Call, Request, flatten, measures_itself
+from .sharding import shards
 
 BACKENDS = (None, "custom_call", "jnp")
 

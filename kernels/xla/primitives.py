@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from . import handlers, measures
+from . import measures
+from .native import handlers
 from .requests import Call, measures_itself, summary_dtype, tensors_of
 
 

@@ -1,6 +1,8 @@
 """Fused optimizer kernels: unscale, clip, accumulate, AdamW and cast in the fewest passes over memory."""
 
-from ._functions import (
+from ._engine.diagnostics import get_include, get_library_dir, get_num_threads, info, set_num_threads
+from ._engine.results import StepResult
+from ._optim.functions import (
     accumulate,
     adamw_update,
     cast,
@@ -10,9 +12,7 @@ from ._functions import (
     gather,
     global_norm,
 )
-from ._optimizer import AdamW
-from ._results import StepResult
-from ._runtime import get_include, get_library_dir, get_num_threads, info, set_num_threads
+from ._optim.optimizer import AdamW
 from ._variables.accumulator import GradientAccumulator
 from ._variables.adam import AdamWeightDecay
 from ._variables.autocast import AutoCastVariable, create_autocast_variable, enable_auto_cast_variables

@@ -10,7 +10,7 @@ import pytest
 from tiny_race import TINY
 
 import fusestep as fs
-from bench import full_run
+from bench.race import full_run
 from fusestep import _bench
 from fusestep._bench.contenders import MODULES, load_contenders
 from fusestep._bench.options import with_threads

@@ -8,15 +8,15 @@ import pytest
 import torch
 from tiny_race import AFTER_BACKWARD, ENTRIES, STEPS, TINY
 
-from bench import stream
-from fusestep._bench import fusestep_numpy, fusestep_optim
+from bench.race import stream
 from fusestep._bench.agreement import DisagreementError, check_agreement
-from fusestep._bench.backward import Backward
 from fusestep._bench.options import chosen_workloads
 from fusestep._bench.race import race
 from fusestep._bench.runner import Contender, Runner
+from fusestep._bench.runners import fusestep_numpy, fusestep_torch_class
+from fusestep._bench.runners.backward import Backward
+from fusestep._bench.runners.torch_arrays import to_array
 from fusestep._bench.timing import time_interleaved
-from fusestep._bench.torch_arrays import to_array
 from fusestep._bench.workloads import MAX_NORM, gpt2_shapes
 
 
@@ -71,7 +71,7 @@ def test_each_step_gets_new_gradients_that_need_clipping(contenders, name, workl
 
 
 def test_the_class_is_caught_if_it_does_not_clip(contenders, monkeypatch):
-    monkeypatch.setattr(fusestep_optim, "MAX_NORM", None)
+    monkeypatch.setattr(fusestep_torch_class, "MAX_NORM", None)
     with pytest.raises(DisagreementError, match="step 1: m"):
         check_agreement("cheat", contenders["fusestep-optim"], TINY["mixed-after-backward"])
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from bench import checks, memory, results, targets, trainers, training
+from bench import memory, targets, trainers
+from bench.race import checks, results, training
 from fusestep._bench.contenders import MODULES
 from fusestep._bench.report import describe_setup
 from fusestep._bench.runner import Runner

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 from tiny_race import ENTRIES, TINY
 
-from bench import areas, full_run, results, targets
+from bench import areas, targets
+from bench.race import full_run, results
 from fusestep._bench.options import with_threads
 from fusestep._bench.race import Row, race
 from fusestep._bench.report import describe_setup, format_rows, format_table

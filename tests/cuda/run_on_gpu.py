@@ -35,7 +35,8 @@ def tests(_):
     """Those with a GPU among their parameters. The other folders test front ends that need no CUDA."""
     shared = [
         path
-        for path in sorted(glob.glob("tests/test_*.py", root_dir=ROOT))
+        for folder in ("backends", "checkpoints", "inputs", "kit", "optimizer")
+        for path in sorted(glob.glob(f"tests/{folder}/test_*.py", root_dir=ROOT))
         if "backend" in (ROOT / path).read_text()
     ]
     yield [*PYTEST, "-k", "gpu-", "tests/cuda", *shared], {}

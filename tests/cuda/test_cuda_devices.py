@@ -11,7 +11,7 @@ import torch
 
 import fusestep as fs
 from fusestep._arrays import batch
-from fusestep.kernels import cuda
+from fusestep.kernels.native import cuda
 from support import emulated_cuda, gpus
 
 

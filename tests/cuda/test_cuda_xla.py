@@ -10,13 +10,13 @@ import jax
 import pytest
 import xla_steps
 
-from fusestep.kernels.xla import handlers
+from fusestep.kernels.xla.native import handlers
 from support import emulated_cuda, gpus
 
 
 def test_the_handlers_give_the_cpu_s_bits_over_the_emulator(tmp_path, monkeypatch):
     sources = [
-        *(f"csrc/xla/{name}.c" for name in ("call", "handlers", "cuda")),
+        *(f"csrc/hosts/xla/{name}.c" for name in ("call", "handlers", "cuda")),
         "tests/cuda/xla_on_emulator.c",
     ]
     includes = ["-Icsrc", "-Icsrc/include", "-isystem", jax.ffi.include_dir()]

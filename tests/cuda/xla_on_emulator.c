@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "emulator/controls.h"
-#include "xla/call.h"
+#include "hosts/xla/call.h"
 
 #define STREAM ((void *)0x51)
 

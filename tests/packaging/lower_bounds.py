@@ -18,7 +18,7 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 # Kept afterwards, for looking into a failure.
 FOLDER = ROOT / "build/lower-bounds"
 # Its stand-in for another library needs the DLPack 1.0 export of NumPy 2.1. fusestep does not.
-NEEDS_NEWER_NUMPY = "tests/test_ordinary_input.py::test_an_export_that_is_read_only_or_a_copy"
+NEEDS_NEWER_NUMPY = "tests/inputs/test_ordinary_input.py::test_an_export_that_is_read_only_or_a_copy"
 
 
 def name_of(requirement):

@@ -8,7 +8,7 @@ import pytest
 
 from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import F32
-from pytorch.manual import command_for, output_of_shell
+from pytorch.shell_commands import command_for, output_of_shell
 
 STEPS, LR, MAX_NORM = 2, 1e-4, 1.0
 # As sitecustomize, it prints a record of each step that any optimizer takes.

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fusestep.kernels import cuda
+from fusestep.kernels.native import cuda
 
 from . import emulated_cuda
 from .emulated_cuda import controls

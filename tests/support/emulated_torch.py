@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusestep._arrays import batch, torch_api, torch_tensors
 from fusestep._arrays.torch_device import TorchDevice
-from fusestep.kernels import cuda
+from fusestep.kernels.native import cuda
 
 from . import emulated_cuda
 from .emulated_cuda import controls

@@ -8,11 +8,11 @@ from unittest import mock
 
 import numpy as np
 
-from fusestep import _engine
 from fusestep._arrays.cupy_arrays import CupyDevice
+from fusestep._engine import engine as _engine
 from fusestep.kernels import select_backend
-from fusestep.kernels.cuda import CudaBackend
 from fusestep.kernels.devices import Twins
+from fusestep.kernels.native.cuda import CudaBackend
 from fusestep.kernels.protocol import Context
 from fusestep.kernels.tables import Rows, Tensors, numpy_dtype
 

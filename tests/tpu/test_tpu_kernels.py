@@ -15,7 +15,8 @@ from tpu_steps import TENSOR_ELEMENTS, Step, tensors
 
 from fusestep._bench.workloads import gpt2_shapes
 from fusestep.jax import adamw
-from fusestep.kernels.xla import operations, tiling
+from fusestep.kernels.xla import operations
+from fusestep.kernels.xla.portable import tiling
 from fusestep.kernels.xla.protocol import Clipping, Group, Leaf
 from fusestep.kernels.xla.protocol import Step as Request
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from fusestep._engine import Engine
+from fusestep._engine.engine import Engine
 from fusestep.testing import assert_same_bits
 from fusestep.testing._floats import BF16, F32, FLOATS, values
 from support.snapshots import refused, snapshot

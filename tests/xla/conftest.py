@@ -1,6 +1,7 @@
 import pytest
 from jax._src import compiler
-from jax_support import QUICK_OPTIONS
+
+from xla.jax_support import QUICK_OPTIONS
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def main():
     print(f"JAX {jax.__version__} on {device.device_kind}")
     # The suite's own settings would confine JAX to the CPU.
     return pytest.main(
-        ["--noconftest", *map(str, sorted(Path(__file__).parent.glob("test_portable_*.py"))), *for_pytest]
+        ["--noconftest", *map(str, sorted(Path(__file__).parent.glob("portable/test_*.py"))), *for_pytest]
     )
 
 

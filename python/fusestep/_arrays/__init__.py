@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import mixed_devices
-from .._structure import Structure, flatten
 from ..kernels.devices import Device
 from ..kernels.tables import DTYPE_CODES, FLOATS, Array, Descriptor, Tensors
 from . import batch, cupy_arrays, dlpack, numpy_arrays, torch_tensors
+from .errors import mixed_devices
+from .structure import Structure, flatten
 
 
 class Column(NamedTuple):

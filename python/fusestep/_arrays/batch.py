@@ -1,6 +1,6 @@
 """Private: reads all the ordinary NumPy and PyTorch arrays of an argument in one native call.
 
-See csrc/reader/reader.c. This goes through ctypes because cffi would release the GIL.
+See csrc/hosts/python/reader.c. This goes through ctypes because cffi would release the GIL.
 """
 
 import ctypes

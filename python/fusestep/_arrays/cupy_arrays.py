@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import unsupported_dtype
 from ..kernels.devices import Device, Vector
 from ..kernels.tables import DTYPE_CODES, Array, Descriptor
+from .errors import unsupported_dtype
 
 # CuPy's pool would hand out again what each replay of a graph writes, and nothing says when a graph dies.
 _IN_GRAPHS: list[Vector] = []

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import unsupported_device, unsupported_dtype
 from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8, Descriptor
+from .errors import unsupported_device, unsupported_dtype
 
 _HOST_DEVICES = {1, 3, 11}  # plain, and pinned for CUDA or ROCm
 _DEVICE_NAMES = {2: "cuda", 8: "metal", 10: "rocm", 13: "cuda"}

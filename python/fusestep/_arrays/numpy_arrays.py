@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import unsupported_dtype
 from ..kernels.tables import DTYPE_CODES, Descriptor
+from .errors import unsupported_dtype
 
 
 def is_masked(value: object) -> bool:

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .._errors import unsupported_device, unsupported_dtype
 from ..kernels.devices import Device
 from ..kernels.tables import DTYPE_NAMES, Descriptor
+from .errors import unsupported_device, unsupported_dtype
 from .torch_device import TorchDevice
 
 _CODES = {f"torch.{name}": code for code, name in DTYPE_NAMES.items()}

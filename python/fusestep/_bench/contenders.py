@@ -7,13 +7,13 @@ from fusestep._bench.runner import Contender
 
 # Each module has `load(threads) -> Contender`, and imports its framework only when imported itself.
 MODULES = {
-    "fusestep-numpy": "fusestep._bench.fusestep_numpy",
-    "fusestep-torch": "fusestep._bench.fusestep_torch",
-    "fusestep-optim": "fusestep._bench.fusestep_optim",
-    "torch": "fusestep._bench.torch_peer",
-    "torch-stock": "fusestep._bench.torch_stock_peer",
-    "deepspeed": "fusestep._bench.deepspeed_peer",
-    "optax": "fusestep._bench.optax_peer",
+    "fusestep-numpy": "fusestep._bench.runners.fusestep_numpy",
+    "fusestep-torch": "fusestep._bench.runners.fusestep_on_tensors",
+    "fusestep-optim": "fusestep._bench.runners.fusestep_torch_class",
+    "torch": "fusestep._bench.runners.torch_peer",
+    "torch-stock": "fusestep._bench.runners.torch_stock_peer",
+    "deepspeed": "fusestep._bench.runners.deepspeed_peer",
+    "optax": "fusestep._bench.runners.optax_peer",
 }
 
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from .. import _arrays
-from .._engine import Engine
-from .._locks import new_lock
-from .._structure import is_array
+from .._arrays.structure import is_array
+from .._engine.engine import Engine
+from .._engine.locks import new_lock
 from ..kernels.tables import Array, Tally
 from . import replicas, values
 from .reads import Reads, read_if_variable

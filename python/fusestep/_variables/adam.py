@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from .. import _options
-from .._engine import Engine
-from .._locks import new_lock
-from .._results import StepResult, warn_of_endless_skips
+from .._engine import options as _options
+from .._engine.engine import Engine
+from .._engine.locks import new_lock
+from .._engine.results import StepResult, warn_of_endless_skips
 from ..kernels.tables import RESULT, new_records
 from . import replicas, schedules
 from .gradients import Pair, as_pairs, filter_empty_gradients

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from .. import _options
+from .._engine import options as _options
 from .adam import AdamWeightDecay
 from .schedules import PolynomialDecay, Schedule, WarmUp, step_count
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .. import _arrays, _options
-from .._engine import Engine
+from .. import _arrays
+from .._engine import options as _options
+from .._engine.engine import Engine
 from ..kernels.protocol import Clipping
 from . import replicas, values
 from .reads import read_if_variable

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .. import _checkpoint
-from .._entries import Format, Unread, read_array, read_count
-from .._structure import describe_key_mismatch
+from .._arrays.structure import describe_key_mismatch
+from .._checkpoints import file as _checkpoint
+from .._checkpoints.entries import Format, Unread, read_array, read_count
 from ..kernels.tables import Array
 from . import values
 from .slots import Slots, new_slots, slot_dtypes

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import _options
+from .._engine import options as _options
 from . import values
 from .reads import read_if_variable
 

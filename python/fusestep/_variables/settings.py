@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
-from .. import _options
+from .._engine import options as _options
 from ..kernels.protocol import Clipping
 from ..kernels.tables import Group
 from .gradients import threshold

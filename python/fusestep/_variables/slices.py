@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._indices import check_range
+from .._engine.indices import check_range
 from . import storage, values
 from .values import DType, Shape, is_python
 

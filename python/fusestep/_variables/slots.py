@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._state import zeros_in_one_block
+from .._optim.state import zeros_in_one_block
 from ..kernels.tables import Descriptor
 from . import values
 from .values import DType

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._engine import Engine
+from .._engine.engine import Engine
 from ..kernels.tables import Array
 from .values import DType, column, is_float
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _arrays, _options
-from .._engine import StepColumns
-from .._structure import Structure
+from .. import _arrays
+from .._arrays.structure import Structure
+from .._engine import options as _options
+from .._engine.engine import StepColumns
 from ..kernels.tables import Array, Rows
 from . import values
 from .reads import read_if_variable

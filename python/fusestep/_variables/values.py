@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _arrays, _functions
+from .. import _arrays
 from .._arrays import torch_tensors
 from .._arrays.numpy_arrays import is_masked
-from .._indices import as_integers
-from .._structure import Structure
+from .._arrays.structure import Structure
+from .._engine.indices import as_integers
+from .._optim import functions as _functions
 from ..kernels import tables
 from ..kernels.tables import BFLOAT16, DTYPE_CODES, numpy_dtype
 from . import replicas

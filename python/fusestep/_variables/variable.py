@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import _options
-from .._engine import Engine
+from .._engine import options as _options
+from .._engine.engine import Engine
 from ..kernels.tables import Array
 from . import replicas, storage, values
 from .enums import VariableAggregation, VariableSynchronization, modes

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from .. import _options
+from .._engine import options as _options
 from .._variables import replicas
 from .._variables.adam import AdamWeightDecay
 from .._variables.enums import VariableAggregation, VariableSynchronization

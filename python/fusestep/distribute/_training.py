@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _options
-from .._results import SKIPS_BEFORE_WARNING, warn_of_skips
+from .._engine import options as _options
+from .._engine.results import SKIPS_BEFORE_WARNING, warn_of_skips
 from .._variables import values
 from .._variables.adam import AdamWeightDecay
 from .._variables.reads import read_if_variable

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _options
+from .._engine import options as _options
 from .._variables import replicas, values
 from .._variables.gradients import Pair, as_pairs, filter_empty_gradients
 from .._variables.slices import IndexedSlices, densify

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .. import _options
-from .._bits import Bits, read_bits
+from .._engine import options as _options
+from .._slots.bits import Bits, read_bits
 from ..kernels.xla import operations, ranges
 from ..kernels.xla.protocol import Accumulation, Clipping, Group, Noise, Outcome, Scalar, Step, widest
 from . import _scalars, _state

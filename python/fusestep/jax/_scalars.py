@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _options
+from .._engine import options as _options
 from ..kernels.xla.protocol import Clipping, Scalar
 
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._bits import Bits, count_blocks
+from .._slots.bits import Bits, count_blocks
 from ..kernels.tables import BLOCK, DTYPE_CODES, numpy_dtype
 from ..kernels.xla.primitives import varying_axes
 from ..kernels.xla.protocol import Leaf, widest
-from ..kernels.xla.shards import require_whole_blocks
+from ..kernels.xla.sharding.shards import require_whole_blocks
 from ._trees import FLOATS, Kind, Parameters
 
 

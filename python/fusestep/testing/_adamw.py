@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _options
+from .._engine import options as _options
 from ..kernels import reference
 from ..kernels.tables import Array, Group
 from ._bounds import Arithmetic, Bounded, exact, gamma, roundoff

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import _options
+from .._engine import options as _options
 from ._adamw import make_group
 from ._cases import Cases, chosen_layouts
 from ._floats import WIDE, float_dtype, float_mode

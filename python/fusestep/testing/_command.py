@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._runtime import info
+from .._engine.diagnostics import info
 from ._check import check_adamw
 from ._floats import WIDE
 from ._targets import Target, gpu_updates, known_isas

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._options import integer
+from .._engine.options import integer
 from ..kernels.tables import Array
 from ._floats import bits
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT, _global_optimizer_pre_hooks
 
-from .. import _options
 from .._arrays import device_of
-from .._engine import Engine
-from .._locks import new_lock
-from .._results import SkipWatch, StepResult
+from .._engine import options as _options
+from .._engine.engine import Engine
+from .._engine.locks import new_lock
+from .._engine.results import SkipWatch, StepResult
 from ..kernels.devices import Twins
 from ..kernels.tables import RESULT, Groups, new_records
 from . import _scaler, _settings, _state, _threads

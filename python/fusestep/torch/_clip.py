@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _arrays, _options
-from .._engine import Engine
+from .. import _arrays
+from .._engine import options as _options
+from .._engine.engine import Engine
 from ..kernels.devices import DeviceScalar
 from ..kernels.tables import FLOAT64, Measures
 from . import _threads

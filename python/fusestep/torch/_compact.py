@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from .._bits import convert_moment, count_blocks
-from .._engine import Engine
-from .._saved_moments import check_codes
+from .._engine.engine import Engine
+from .._slots.bits import convert_moment, count_blocks
+from .._slots.saved_values import check_codes
 from ..kernels.tables import DTYPE_CODES, DTYPE_NAMES
 from ._sharding import is_dtensor
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._engine import StepColumns
+from .._engine.engine import StepColumns
 from ..kernels.tables import FLOAT64, Array, Measures
 from ._settings import Settings
 from ._sharding import Sharding

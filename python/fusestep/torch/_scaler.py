@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .. import _options
 from .._arrays import device_of
+from .._engine import options as _options
 from ..kernels.devices import Device
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _options
 from .._arrays import device_of
-from .._bits import Bits, read_bits
+from .._engine import options as _options
+from .._slots.bits import Bits, read_bits
 from ..kernels.protocol import Clipping
 from ..kernels.tables import Group
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._arrays import device_of
-from .._bits import Bits
+from .._slots.bits import Bits
 from ..kernels.tables import BFLOAT16
 from . import _compact
 from ._allocation import empty_like, zeros_like

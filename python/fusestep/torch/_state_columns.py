@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._arrays import Column, read_entries
-from .._structure import Structure
+from .._arrays.structure import Structure
 from ._compact import CODES, SCALES
 from ._sharding import local
 from ._state import MASTER_DTYPES, MOMENTS

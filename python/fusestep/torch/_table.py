@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from .. import _arrays
-from .._engine import StepColumns
-from .._structure import Structure
+from .._arrays.structure import Structure
+from .._engine.engine import StepColumns
 from ..kernels.tables import Descriptor, Groups, Rows
 from . import _allocation, _state
 from ._settings import ParamGroups, Settings

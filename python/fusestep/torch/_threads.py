@@ -1,4 +1,4 @@
-"""Private: lends PyTorch's threads to the engine. See csrc/torch/threads.c."""
+"""Private: lends PyTorch's threads to the engine. See csrc/hosts/torch/threads.c."""
 
 import ctypes
 import functools

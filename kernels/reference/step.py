@@ -1,0 +1,125 @@
+"""Private: the reference's step over a table: measure, decide and apply. Callers silence NumPy's warnings."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import reference
+from ..protocol import Step
+from ..tables import Array, Measures, Tensors
+from . import compact as reference_compact
+from .storage import arrays, load, measure, optional, required, store, store_state
+
+
+def _multiplier(step: Step, row: int) -> float:
+    return reference.round_scalar(step.grad_multiplier, required(step.params, row).dtype)
+
+
+def _unscaled(step: Step, row: int) -> Array:
+    return reference.clip_by_value(
+        reference.widen(required(step.grads, row)) * _multiplier(step, row), step.clipping.value
+    )
+
+
+def _stays_finite(x: float, multiplier: float, dtype: reference.DType) -> bool:
+    return math.isfinite(reference.round_scalar(reference.round_scalar(x, dtype) * multiplier, dtype))
+
+
+def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
+    """The global norm, each row's norm, and whether anything but a clip calls for a skip."""
+    dtypes = {row: param.dtype for row, param in enumerate(arrays(step.params))}
+    widest = np.dtype(np.float64 if np.float64 in dtypes.values() else np.float32)
+    multiplier = abs(reference.round_scalar(step.grad_multiplier, widest))
+    if step.known_norm is not None:
+        finite = _stays_finite(step.known_norm, multiplier, widest)
+        norm = multiplier * step.known_norm
+        return norm, {}, not math.isfinite(norm) or (step.skip_nonfinite and not finite)
+
+    measures, clamps = Measures(len(step.params)), step.clipping.value is not None
+    for row in rows:
+        measure(measures, row, required(step.grads, row))
+        if clamps:
+            measures.sum_squares[row] = reference.sum_squares(_unscaled(step, row))
+    host_skips = step.reduce is not None and bool(step.reduce(measures))
+
+    finite, norms = True, {}
+    for row, dtype in dtypes.items():
+        finite &= _stays_finite(measures.largest[row], _multiplier(step, row), dtype)
+        if not clamps and not _stays_finite(measures.largest[row], 1, dtype):
+            measures.sum_squares[row] += math.inf
+        norms[row] = (1 if clamps else abs(_multiplier(step, row))) * math.sqrt(measures.sum_squares[row])
+    norm = (1 if clamps else multiplier) * math.sqrt(measures.sum_squares.sum())
+    return norm, norms, host_skips or (step.skip_nonfinite and not finite)
+
+
+def _update(step: Step, row: int, norm: float, count: int) -> None:
+    groups = step.rows.groups
+    group = groups.groups[groups.group_of_row[row]]
+    param, master = required(step.params, row), optional(step.masters, row)
+    lr = reference.round_scalar(groups.rates[groups.group_of_row[row]], param.dtype)
+
+    sign = -1 if group.maximize else 1
+    g = _unscaled(step, row) * reference.clip_factor(norm, step.clipping.max_norm) * sign
+    if step.grad_indices and row in step.grad_indices:
+        g, slices = np.zeros(param.shape), g
+        np.add.at(g, step.grad_indices[row], slices)
+    noise = None
+    if step.compact:
+        place = step.rows.records[row]
+        key = reference_compact.noise_key(group.seed, int(place["position"]), count + 1)
+        noise = reference_compact.noise(key, int(place["offset"]), param.shape)
+
+    def advance(
+        column: Tensors | None, scale_column: Tensors | None, rule: Callable[[Array], Array]
+    ) -> Array:
+        """The step goes on with the new moment as it was before rounding."""
+        stored, scales = required(column, row), optional(scale_column, row)
+        new = rule(load(stored, scales=scales))
+        if scales is None:
+            new = reference.flush(new, param.dtype)
+        store_state(stored, new, noise, scales=scales)
+        return new
+
+    m = advance(step.m, step.m_scales, lambda old: reference.first_moment(old, g, group))
+    v = advance(step.v, step.v_scales, lambda old: reference.second_moment(old, g, group))
+    if group.amsgrad:
+        v = advance(step.v_max, step.v_max_scales, lambda old: np.maximum(old, v))
+    if lr != 0:
+        store_state(
+            param, reference.new_weight(load(param, master), m, v, count + 1, lr, group), noise, master
+        )
+
+
+def _record(result: Array, skipped: bool, norm: float | None) -> None:
+    result["skipped"], result["has_norm"] = skipped, norm is not None
+    result["grad_norm"] = 0 if norm is None else norm
+    result["skipped_steps" if skipped else "steps"] += 1
+    result["skips_in_a_row"] = result["skips_in_a_row"] + 1 if skipped else 0
+
+
+def run(step: Step) -> None:
+    """The table has been checked."""
+    every_row = range(len(step.params))
+    rows = [
+        row
+        for row in every_row
+        if optional(step.grads, row) is not None and (step.tally is None or step.tally.terms[row])
+    ]
+    norm, row_norms, objection = _norms(step, rows)
+    has_norm = step.clipping.max_norm is not None
+    skipped = step.skip or (has_norm and not math.isfinite(norm)) or objection
+
+    if not skipped:
+        counts = [int(step.rows.count(row)) for row in every_row]
+        for row in rows:
+            _update(step, row, norm if step.clipping.tensor_norm is None else row_norms[row], counts[row])
+            step.rows.count(row)[...] = counts[row] + 1
+    for row in every_row:
+        if (out := optional(step.cast_out, row)) is not None:
+            store(out, reference.widen(required(step.params, row)))
+        if step.zero_grads and (grad := optional(step.grads, row)) is not None:
+            grad[...] = 0
+    if step.tally is not None:
+        step.tally.clear()
+    _record(step.result, skipped, norm if has_norm else None)

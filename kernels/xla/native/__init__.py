@@ -1,0 +1,1 @@
+"""Private: the path from XLA to the C libraries."""

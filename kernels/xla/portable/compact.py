@@ -1,0 +1,133 @@
+"""Private: the compact formats in jnp, with the bits and the noise that docs/compact.md gives.
+
+A step decodes the state, runs the one formula on it, and rounds the results at random.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ...tables import BLOCK
+from ..protocol import Leaf, Noise
+from . import formula
+from .formula import Coefficients, Scaling
+
+_INFINITY = 0x7F800000
+# A level is a float32's exponent and its first three fraction bits. This one is the smallest normal number's.
+_LOWEST_LEVEL = 8
+
+
+def _has_short_master(leaf: Leaf) -> bool:
+    return leaf.param.dtype == jnp.bfloat16 and (leaf.master is None or leaf.master.dtype == jnp.int8)
+
+
+def is_compact(leaf: Leaf) -> bool:
+    return leaf.m.dtype.itemsize < 4 or _has_short_master(leaf)
+
+
+def first_counters(noise: Noise, leaves: int, t: Array) -> list[Array]:
+    """For each leaf, the counter of its first element here. `t` counts from 1."""
+    key = jnp.uint32(0)
+    for word in (noise.seed_low, noise.seed_high, jnp.arange(leaves), t):
+        x = key + jnp.asarray(word, jnp.uint32) + np.uint32(0x9E3779B9)
+        x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+        x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+        key = x ^ x >> 16
+    return [
+        key[i] + jnp.asarray(offset, jnp.uint32) for i, offset in enumerate(noise.offsets or (0,) * leaves)
+    ]
+
+
+def _noise(first_counter: Array, shape: tuple[int, ...]) -> Array:
+    """Counts along each axis, since a flat range would have to be reshaped, and gathered if sharded."""
+    counter = jnp.broadcast_to(first_counter, shape)
+    for axis in range(len(shape)):
+        counter += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(
+            math.prod(shape[axis + 1 :]) % 2**32
+        )
+    return counter * (counter * np.uint32(0x9E3779BA) + 1)
+
+
+@jax.jit
+def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients, first_counter: Array) -> Leaf:
+    noise, moves = _noise(first_counter, grad.shape), c.moves_moments != 0
+    stored = {name: (getattr(old, name), getattr(old, f"{name}_scales")) for name in ("m", "v", "v_max")}
+    stored = {name: pair for name, pair in stored.items() if pair[0] is not None}
+    moments: dict[str, Any] = {name: _load_moment(*pair) for name, pair in stored.items()}
+    if _has_short_master(old):
+        residual = None if old.master is None else old.master.astype(jnp.int16) << 8
+        weight = formula.join(old.param, residual).astype(jnp.float32)
+        new = formula.update(Leaf(weight, **moments), grad, scaling, c)
+        param, master = _store_weight(new.param, old, noise, c.moves_weights != 0)
+    else:
+        new = formula.update(Leaf(old.param, master=old.master, **moments), grad, scaling, c)
+        param, master = new.param, new.master
+    for name, pair in stored.items():
+        moments[name], moments[f"{name}_scales"] = _store_moment(getattr(new, name), *pair, noise, moves)
+    return Leaf(param, master=master, **moments)
+
+
+def _rounded(x: Array, noise: Array, dropped: int) -> Array:
+    """The float32's bits, as int32, less the lowest `dropped`."""
+    bits = formula.bits_with_one_nan(x) + (noise >> 32 - dropped).astype(jnp.int32)
+    return bits >> dropped
+
+
+def _store_weight(weight: Array, old: Leaf, noise: Array, moves: Array) -> tuple[Array, Array | None]:
+    if old.master is None:
+        return formula.bfloat16_if(moves, _rounded(weight, noise, 16), old.param), None
+    kept = _rounded(weight, noise, 8)
+    residual = jnp.where(moves, kept, old.master).astype(jnp.int8)
+    return formula.bfloat16_if(moves, (kept - residual) >> 8, old.param), residual
+
+
+def _load_moment(stored: Array, scales: Array | None) -> Array:
+    if scales is None:
+        return stored.astype(jnp.float32)
+    codes = stored.astype(jnp.int32)
+    magnitude = lax.bitcast_convert_type((jnp.abs(codes) + _bases(scales, codes.shape)) << 20, jnp.float32)
+    return jnp.where(codes == 0, 0, jnp.where(codes < 0, -magnitude, magnitude))
+
+
+def _store_moment(
+    x: Array, old: Array, old_scales: Array | None, noise: Array, moves: Array
+) -> tuple[Array, Array | None]:
+    """`x` is already the old value unless it `moves`, but would be rounded anew."""
+    if old_scales is None:
+        return (x if old.dtype == x.dtype else formula.bfloat16_if(moves, _rounded(x, noise, 16), old)), None
+    signed = old.dtype == jnp.int8
+    bits = jnp.where(jnp.isnan(x), _INFINITY, lax.bitcast_convert_type(x, jnp.uint32))
+    magnitude = bits & 0x7FFFFFFF if signed else jnp.minimum(bits, _INFINITY)
+    levels = ((magnitude + (noise >> 12)) >> 20).astype(jnp.int32)
+    scales = jnp.maximum((_largest_of_blocks(levels) >> 3) - (16 if signed else 32), 0)
+    scales = jnp.where(moves, scales.reshape(old_scales.shape), old_scales).astype(jnp.uint8)
+    codes = levels - _bases(scales, x.shape)
+    if signed:
+        codes = jnp.maximum(codes, 0) * jnp.where(x < 0, -1, 1)
+    else:
+        # A second moment that rounded to zero beside a surviving first one would make the step explode.
+        codes = jnp.where(levels > _LOWEST_LEVEL, jnp.maximum(codes, 1), 0)
+    return jnp.where(moves, codes, old).astype(old.dtype), scales
+
+
+def _has_whole_blocks(shape: tuple[int, ...]) -> bool:
+    """Then blocks lie along the last axis, and the leaf need not be flattened."""
+    return bool(shape) and shape[-1] % BLOCK == 0
+
+
+def _largest_of_blocks(levels: Array) -> Array:
+    if not _has_whole_blocks(levels.shape):
+        levels = jnp.pad(levels.ravel(), (0, -levels.size % BLOCK))
+    return levels.reshape(*levels.shape[:-1], levels.shape[-1] // BLOCK, BLOCK).max(-1)
+
+
+def _bases(scales: Array, shape: tuple[int, ...]) -> Array:
+    """For each element, the level that its code counts up from."""
+    blocks = (*shape[:-1], shape[-1] // BLOCK) if _has_whole_blocks(shape) else (scales.size,)
+    each = lax.broadcast_in_dim(scales.reshape(blocks), (*blocks, BLOCK), range(len(blocks)))
+    each = each if _has_whole_blocks(shape) else each.ravel()[: math.prod(shape)]
+    return 8 * each.reshape(shape).astype(jnp.int32) + _LOWEST_LEVEL

@@ -1,0 +1,105 @@
+"""Private: the step's per-element formula in jnp, as csrc/math has it in C.
+
+This is also the body of the Pallas kernel, so it keeps to what Mosaic compiles for every TPU: element-wise
+operations, with integers and selections in 32 bits.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..protocol import Leaf
+
+
+class Scaling(NamedTuple):
+    """A gradient becomes clamp(grad * multiplier, limit) * factor. None leaves that part out."""
+
+    multiplier: Array
+    limit: Array | None = None
+    factor: Array | None = None
+
+
+class Coefficients(NamedTuple):
+    decay: Array
+    beta1: Array
+    gain1: Array
+    beta2: Array
+    gain2: Array
+    step_size: Array
+    eps: Array
+    # Zero or one, in the others' dtype, so that a kernel gets all its scalars in one vector.
+    moves_moments: Array
+    moves_weights: Array
+
+
+def clipped(grad: Array, scaling: Scaling) -> Array:
+    """NaN fails both of the clamp's comparisons, and so passes through."""
+    multiplier, limit, factor = scaling
+    g = grad.astype(multiplier.dtype) * multiplier
+    if limit is not None:
+        g = jnp.where(g > limit, limit, jnp.where(g < -limit, -limit, g))
+    return g if factor is None else g * factor
+
+
+def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
+    """One step. A skip selects the old values, which are being read anyway, so it costs no traffic.
+
+    Each result is computed from the one before it, after its selection. Given independent results, the TPU
+    compiler makes several passes and copies; the TPU checks count its bytes.
+    """
+    g, moves = clipped(grad, scaling), c.moves_moments != 0
+    m = jnp.where(moves, _flush(c.beta1 * old.m + c.gain1 * g), old.m)
+    v = jnp.where(moves, _flush(c.beta2 * old.v + (c.gain2 * g) * g), old.v)
+    v_max = old.v_max
+    if v_max is not None:
+        v_max = jnp.where(moves, _flush(jnp.where((v_max < v) | jnp.isnan(v), v, v_max)), v_max)
+    root = jnp.sqrt(v if v_max is None else v_max)
+    weight = join(old.param, old.master) * c.decay - c.step_size * m / (root + c.eps)
+    param, master = _store(weight, old, c.moves_weights != 0)
+    return Leaf(param, m, v, v_max, master)
+
+
+def _flush(moment: Array) -> Array:
+    return jnp.where(jnp.abs(moment) < jnp.finfo(moment.dtype).smallest_normal, 0, moment)
+
+
+def _bits(x: Array) -> Array:
+    """Sign-extended to 32. Unlike a float's conversion, this keeps subnormals and is never optimised away."""
+    return lax.bitcast_convert_type(x, jnp.int16 if x.dtype.itemsize == 2 else jnp.int32).astype(jnp.int32)
+
+
+def bits_with_one_nan(x: Array) -> Array:
+    """Rounding could carry a NaN's payload into infinity or zero."""
+    return jnp.where(jnp.isnan(x), 0x7FC00000, _bits(x))
+
+
+def bfloat16_if(moves: Array, bits: Array, old: Array) -> Array:
+    return lax.bitcast_convert_type(jnp.where(moves, bits, _bits(old)).astype(jnp.int16), jnp.bfloat16)
+
+
+def join(param: Array, master: Array | None) -> Array:
+    """The full-precision weight. The parameter is the truth, since it may have been edited."""
+    if master is None:
+        return param
+    if param.dtype == jnp.float16:
+        unedited = _bits(master.astype(jnp.float16)) == _bits(param)
+        return jnp.where(unedited, master, param.astype(jnp.float32))
+    # A stale residual would borrow its way from a zeroed weight to NaN, or from infinity to a number.
+    high = _bits(param)
+    magnitude = high & 0x7FFF
+    residual = jnp.where((magnitude > 0) & (magnitude < 0x7F80), _bits(master), 0)
+    return lax.bitcast_convert_type((high << 16) + residual, jnp.float32)
+
+
+def _store(weight: Array, old: Leaf, moves: Array) -> tuple[Array, Array | None]:
+    """The parameter and master that hold `weight`, or the old ones, bit for bit, unless it `moves`."""
+    if old.master is None:
+        return jnp.where(moves, weight, old.param), None
+    if old.param.dtype == jnp.float16:
+        master = jnp.where(moves, weight, old.master)
+        return jnp.where(moves, master, old.param.astype(jnp.float32)).astype(jnp.float16), master
+    # Taking away the signed low half leaves the nearest bfloat16, with ties away from zero.
+    bits = bits_with_one_nan(weight)
+    residual = jnp.where(moves, bits, _bits(old.master)).astype(jnp.int16)
+    return bfloat16_if(moves, (bits - residual.astype(jnp.int32)) >> 16, old.param), residual

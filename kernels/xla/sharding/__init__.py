@@ -1,0 +1,1 @@
+"""Private: steps on arrays that are sharded over devices."""

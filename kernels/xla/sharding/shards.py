@@ -1,0 +1,149 @@
+"""Private: runs a request on one device's shards, with the one all-reduce that its measures need."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...tables import BLOCK
+from .. import measures, portable, primitives
+from ..protocol import Accumulated, Leaf, Step
+from ..requests import Call, Request, flatten, measures_itself, tensors_of
+
+# For each leaf, the manual axes along which it may differ.
+Variation = tuple[frozenset[Any], ...]
+
+
+class Shards(NamedTuple):
+    """How the leaves lie on the devices."""
+
+    axes: tuple[Any, ...] = ()  # those along which any leaf is split
+    copies: tuple[int, ...] = ()  # of each leaf's every element, along those axes
+    number: Callable[[int], Any] = lambda leaf: 0  # which of a leaf's shards this device has
+
+    def total(self, local: jax.Array, pooled: bool) -> jax.Array:
+        """Measures over all shards, in which a replicated element counts once."""
+        if not self.axes:
+            return local
+        shares = measures.whole(local) / np.array(self.copies, local.dtype)[:, None]
+        total = jax.lax.psum(shares.sum(0, keepdims=True) if pooled else shares, self.axes)
+        total = jnp.pad(total, ((0, len(shares) - len(total)), (0, 0)))
+        return total if local.ndim == total.ndim else measures.in_parts(total)
+
+
+def explicit_mesh(types: Sequence[Any]) -> Any:
+    """The mesh of these arrays if it has Explicit axes, or None."""
+    return next((each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes), None)
+
+
+def variation(tensors: Sequence[jax.Array]) -> Variation:
+    return tuple(primitives.varying_axes(jax.typeof(tensor)) for tensor in tensors)
+
+
+def in_shard_map(
+    call: Call, operands: Sequence[jax.Array], axes: Sequence[Any], of_terms: Variation = ()
+) -> Shards:
+    """A leaf is split along those of these manual axes where its gradient varies, or its sum's terms did.
+
+    Its parameter would not do, nor a sum made like it: a replica may have been cast to varying, to take each
+    device's own gradient.
+    """
+    of_grads = variation(tensors_of(call.request(operands))[1])
+    used = tuple(axis for axis in axes if any(axis in own for own in of_grads))
+    varying = of_terms or of_grads
+    copies = tuple(math.prod(jax.lax.axis_size(axis) for axis in used if axis not in own) for own in varying)
+
+    def number(leaf: int) -> Any:
+        own = tuple(axis for axis in used if axis in varying[leaf])
+        return jax.lax.axis_index(own) if own else 0
+
+    return Shards(used, copies, number)
+
+
+def require_whole_blocks(label: str, shard_shape: tuple[int, ...]) -> None:
+    if shard_shape[-1] % BLOCK:
+        raise ValueError(
+            f"moment_bits=8 needs each shard's last axis to be a multiple of {BLOCK}, but {label} has shards "
+            f"of shape {shard_shape}; replicate it, or use moment_bits=16"
+        )
+
+
+def _with_offsets(step: Step, shards: Shards) -> Step:
+    """Gives each shard noise of its own. That is one device's noise if only the first axis is split."""
+    if step.noise is None:
+        return step
+    offsets = []
+    for index, leaf in enumerate(step.leaves):
+        size = leaf.param.size if leaf.m_scales is None else leaf.m_scales.size * BLOCK
+        number = shards.number(index)
+        offset = 0 if isinstance(number, int) else number.astype(jnp.uint32) * np.uint32(size % 2**32)
+        offsets.append(offset)
+    return step._replace(noise=step.noise._replace(offsets=tuple(offsets)))
+
+
+def on_path(path: Any, kernel: str, request: Request) -> Any:
+    """A path of `protocol` takes its measures whole."""
+    if isinstance(request, Step) and request.measures is not None:
+        request = request._replace(measures=measures.whole(request.measures))
+    return getattr(path, kernel)(request)
+
+
+@jax.custom_jvp
+def _without_derivative(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return operands
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    """State that is packed or rounded by its bits would drop terms of the derivative without a sign."""
+    raise NotImplementedError(
+        "fusestep's step cannot be differentiated with 16-bit parameters or with moment_bits below 32"
+    )
+
+
+def _is_packed(leaf: Leaf) -> bool:
+    return min(leaf.param.dtype.itemsize, leaf.m.dtype.itemsize) < 4
+
+
+def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
+    """With no primitive, so that it can be differentiated. The compiler partitions it."""
+
+    def results(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(on_path(portable.JNP, call.kernel, call.request(arrays)))
+
+    if call.kernel == "update" and any(map(_is_packed, call.request(operands).leaves)):
+        operands = _without_derivative(operands)
+    mesh = explicit_mesh([jax.typeof(operand) for operand in operands])
+    if mesh is None:
+        return results(*operands)
+    whole = jax.NamedSharding(mesh, jax.P())
+    written = [jax.typeof(operand).sharding for operand in operands[: call.written]]
+    shardings = written + [whole] * (len(call.leaf_of_results) - call.written)
+    with jax.sharding.use_abstract_mesh(mesh):
+        partitioned = jax.sharding.auto_axes(results, axes=mesh.explicit_axes, out_sharding=shardings)
+        return list(partitioned(*operands))
+
+
+def _run_here(request: Request, like: Call) -> Any:
+    call, operands = flatten(request, like.backend, like.pooled)
+    run = _in_jnp if call.backend == "jnp" else primitives.bind
+    return call.outcome(operands, run(*operands, call=call))
+
+
+def run(call: Call, shards: Shards, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    request = call.request(operands)
+    if isinstance(request, Step) and shards.axes:
+        if measures_itself(request):
+            request = request._replace(measures=shards.total(_run_here(request.measuring, call), call.pooled))
+        request = _with_offsets(request, shards)
+    outcome = _run_here(request, call)
+    if isinstance(outcome, Accumulated):
+        outcome = outcome._replace(measures=shards.total(outcome.measures, call.pooled))
+    elif call.kernel == "norm":
+        outcome = shards.total(outcome, call.pooled)
+    elif request.clipping.max_norm is None:  # a NaN here would trip jax.debug_nans
+        outcome = outcome._replace(grad_norm=jnp.zeros_like(outcome.grad_norm))
+    return jax.tree.leaves(outcome)

@@ -1,0 +1,1 @@
+"""The libraries that race, each behind the interface in `runner.py`."""

@@ -1,0 +1,1 @@
+"""Private: checkpoint files, and the entries in them."""

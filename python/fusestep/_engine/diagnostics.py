@@ -1,0 +1,116 @@
+"""Private module: threads, paths and diagnostics."""
+
+import contextlib
+import os
+from typing import Any
+
+from .._arrays import batch
+from ..kernels import thread_count, why_numba_is_unavailable
+from ..kernels.library import ffi, load, package_path, shared_library_path, why_unavailable
+from ..kernels.native import cuda
+from ..kernels.native.abi import new_struct, refusal
+from ..kernels.protocol import Refusal
+from . import options as _options
+from .refusals import explain_setting
+
+_VARIABLES = (
+    "FUSESTEP_ISA",
+    "FUSESTEP_NUM_THREADS",
+    "LOCAL_WORLD_SIZE",
+    "OMP_NUM_THREADS",
+    "OMP_PROC_BIND",
+    "GOMP_CPU_AFFINITY",
+    "NUMBA_CACHE_DIR",
+    "NUMBA_CPU_NAME",
+)
+
+
+def _native_info() -> tuple[Any, Exception | None]:
+    facts, fault = new_struct("fusestep_info"), new_struct("fusestep_fault")
+    status = load().fusestep_get_info(facts, fault)
+    return facts, explain_setting(refusal(status, fault)) if status else None
+
+
+def set_num_threads(n: int | None) -> None:
+    """Sets how many threads each call may use. None goes back to the default. Results never depend on it."""
+    count = 0 if n is None else _options.integer("n", n, 1, thread_count.MAX_THREADS)
+    thread_count.choose(count)
+    if not why_unavailable():
+        load().fusestep_set_num_threads(count)
+
+
+def _numba_threads() -> int:
+    try:
+        return thread_count.current()
+    except Refusal as refused:
+        raise explain_setting(refused) from None
+
+
+def get_num_threads() -> int:
+    """How many threads each call may use."""
+    if why_unavailable():
+        return _numba_threads()
+    facts, problem = _native_info()
+    if problem and not facts.num_threads:
+        raise problem
+    return int(facts.num_threads)
+
+
+def get_include() -> str:
+    """The directory that holds fusestep.h."""
+    # By way of a file, since an editable install has paths for files only.
+    return os.path.dirname(package_path("include", "fusestep.h"))
+
+
+def get_library_dir() -> str:
+    """The directory that holds the C library."""
+    return os.path.dirname(shared_library_path("fusestep"))
+
+
+def _describe_native(report: dict[str, Any]) -> Exception | None:
+    facts, problem = _native_info()
+    names = {
+        isa: ffi.string(load().fusestep_isa_name(isa)).decode()
+        for isa in range(32)
+        if facts.supported_isas >> isa & 1
+    }
+    report["isa"], report["supported_isas"] = names.get(facts.isa), list(names.values())
+    report["threads"] = facts.num_threads or None
+    return problem
+
+
+def _thread_limits() -> dict[str, int | None]:
+    local_ranks = 1
+    with contextlib.suppress(Refusal):
+        local_ranks = thread_count.local_ranks()
+    quota = thread_count.cgroup_quota() or None
+    return {"affinity": thread_count.affinity(), "cgroup_quota": quota, "local_ranks": local_ranks}
+
+
+def info() -> dict[str, Any]:
+    """The instruction set, threads and back ends in use, and why any is missing. It never raises."""
+    from importlib import metadata  # slow to import
+
+    report: dict[str, Any] = dict.fromkeys(("version", "isa", "supported_isas", "threads"))
+    # A frozen or vendored copy has no metadata.
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        report["version"] = metadata.version("fusestep")
+    report["thread_limits"] = _thread_limits()
+    numba_problem: object = why_numba_is_unavailable()
+    try:
+        report["threads"] = _numba_threads()
+    except ValueError as error:
+        numba_problem = numba_problem or error
+    c_problem = why_unavailable() or _describe_native(report)
+    # The reference borrows its checks from C, or else from Numba.
+    reference_problem = why_numba_is_unavailable() if why_unavailable() else c_problem
+    problems = {"c": c_problem, "numba": numba_problem, "reference": reference_problem}
+    report["backends"] = {name: _availability(problem) for name, problem in problems.items()}
+    report["cuda"] = _availability(cuda.why_unavailable())
+    report["batch_reader"] = _availability(batch.why_unavailable())
+    report["environment"] = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return report
+
+
+def _availability(reason: object) -> str:
+    return "available" if reason is None else f"unavailable: {reason}"

@@ -1,0 +1,111 @@
+"""Private module: what a step reports, at once on the CPU and on demand from a GPU."""
+
+import warnings
+from collections.abc import Callable
+
+from ..kernels.native.cuda import Receipt
+from ..kernels.tables import RESULT, Array
+
+SKIPS_BEFORE_WARNING = 32
+_NOT_FINITE = "the gradients are not finite"
+# By fusestep_late_fault.
+_LATE_FAULTS = {
+    2: "lr was negative or not finite",
+    3: "grad_multiplier was not finite",
+    4: "known_norm was negative",
+    5: "a step count was negative or not whole",
+}
+
+
+class StepResult:
+    """What one step did. Steps return it, and it stays valid after later ones; it is not made by hand.
+
+    After a step on a GPU, reading it waits for the device. After a captured one, it tells of the last replay.
+    """
+
+    __module__ = "fusestep"  # what pickles name, so that this file may move
+    __slots__ = ("_grad_norm", "_skipped")
+
+    def __init__(self, _record: Array) -> None:
+        _, skipped, has_norm, grad_norm, *_ = _record.item()
+        self._grad_norm: float | None = grad_norm if has_norm else None
+        self._skipped = bool(skipped)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The global norm after the multiplier and `clip_value`, or None without a clip by norm."""
+        return self._grad_norm
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the step left every weight, moment and step count as it was."""
+        return self._skipped
+
+    def __repr__(self) -> str:
+        return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"
+
+
+class DeviceStepResult(StepResult):
+    __slots__ = ("_captured", "_fetched", "_receipt")
+
+    def __init__(self, receipt: Receipt) -> None:
+        self._receipt, self._captured = receipt, receipt.device.capturing()
+        self._fetched: StepResult | None = None
+
+    def _fetch(self) -> StepResult:
+        if self._fetched is None or self._captured:
+            record = self._receipt.device.read(self._receipt.vector, "uint8").view(RESULT)
+            if fault := _LATE_FAULTS.get(int(record["skipped"][0])):
+                raise ValueError(f"the step was skipped, because on the device {fault}")
+            self._fetched = StepResult(record)
+        return self._fetched
+
+    @property
+    def grad_norm(self) -> float | None:
+        return self._fetch().grad_norm
+
+    @property
+    def skipped(self) -> bool:
+        return self._fetch().skipped
+
+
+def warn_of_skips(stacklevel: int, cause: str = _NOT_FINITE) -> None:
+    warnings.warn(
+        f"AdamW skipped {SKIPS_BEFORE_WARNING} steps in a row: {cause}, and nothing is being learned",
+        RuntimeWarning,
+        stacklevel=stacklevel + 1,
+    )
+
+
+def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
+    """Call it after a skipped step on the CPU. It warns once in a run of them."""
+    if record["skips_in_a_row"][0] == SKIPS_BEFORE_WARNING:
+        warn_of_skips(stacklevel + 1)
+
+
+class SkipWatch:
+    """Gives that warning for any step. On a GPU it samples results without waiting, and so comes late."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._sample: Callable[[], Array | None] | None = None
+        self._warned_after: int | None = None
+
+    def see(self, result: StepResult, record: Array, stacklevel: int) -> None:
+        if not isinstance(result, DeviceStepResult):
+            if result.skipped:
+                warn_of_endless_skips(record, stacklevel + 1)
+        elif not result._captured:
+            self._poll(result._receipt, stacklevel + 1)
+
+    def _poll(self, receipt: Receipt, stacklevel: int) -> None:
+        self._steps += 1
+        if self._sample is None and self._steps % SKIPS_BEFORE_WARNING == 0:
+            self._sample = receipt.device.download_later(receipt.vector)
+        if self._sample is None or (values := self._sample()) is None:
+            return
+        self._sample, record = None, values.view(RESULT)
+        # No step is counted during a run of skips, so the count tells runs apart.
+        if record["skips_in_a_row"][0] >= SKIPS_BEFORE_WARNING and record["steps"][0] != self._warned_after:
+            self._warned_after = int(record["steps"][0])
+            warn_of_skips(stacklevel + 1, _LATE_FAULTS.get(int(record["skipped"][0]), _NOT_FINITE))

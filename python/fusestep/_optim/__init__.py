@@ -1,0 +1,1 @@
+"""Private: `fusestep.AdamW` and the stateless functions."""

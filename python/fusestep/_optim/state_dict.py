@@ -1,0 +1,155 @@
+"""Private: an optimizer's state as a flat dict of arrays. docs/checkpoints.md gives the format."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._arrays.structure import describe_key_mismatch
+from .._checkpoints.entries import Format, read_array, read_count
+from .._engine.engine import Engine
+from .._slots.bits import Bits, convert_moment, count_blocks, read_bits
+from .._slots.saved_values import check_codes, check_second_moment
+from ..kernels.tables import BFLOAT16, FLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
+from .state import State
+
+FORMAT = Format("fusestep.AdamW", 1, frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}))
+_TOTALS = ("steps", "skipped_steps", "skips_in_a_row")
+_BITS = ("master_bits", "moment_bits")
+
+
+def _counts(state: State) -> dict[str, Array]:
+    """Views, through which they are loaded as well."""
+    entries = {name: state.result[name].reshape(()) for name in _TOTALS}
+    entries["accumulated"] = state.tally.batches.reshape(())
+    for row, name in enumerate(state.binding.structure.entry_names()):
+        entries[f"step/{name}"] = state.rows.count(row)
+    return entries
+
+
+def _kinds(state: State, row: int, bits: Bits) -> Iterator[tuple[str, int]]:
+    """What a checkpoint of `bits` holds for one parameter, and in which dtype."""
+    param = state.binding.descriptors[row].dtype
+    for kind in state.moments:
+        yield kind, bits.moment_dtype(param, second=kind != "m")
+        if bits.moment == 8:
+            yield f"{kind}_scales", UINT8
+    if master := bits.master_dtype(param):
+        yield "master" if param == FLOAT16 else "residual", master
+    if state.tally.terms[row]:
+        yield "sum", full_precision(param)
+
+
+def _stored_dtype(dtype: int) -> np.dtype[Any]:
+    """Neither NumPy's files nor `torch.from_numpy` know bfloat16, so its bits are stored."""
+    return numpy_dtype(INT16 if dtype == BFLOAT16 else dtype)
+
+
+def _live(state: State, kind: str, row: int) -> Any:
+    """None where this state has no such array."""
+    if kind.endswith("_scales"):
+        slot = state.scales.get(kind.removesuffix("_scales"))
+    else:
+        slot = state.moments.get(kind) or (state.sums if kind == "sum" else state.masters)
+    return slot and slot.arrays[row]
+
+
+def export(state: State) -> dict[str, Array]:
+    """The entries, of which most are live views in any layout."""
+    entries = {
+        "format_version": np.array(FORMAT.version, np.int64),
+        "seed": np.array(state.seed, np.uint64),
+        **{key: np.array(bits, np.int64) for key, bits in zip(_BITS, state.bits, strict=True) if bits < 32},
+        **_counts(state),
+    }
+    for row, name in enumerate(state.binding.structure.entry_names()):
+        for kind, dtype in _kinds(state, row, state.bits):
+            entries[f"{kind}/{name}"] = _live(state, kind, row).view(_stored_dtype(dtype))
+    return entries
+
+
+def _read(entries: Mapping[str, Any], key: str, dtype: int, shape: tuple[int, ...]) -> Array:
+    return read_array(entries, key, _stored_dtype(dtype), shape).view(numpy_dtype(dtype))
+
+
+def _copy_residual(saved: Array, target: Array | None) -> None:
+    """An 8-bit residual is a 16-bit one's high byte. That needs no weights, which may be restored later."""
+    if target is None:
+        return
+    if saved.dtype == target.dtype:
+        target[...] = saved
+    elif saved.dtype == np.int16:
+        np.right_shift(saved, 8, out=target, casting="unsafe")
+    else:
+        np.left_shift(saved, 8, out=target, dtype=np.int16)
+
+
+def _restore_moment(
+    state: State, row: int, kind: str, name: str, saved: Array, entries: Mapping[str, Any], engine: Engine
+) -> None:
+    label, scales = f"its {f'{kind}/{name}'!r}", None
+    if saved.itemsize == 1:
+        blocks = (count_blocks(saved.size),)
+        scales = np.ascontiguousarray(_read(entries, f"{kind}_scales/{name}", UINT8, blocks))
+        check_codes(label, saved, scales)
+    elif kind != "m":
+        check_second_moment(label, saved)
+    target, target_scales = _live(state, kind, row), _live(state, f"{kind}_scales", row)
+    if saved.dtype != target.dtype:
+        convert_moment(engine, saved, scales, target, target_scales)
+        return
+    target[...] = saved
+    if target_scales is not None:
+        target_scales[...] = scales
+
+
+def _restore_row(
+    state: State, row: int, name: str, bits: Bits, entries: Mapping[str, Any], engine: Engine
+) -> None:
+    """Holds one saved array at a time, and converts it straight to the state's own format."""
+    for kind, dtype in _kinds(state, row, bits):
+        if kind.endswith("_scales"):
+            continue
+        saved = _read(entries, f"{kind}/{name}", dtype, state.binding.descriptors[row].shape)
+        if kind in state.moments:
+            _restore_moment(state, row, kind, name, saved, entries, engine)
+        elif kind == "residual":
+            _copy_residual(saved, _live(state, kind, row))
+        else:
+            _live(state, kind, row)[...] = saved
+        del saved
+
+
+def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
+    """A new state for the same parameters. A ValueError says what is wrong with the entries."""
+    if "format_version" not in entries:
+        raise ValueError("it has no 'format_version', so it is not the state of a fusestep.AdamW")
+    FORMAT.check_version(read_count(entries, "format_version"))
+
+    bits = read_bits(*(read_count(entries, key) if key in entries else None for key in _BITS))
+    state = like.blank(read_count(entries, "seed", 2**64) if "seed" in entries else 0)
+    names = state.binding.structure.entry_names()
+    state.tally.terms[:] = [f"sum/{name}" in entries for name in names]
+    if state.tally.terms.any():
+        state.sums = state.new_sums()
+    counts = _counts(state)
+    expected = ["format_version", "seed", *filter(entries.__contains__, _BITS), *counts]
+    expected += (f"{kind}/{name}" for row, name in enumerate(names) for kind, _ in _kinds(state, row, bits))
+    if mismatch := describe_key_mismatch(expected, entries):
+        raise ValueError(
+            f"it {mismatch}; the parameters' names, number and dtypes, and amsgrad, must be as when it was "
+            "saved"
+        )
+    for key, count in counts.items():
+        count[...] = read_count(entries, key)
+    for row, name in enumerate(names):
+        bits.check(state.binding.descriptors[row].dtype, f"the parameter {name!r}")
+        _restore_row(state, row, name, bits, entries, engine)
+
+    if state.sums:
+        if not state.tally.batches[0]:
+            raise ValueError("it has sums, but no accumulated micro-batch")
+        engine.norm(state.sums.column, state.tally)
+    elif state.tally.batches[0]:
+        state.sums = state.new_sums()
+    return state

@@ -1,0 +1,105 @@
+"""A compact step in jnp is the full-precision one from the decoded state, rounded as specified."""
+
+import numpy as np
+import pytest
+from portable_steps import PATHS, as_step, call
+
+from fusestep.kernels.reference import compact as spec
+from fusestep.kernels.xla.protocol import Leaf, Noise
+from fusestep.testing import assert_same_bits
+from fusestep.testing._floats import BF16, F32, values, wide
+from support.problems import Problem, Row
+
+SEED = 2**63 + 2**31 + 5
+STEP = 7
+# The parameter's shape, dtype and master_bits, moment_bits, and AMSGrad.
+KINDS = [
+    ((3, 2, 64), BF16, 24, 8, False),
+    ((7, 11), F32, 32, 8, True),
+    ((40,), BF16, 16, 16, False),
+    ((), BF16, 32, 16, False),
+]
+OFFSETS = (0, np.uint32(64), np.uint32(2**32 - 7), np.uint32(3))
+
+
+def store_moment(name, exact, noise, bits):
+    if bits == 16:
+        return {name: spec.to_bfloat16(wide(exact), noise, BF16)}
+    codes, scales = spec.encode(wide(exact), noise, np.dtype(np.int8 if name == "m" else np.uint8))
+    in_rows = codes.shape[-1] % 32 == 0
+    return {name: codes, f"{name}_scales": scales.reshape(*codes.shape[:-1], -1) if in_rows else scales}
+
+
+def stored(row, kind, noise):
+    """A full-precision row in its compact form."""
+    _, _, master_bits, moment_bits, amsgrad = kind
+    fields = {"param": row.param, "master": row.master}
+    if master_bits == 24:
+        fields["param"], fields["master"] = spec.split_short_master(wide(row.param), noise, BF16)
+    elif master_bits == 16:
+        fields["param"] = spec.to_bfloat16(wide(row.param), noise, BF16)
+    for name in ("m", "v", "v_max")[: 2 + amsgrad]:
+        fields |= store_moment(name, getattr(row, name), noise, moment_bits)
+    return Leaf(**fields)
+
+
+def decoded(leaf, grad, kind, lr):
+    def moment(name):
+        codes, scales = getattr(leaf, name), getattr(leaf, f"{name}_scales")
+        return (
+            None
+            if codes is None
+            else (wide(codes) if scales is None else spec.decode(codes, scales.ravel())).astype(F32)
+        )
+
+    param, master = leaf.param, leaf.master
+    if kind[2] < 32:
+        param, master = (
+            (wide(param) if master is None else spec.join_short_master(param, master)).astype(F32),
+            None,
+        )
+    return Row(param, grad, *map(moment, ("m", "v", "v_max")), master, step=STEP, lr=lr, weight_decay=0.0)
+
+
+def random_state(rng, kind, flavour):
+    shape, dtype, master_bits = kind[:3]
+
+    def spread(largest):
+        """Powers of two, wide enough in range that blocks lose some elements, and with zeros."""
+        return np.array(2.0 ** rng.integers(-24, largest, shape) * (rng.random(shape) < 0.8))
+
+    param = values(rng, shape, dtype if master_bits == 32 else F32)
+    master = (
+        np.array(rng.integers(-(2**15), 2**15, shape), np.int16)
+        if (dtype, master_bits) == (BF16, 32)
+        else None
+    )
+    row = Row(param, None, values(rng, shape, F32) * spread(3), spread(3), spread(3), master)
+    return stored(row, kind, spec.NO_NOISE), np.array(values(rng, shape, F32, flavour) * spread(3), F32)
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize(
+    ("flavour", "lr", "skip"),
+    [("ordinary", 2**-6, False), ("non-finite", 2**-6, False), ("ordinary", 0, False), ("ordinary", 1, True)],
+)
+def test_a_step_has_the_specified_bits(flavour, lr, skip):
+    rng = np.random.default_rng(0)
+    leaves, grads = zip(*(random_state(rng, kind, flavour) for kind in KINDS), strict=True)
+    # Products by these are exact, so both programs have the same bits whichever ones XLA fuses with a sum.
+    full = as_step(
+        Problem([decoded(*x, lr) for x in zip(leaves, grads, KINDS, strict=True)], betas=(0.5, 0.0))
+    )
+    full = full._replace(skip=np.bool_(skip))
+    noise = Noise(np.uint32(SEED % 2**32), SEED >> 32, OFFSETS)
+    actual = call(PATHS["pallas"].update, full._replace(leaves=leaves, noise=noise)).leaves
+
+    for position, exact in enumerate(call(PATHS["jnp"].update, full).leaves):
+        old, kind = leaves[position], KINDS[position]
+        words = spec.noise(spec.noise_key(SEED, position, STEP), int(OFFSETS[position]), kind[0])
+        expected = old if skip else stored(exact, kind, words)
+        expected = expected if lr else expected._replace(param=old.param, master=old.master)
+        for name, x in expected._asdict().items():
+            assert (x is None) == (getattr(actual[position], name) is None)
+            if x is not None:
+                assert_same_bits(getattr(actual[position], name), x, f"{name}[{position}]")
