@@ -16,6 +16,10 @@ from ..kernels.tables import Array, Group, Groups
 
 T = TypeVar("T")
 
+# These limits are those of csrc/math/ranges.h, which gives their reasons.
+ROUNDING_SLACK = 2.0**-22
+_LEAST_EPS = {"float32": 1e-15, "float64": 1e-150}
+
 
 def unwrap(value: Any) -> Any:
     """The Python number in a NumPy scalar or a 0-d array."""
@@ -44,6 +48,29 @@ def non_negative(name: str, value: Any) -> float:
     if not 0 <= (number := real(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {number}")
     return number
+
+
+def scheduled(name: str, value: Any) -> float:
+    """A learning rate or a weight decay that may come from a schedule, which can end just below zero."""
+    number = real(name, value)
+    return 0.0 if -ROUNDING_SLACK <= number < 0 else non_negative(name, number)
+
+
+def check_precision(
+    eps: float, weight_decay: float, *, float64: bool, eight_bit: bool, eps_name: str = "eps"
+) -> None:
+    """Refuses what the C library refuses for the arithmetic's precision, for steps that run without it."""
+    arithmetic = "float64" if float64 else "float32"
+    least, rounded = _LEAST_EPS[arithmetic], np.dtype(arithmetic).type
+    with np.errstate(over="ignore", under="ignore"):
+        for name, value in ((eps_name, eps), ("weight_decay", weight_decay)):
+            if np.isinf(rounded(value)):
+                raise ValueError(f"{name} is too large for {arithmetic}: {value}")
+        if rounded(eps) < rounded(least) and (eps > 0 or eight_bit):
+            raise ValueError(
+                f"{eps_name} is {eps}, which is too small for {'8-bit' if eight_bit else arithmetic} "
+                f"moments: tiny gradients would take steps that are far too long. Use {least} or more"
+            )
 
 
 def beta(name: str, value: Any) -> float:
