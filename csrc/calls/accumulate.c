@@ -6,23 +6,35 @@
 
 static double scale_of(const fusestep_accumulate_args *args) { return args->scale ? *args->scale : 1; }
 
+static bool overwrites(const fusestep_accumulate_args *args, int64_t row) {
+    return args->terms ? args->terms[row] == 0 : args->flags & FUSESTEP_OVERWRITE;
+}
+
+static fs_pass pass_of(const fs_job *job, int64_t row) {
+    const fusestep_accumulate_args *args = job->args;
+    const fusestep_tensor *sum = fs_tensor(job, args->sums, row), *grad = fs_tensor(job, args->grads, row);
+    const bool empty = overwrites(args, row);
+    if (grad)
+        return (fs_pass){
+            FS_ACCUMULATE, fs_is_single(sum), empty, .count = 2,
+            .operands = {[FS_SUM] = {sum, empty ? FS_WRITE : FS_READ_WRITE}, [FS_TERM] = {grad, FS_READ}}};
+    /* With `terms`, the caller keeps the measures of a sum that stays as it is. */
+    return empty || args->terms ? (fs_pass){0} : fs_first_column_measure(job, row);
+}
+
 static void accumulate_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_accumulate_args *args = job->args;
-    const fusestep_tensor *sum = fs_tensor(job, args->sums, chunk->row),
-                          *grad = fs_tensor(job, args->grads, chunk->row);
-    const fs_kernels *kernels = fs_kernels_for(job, fs_is_single(sum));
-    bool overwrites = args->terms ? args->terms[chunk->row] == 0 : args->flags & FUSESTEP_OVERWRITE;
-    fs_operand operands[] = {[FS_SUM] = {sum, overwrites ? FS_WRITE : FS_READ_WRITE},
-                             [FS_TERM] = {grad, FS_READ}};
-    if (grad) {
-        fs_accumulate_args kernel_args = {.scale = scale_of(args), .overwrites = overwrites};
-        fs_walk(job, chunk, operands, 2, kernels->accumulate, &kernel_args);
-        fs_finish_chunk(job, chunk, &kernel_args.lanes);
-    } else if (overwrites || args->terms) {
-        if (!args->terms) fs_walk(job, chunk, operands, 1, kernels->zero, NULL);
+    const fs_pass pass = pass_of(job, chunk->row);
+    if (!pass.count) {
+        if (!args->terms) fs_zero_chunk(job, chunk, fs_tensor(job, args->sums, chunk->row));
         job->partials[chunk->index] = (fs_measure){0, 0};
+    } else if (pass.kind == FS_MEASURE) {
+        fs_measure_chunk(job, chunk, &pass, NULL);
     } else {
-        fs_measure_first_column(job, chunk);
+        fs_accumulate_args kernel_args = {.scale = scale_of(args),
+                                          .overwrites = overwrites(args, chunk->row)};
+        fs_walk(job, chunk, &pass, &kernel_args);
+        fs_finish_chunk(job, chunk, &kernel_args.lanes);
     }
 }
 
@@ -35,6 +47,7 @@ static fusestep_status run(fs_job *job, const void *unused) {
     for (int64_t row = 0; args->terms && row < args->count; row++)
         FS_TRY(fs_require_room(job, &args->terms[row], "terms", row));
     if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, pass_of));
     FS_TRY(fs_reserve_threads(job));
 
     fs_run_all_chunks(job, accumulate_chunk);

@@ -6,12 +6,16 @@
 
 #define CLIPS (FUSESTEP_CLIP_VALUE | FUSESTEP_CLIP_TENSOR_NORM | FUSESTEP_CLIP_GLOBAL_NORM)
 
+static fs_pass clip_pass(const fs_job *job, int64_t row) {
+    const fusestep_tensor *tensor = fs_tensor(job, job->table.first_column, row);
+    return (fs_pass){FS_CLIP, fs_is_single(tensor), .count = 1, .operands = {{tensor, FS_READ_WRITE}}};
+}
+
 static void clip_chunk(const fs_job *job, const fs_chunk *chunk) {
-    const fusestep_tensor *tensor = fs_tensor(job, job->table.first_column, chunk->row);
     fs_decision *decision = &job->decisions[chunk->row];
     if (!decision->updates) return;
-    fs_walk(job, chunk, &(fs_operand){tensor, FS_READ_WRITE}, 1,
-            fs_kernels_for(job, fs_is_single(tensor))->clip, &decision->update.scaling);
+    const fs_pass pass = clip_pass(job, chunk->row);
+    fs_walk(job, chunk, &pass, &decision->update.scaling);
 }
 
 static void set_scaling(fs_decision *decision, fs_scaling scaling) {
@@ -24,6 +28,8 @@ static fusestep_status clip(fs_job *job, const void *unused) {
     const fusestep_clip_args *args = job->args;
     FS_TRY(fs_check_clip(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, clip_pass));
+    if (args->flags != FUSESTEP_CLIP_VALUE) FS_TRY(fs_require_kernels(job, fs_first_column_measure));
     FS_TRY(fs_reserve_threads(job));
 
     double norm = 0;
@@ -49,6 +55,7 @@ static fusestep_status scale(fs_job *job, const void *unused) {
     const fusestep_scale_args *args = job->args;
     FS_TRY(fs_check_scale(job));
     if (fs_checks_only(job) || *args->factor == 1) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, clip_pass));
     FS_TRY(fs_reserve_threads(job));
 
     for (int64_t row = 0; row < args->count; row++)

@@ -27,7 +27,7 @@ static void fill(const fs_producer *self, int64_t first, int64_t length, char *b
     }
 }
 
-/* Dense slices of whole groups need no buffer, whose filling could not overlap the kernel's writes. */
+/* Dense slices of whole blocks need no buffer, whose filling could not overlap the kernel's writes. */
 static void cast_in_runs(const chosen_slices *chosen, const fusestep_tensor *target, const fs_chunk *chunk,
                          fs_kernel *cast) {
     const fs_slices *source = &chosen->source;
@@ -46,20 +46,27 @@ static void cast_in_runs(const chosen_slices *chosen, const fusestep_tensor *tar
     }
 }
 
+static fs_pass pass_of(const fs_job *job, int64_t row) {
+    const fusestep_gather_args *args = job->args;
+    const fusestep_tensor *source = fs_tensor(job, args->sources, row),
+                          *target = fs_tensor(job, args->targets, row);
+    return (fs_pass){FS_CAST, fs_is_single(source) && fs_is_single(target), .in_c_order = true, .count = 2,
+                     .operands = {[FS_SOURCE] = {source, FS_READ}, [FS_TARGET] = {target, FS_WRITE}}};
+}
+
 static void gather_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_gather_args *args = job->args;
-    const fusestep_tensor *source = fs_tensor(job, args->sources, chunk->row);
-    const fusestep_tensor *target = fs_tensor(job, args->targets, chunk->row);
+    fs_pass pass = pass_of(job, chunk->row);
+    const fusestep_tensor *source = pass.operands[FS_SOURCE].tensor,
+                          *target = pass.operands[FS_TARGET].tensor;
     chosen_slices chosen = {{fill}, fs_slices_of(source), args->indices[chunk->row], target->shape[0], 0};
     chosen.lookahead = fs_slices_ahead(&chosen.source);
-    fs_kernel *cast = fs_kernels_for(job, fs_is_single(source) && fs_is_single(target))->cast;
-    if (chosen.source.dense && chosen.source.width % FS_GROUP == 0 && fs_is_contiguous(target)) {
-        cast_in_runs(&chosen, target, chunk, cast);
+    if (chosen.source.dense && chosen.source.width % FS_BLOCK == 0 && fs_is_contiguous(target)) {
+        cast_in_runs(&chosen, target, chunk, fs_kernel_of(job, &pass));
         return;
     }
-    const fs_operand operands[] = {[FS_SOURCE] = {source, FS_READ, &chosen.producer},
-                                   [FS_TARGET] = {target, FS_WRITE}};
-    fs_walk_ordered(job, chunk, operands, 2, cast, NULL, FS_C_ORDER);
+    pass.operands[FS_SOURCE].producer = &chosen.producer;
+    fs_walk(job, chunk, &pass, NULL);
 }
 
 static fusestep_status run(fs_job *job, const void *unused) {
@@ -77,6 +84,7 @@ static fusestep_status run(fs_job *job, const void *unused) {
     }
     FS_TRY(fs_check_overlap(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, pass_of));
     FS_TRY(fs_reserve_threads(job));
     fs_run_all_chunks(job, gather_chunk);
     return FUSESTEP_OK;

@@ -7,6 +7,7 @@ static fusestep_status run(fs_job *job, const void *unused) {
     const fusestep_norm_args *args = job->args;
     FS_TRY(fs_check_norm(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, fs_first_column_measure));
     FS_TRY(fs_reserve_threads(job));
 
     fs_run_all_chunks(job, fs_measure_first_column);

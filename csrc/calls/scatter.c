@@ -16,22 +16,32 @@ static int64_t owners(const fs_job *job) {
     return count;
 }
 
+/* An update that replaces its target is only copied, and needs no kernel. */
+static fs_pass pass_of(const fs_job *job, int64_t row) {
+    const fusestep_scatter_args *args = job->args;
+    const fusestep_tensor *target = fs_tensor(job, args->targets, row);
+    return (fs_pass){FS_COMBINE, fs_is_single(target), (int)args->op,
+                     .count = args->op == FUSESTEP_SCATTER_UPDATE ? 0 : 2,
+                     .operands = {[FS_SUM] = {target}, [FS_TERM] = {fs_tensor(job, args->updates, row)}}};
+}
+
 static void scatter_row(const fs_job *job, int64_t row, int64_t owner) {
     const fusestep_scatter_args *args = job->args;
     const fs_slices updates = fs_slices_of(fs_tensor(job, args->updates, row));
     const fs_slices target = fs_slices_of(fs_tensor(job, args->targets, row));
     const int64_t *indices = args->indices[row], count = updates.tensor->shape[0];
     const int64_t owner_mask = owners(job) - 1, stretch = 1 + (1 << STRETCH_BITS) / target.width;
-    fs_kernel *combine = fs_kernels_for(job, fs_is_single(target.tensor))->combine;
+    const fs_pass pass = pass_of(job, row);
+    fs_kernel *combine = fs_kernel_of(job, &pass);
     fs_combine_args how = {.op = args->op};
-    _Alignas(64) char stored[FS_BLOCK_BYTES] = {0}, update[FS_BLOCK_BYTES] = {0};
+    _Alignas(64) char stored[FS_STAGE_BYTES] = {0}, update[FS_STAGE_BYTES] = {0};
     fs_span span = {
         .arrays = {[FS_SUM] = {stored, target.tensor->dtype}, [FS_TERM] = {update, target.tensor->dtype}}};
     const bool replaces = args->op == FUSESTEP_SCATTER_UPDATE;
     for (int64_t k = 0; k < count; k++) {
         if (owner_mask && (indices[k] / stretch & owner_mask) != owner) continue;
-        for (int64_t at = 0; at < target.width; at += FS_BLOCK) {
-            span.length = fs_least(target.width - at, FS_BLOCK);
+        for (int64_t at = 0; at < target.width; at += FS_STAGE) {
+            span.length = fs_least(target.width - at, FS_STAGE);
             fs_transfer_slice(&updates, k, at, span.length, update, FS_READ);
             if (!replaces) {
                 fs_transfer_slice(&target, indices[k], at, span.length, stored, FS_READ);
@@ -56,13 +66,13 @@ static bool holds_zero(const fusestep_tensor *tensor) {
     fs_route route;
     fs_find_route(tensor, order, fs_memory_order(tensor, order), &route);
     union {
-        uint16_t half[FS_BLOCK];
-        uint32_t single[FS_BLOCK];
-        uint64_t wide[FS_BLOCK];
+        uint16_t half[FS_STAGE];
+        uint32_t single[FS_STAGE];
+        uint64_t wide[FS_STAGE];
     } bits;
     bool found = false;
-    for (int64_t first = 0; first < elements && !found; first += FS_BLOCK) {
-        int64_t length = fs_least(elements - first, FS_BLOCK);
+    for (int64_t first = 0; first < elements && !found; first += FS_STAGE) {
+        int64_t length = fs_least(elements - first, FS_STAGE);
         fs_transfer(tensor->data, item, &route, first, length, (char *)&bits, FS_READ);
         for (int64_t i = 0; i < length; i++) /* the shift drops the sign */
             found |= !(item == 2   ? (uint16_t)(bits.half[i] << 1)
@@ -91,6 +101,7 @@ static fusestep_status run(fs_job *job, const void *unused) {
     }
     FS_TRY(fs_check_overlap(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, pass_of));
     FS_TRY(fs_reserve_threads(job));
     fs_run_tasks(job, owners(job), scatter_share, job);
     return FUSESTEP_OK;

@@ -1,4 +1,5 @@
 /* Adds a gradient to its sum and measures the result on the way. */
+#include "cpu/kernels.h"
 #include "cpu/squares.h"
 
 FS_INLINE void accumulate(const fs_span *span, fs_accumulate_args *args, int32_t dtype, bool overwrites) {
@@ -8,12 +9,12 @@ FS_INLINE void accumulate(const fs_span *span, fs_accumulate_args *args, int32_t
     const real scale = (real)args->scale;
     squares s = resume_squares(&args->lanes);
     const bool past_cache = span->reads_past_cache;
-    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(term, group, FAR, past_cache);
-        if (!overwrites) prefetch(sum, group, FAR, past_cache);
+    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
+        prefetch(term, block, FAR, past_cache);
+        if (!overwrites) prefetch(sum, block, FAR, past_cache);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
-            int64_t i = group + n * FS_LANES;
+            int64_t i = block + n * FS_LANES;
             pack x = load(term, i);
             FS_EACH_PART (k) x.part[k] *= scale;
             if (!overwrites)

@@ -1,4 +1,5 @@
 /* Copies between dtypes, with or without masters. */
+#include "cpu/kernels.h"
 #include "cpu/weights.h"
 
 FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_masters) {
@@ -8,10 +9,10 @@ FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_mast
     const fs_array target_master = has_masters ? span->arrays[FS_TARGET_MASTER] : none;
     const int64_t ahead = span->jump ? span->jump : FAR;
     const bool past_cache = span->reads_past_cache;
-    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(source, group, ahead, past_cache);
-        for (int n = 0; n < FS_GROUP; n += WIDE)
-            store_weight(target, target_master, group + n, load_weight(source, source_master, group + n));
+    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
+        prefetch(source, block, ahead, past_cache);
+        for (int n = 0; n < FS_BLOCK; n += WIDE)
+            store_weight(target, target_master, block + n, load_weight(source, source_master, block + n));
     }
     if (target.streams || target_master.streams) stream_fence();
 }

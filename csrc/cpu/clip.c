@@ -1,4 +1,5 @@
 /* Rewrites one tensor in place: clipped, or zeroed. */
+#include "cpu/kernels.h"
 #include "cpu/pack.h"
 
 #include "math/adamw.h"
@@ -7,9 +8,9 @@ void FS_NAME(clip)(const fs_span *span, void *args) {
     const fs_array array = in_place(span->arrays[0].dtype, span->arrays[0]);
     const fs_scaling scaling = *(const fs_scaling *)args;
     const bool past_cache = span->reads_past_cache;
-    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(array, group, FAR, past_cache);
-        for (int64_t i = group; i < group + FS_GROUP; i += FS_LANES) {
+    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
+        prefetch(array, block, FAR, past_cache);
+        for (int64_t i = block; i < block + FS_BLOCK; i += FS_LANES) {
             pack x = load(array, i);
             FS_EACH_PART (k) x.part[k] = fs_clip(x.part[k], &scaling, true);
             store(array, i, x);

@@ -1,4 +1,5 @@
 /* Works one slice into another: a scatter's update, or a part of a sparse gradient. */
+#include "cpu/kernels.h"
 #include "cpu/pack.h"
 
 #include "math/adamw.h"

@@ -3,7 +3,7 @@
 
 #include "cpu/pack.h"
 
-FS_INLINE void finish_groups(fs_array param, fs_array grad, fs_array cast_out, bool zeroes_grad,
+FS_INLINE void finish_blocks(fs_array param, fs_array grad, fs_array cast_out, bool zeroes_grad,
                              int64_t start, int64_t end) {
     if (cast_out.data)
         for (int64_t i = start; i < end; i += FS_LANES) store(cast_out, i, load(param, i));

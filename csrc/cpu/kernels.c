@@ -1,15 +1,15 @@
 #include "cpu/kernels.h"
 
-const fs_kernels FS_NAME(kernels) = {
-    .update = FS_NAME(update),
-    .measure = FS_NAME(measure),
-    .accumulate = FS_NAME(accumulate),
-    .clip = FS_NAME(clip),
-    .cast = FS_NAME(cast),
-    .zero = FS_NAME(zero),
-    .combine = FS_NAME(combine),
+const fs_kernels FS_NAME(kernels) = {{
+    [FS_UPDATE] = FS_NAME(update),
+    [FS_MEASURE] = FS_NAME(measure),
+    [FS_ACCUMULATE] = FS_NAME(accumulate),
+    [FS_CLIP] = FS_NAME(clip),
+    [FS_CAST] = FS_NAME(cast),
+    [FS_ZERO] = FS_NAME(zero),
+    [FS_COMBINE] = FS_NAME(combine),
 #if FS_BITS == 32
-    .update_compact = FS_NAME(update_compact),
-    .cast_compact = FS_NAME(cast_compact),
+    [FS_UPDATE_COMPACT] = FS_NAME(update_compact),
+    [FS_CAST_COMPACT] = FS_NAME(cast_compact),
 #endif
-};
+}};

@@ -1,4 +1,5 @@
 /* The read-only pass that measures a tensor. */
+#include "cpu/kernels.h"
 #include "cpu/squares.h"
 
 #include "math/adamw.h"
@@ -8,11 +9,11 @@ FS_INLINE void measure(const fs_span *span, fs_measure_args *args, int32_t dtype
     const fs_scaling scaling = clamps ? *args->scaling : (fs_scaling){0};
     squares s = resume_squares(&args->lanes);
     const bool past_cache = span->reads_past_cache;
-    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(array, group, FAR, past_cache);
+    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
+        prefetch(array, block, FAR, past_cache);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
-            pack x = load(array, group + n * FS_LANES);
+            pack x = load(array, block + n * FS_LANES);
             note_largest(&s, x);
             if (clamps)
                 FS_EACH_PART (k) x.part[k] = fs_unscale(x.part[k], &scaling, true);

@@ -4,8 +4,8 @@
 
 #include "simd/simd.h"
 
-#include "cpu/kernels.h"
 #include "math/formats.h"
+#include "math/kernel.h"
 
 #define FS_REAL_DTYPE (FS_BITS == 32 ? FUSESTEP_FLOAT32 : FUSESTEP_FLOAT64)
 #define FS_EACH_PART(k) for (int k = 0; k < FS_PARTS; k++)
@@ -28,10 +28,10 @@ FS_INLINE char *address(fs_array array, int64_t i) { return array.data + i * fs_
 /* Bytes to read ahead in each array: the fewer arrays a kernel reads, the further. */
 enum { NEAR = 2048, FAR = 4096 };
 
-/* Asks for the group that a kernel will reach a memory latency from now. The processor's own prefetcher
+/* Asks for the block that a kernel will reach a memory latency from now. The processor's own prefetcher
  * stops at each page and runs too little ahead to fill the memory bus from a few cores. */
 FS_INLINE void prefetch(fs_array array, int64_t i, int64_t ahead, bool past_cache) {
-    for (int line = 0; line < FS_GROUP * fs_dtype_bytes(array.dtype); line += 64) {
+    for (int line = 0; line < FS_BLOCK * fs_dtype_bytes(array.dtype); line += 64) {
         const void *target = (const void *)((uintptr_t)address(array, i) + ahead + line);
         if (past_cache)
             __builtin_prefetch(target, 0, 0);

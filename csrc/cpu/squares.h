@@ -3,7 +3,7 @@
 
 #include "cpu/pack.h"
 
-#define FS_PACKS (FS_GROUP / FS_LANES)
+#define FS_PACKS (FS_BLOCK / FS_LANES)
 
 typedef struct {
     vf64 sums[FS_PACKS][FS_F64_PARTS];
@@ -17,7 +17,7 @@ FS_INLINE squares resume_squares(const fs_lanes *lanes) {
     return s;
 }
 
-/* `n` is the pack's place in its group. */
+/* `n` is the pack's place in its block. */
 FS_INLINE void add_squares(squares *s, int n, pack x) {
 #if FS_BITS == 32
     /* The square of a float32 is exact in float64, so a fused multiply-add gives the same bits. */

@@ -5,13 +5,11 @@
 #include "cpu/weights.h"
 #include "math/compact.h"
 
-_Static_assert((int)FS_GROUP == (int)FUSESTEP_BLOCK, "a group of the walk is a block of the 8-bit formats");
+enum { TILE = 512, WIDES_PER_BLOCK = FS_BLOCK / WIDE };
 
-enum { TILE = 512, WIDES_PER_GROUP = FS_GROUP / WIDE };
-
-/* `n` counts the tile's wides, and `group` is the first of each group's. */
-#define FS_EACH_GROUP(group, wides) for (int group = 0; group < (wides); group += WIDES_PER_GROUP)
-#define FS_EACH_WIDE(n, group) for (int at_ = 0, n = group; at_ < WIDES_PER_GROUP; at_++, n++)
+/* `n` counts the tile's wides, and `block` is the first of each block's. */
+#define FS_EACH_BLOCK(block, wides) for (int block = 0; block < (wides); block += WIDES_PER_BLOCK)
+#define FS_EACH_WIDE(n, block) for (int at_ = 0, n = block; at_ < WIDES_PER_BLOCK; at_++, n++)
 
 /* A float of any dtype, with a master of full precision or none. */
 FS_INLINE wide load_wide(fs_array array, fs_array master, int64_t i) {
@@ -38,11 +36,11 @@ FS_INLINE wide load_wide_weight(fs_array weight, fs_array master, int64_t i) {
     return load_wide(weight, master, i);
 }
 
-/* Stores the group that starts at element i. A bfloat16 weight is rounded by `noise`, unless its master is
+/* Stores the block that starts at element i. A bfloat16 weight is rounded by `noise`, unless its master is
  * whole. */
 FS_INLINE void store_weights(fs_array weight, fs_array master, int64_t i, const wide *x,
                              const wide_bits *noise) {
-    vw16 residuals[WIDES_PER_GROUP];
+    vw16 residuals[WIDES_PER_BLOCK];
     FS_EACH_WIDE (n, 0) {
         if (master.dtype == FUSESTEP_INT16) {
             store_split(weight, master, i + n * WIDE, x[n]);
@@ -59,9 +57,9 @@ FS_INLINE void store_weights(fs_array weight, fs_array master, int64_t i, const 
 
 /* ---- Moments ---- */
 
-/* Of the group that starts at element i. */
+/* Of the block that starts at element i. */
 FS_INLINE vw16 load_base(fs_array moment, const uint8_t *scales, int64_t i) {
-    return fs_block_base(fs_is_8_bits(moment.dtype) ? scales[(uint64_t)i / FS_GROUP] : 0);
+    return fs_block_base(fs_is_8_bits(moment.dtype) ? scales[(uint64_t)i / FS_BLOCK] : 0);
 }
 
 FS_INLINE wide load_moment(fs_array moment, vw16 base, int64_t i) {
@@ -72,7 +70,7 @@ FS_INLINE wide load_moment(fs_array moment, vw16 base, int64_t i) {
     return load_wide(moment, (fs_array){0}, i);
 }
 
-/* Dithers a group into `highs`, and returns its scale. */
+/* Dithers a block into `highs`, and returns its scale. */
 FS_INLINE uint8_t dither_block(bool is_signed, vw16 *highs, const wide *x, const wide_bits *noise) {
     vw16 largest = w16_splat(0);
     FS_EACH_WIDE (n, 0) {
@@ -87,12 +85,12 @@ FS_INLINE uint8_t dither_block(bool is_signed, vw16 *highs, const wide *x, const
     return fs_block_scale(w16_largest(largest), is_signed ? FS_SIGNED_SPAN : FS_UNSIGNED_SPAN);
 }
 
-/* Stores the group that starts at element i, as float32 or bfloat16. Of codes it stores only the scale, which
+/* Stores the block that starts at element i, as float32 or bfloat16. Of codes it stores only the scale, which
  * takes so long to find that they are better left in `highs`, for finish_moments in a later loop. */
 FS_INLINE void store_moments(fs_array moment, uint8_t *scales, int64_t i, vw16 *highs, const wide *x,
                              const wide_bits *noise) {
     if (fs_is_8_bits(moment.dtype))
-        scales[(uint64_t)i / FS_GROUP] = dither_block(moment.dtype == FUSESTEP_INT8, highs, x, noise);
+        scales[(uint64_t)i / FS_BLOCK] = dither_block(moment.dtype == FUSESTEP_INT8, highs, x, noise);
     else
         store_weights(moment, (fs_array){0}, i, x, noise);
 }
@@ -100,7 +98,7 @@ FS_INLINE void store_moments(fs_array moment, uint8_t *scales, int64_t i, vw16 *
 FS_INLINE void finish_moments(fs_array moment, const uint8_t *scales, int64_t i, const vw16 *highs) {
     if (!fs_is_8_bits(moment.dtype)) return;
     const bool is_signed = moment.dtype == FUSESTEP_INT8;
-    vw16 codes[WIDES_PER_GROUP], base = load_base(moment, scales, i);
+    vw16 codes[WIDES_PER_BLOCK], base = load_base(moment, scales, i);
     FS_EACH_WIDE (n, 0)
         codes[n] = is_signed ? fs_encode_signed(highs[n], base) : fs_encode_unsigned(highs[n], base);
     w16_store_bytes(moment.data + i, codes, is_signed);

@@ -1,5 +1,6 @@
 /* The pass that clips, updates, casts and zeroes. */
 #include "cpu/finish.h"
+#include "cpu/kernels.h"
 #include "cpu/weights.h"
 
 #include "math/adamw.h"
@@ -15,23 +16,23 @@ FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t p
     const fs_array maximum = in_place(FS_REAL_DTYPE, span->arrays[FS_V_MAX]);
     const fs_array cast_out = span->arrays[FS_CAST_OUT];
     const fs_scaling scaling = args->scaling;
-    const fs_coefficients c = args->coefficients;
+    const fs_coefficients c = fs_coefficients_in(args);
     const bool amsgrad = extras && maximum.data, zeroes_grad = args->zeroes_grad;
     const bool moves = !extras || c.moves_weights;
 
     const bool past_cache = span->reads_past_cache;
-    for (int64_t group = 0, length = span->length; group < length; group += FS_GROUP) {
-        prefetch(param, group, NEAR, past_cache);
-        prefetch(grad, group, NEAR, past_cache);
-        prefetch(first, group, NEAR, past_cache);
-        prefetch(second, group, NEAR, past_cache);
-        if (master_dtype) prefetch(master, group, NEAR, past_cache);
-        if (amsgrad) prefetch(maximum, group, NEAR, past_cache);
-        for (int n = 0; n < FS_GROUP; n += WIDE) {
-            packs weights = load_weight(param, master, group + n);
+    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
+        prefetch(param, block, NEAR, past_cache);
+        prefetch(grad, block, NEAR, past_cache);
+        prefetch(first, block, NEAR, past_cache);
+        prefetch(second, block, NEAR, past_cache);
+        if (master_dtype) prefetch(master, block, NEAR, past_cache);
+        if (amsgrad) prefetch(maximum, block, NEAR, past_cache);
+        for (int n = 0; n < FS_BLOCK; n += WIDE) {
+            packs weights = load_weight(param, master, block + n);
 #pragma GCC unroll 2
             FS_EACH_WIDE_PART (half) {
-                const int64_t i = group + n + half * FS_LANES;
+                const int64_t i = block + n + half * FS_LANES;
                 pack *p = &weights.of[half], g = load(grad, i), m = load(first, i), v = load(second, i);
                 FS_EACH_PART (k) {
                     vreal clipped = fs_clip(g.part[k], &scaling, extras);
@@ -47,9 +48,9 @@ FS_INLINE void update(const fs_span *span, const fs_update_args *args, int32_t p
                 if (moves)
                     FS_EACH_PART (k) p->part[k] = fs_new_weight(p->part[k], m.part[k], v.part[k], &c);
             }
-            if (moves) store_weight(param, master, group + n, weights);
+            if (moves) store_weight(param, master, block + n, weights);
         }
-        if (extras) finish_groups(param, grad, cast_out, zeroes_grad, group, group + FS_GROUP);
+        if (extras) finish_blocks(param, grad, cast_out, zeroes_grad, block, block + FS_BLOCK);
     }
     if (extras && cast_out.streams) stream_fence();
 }
@@ -59,7 +60,7 @@ void FS_NAME(update)(const fs_span *span, void *untyped) {
     const int32_t param = span->arrays[FS_PARAM].dtype, grad = span->arrays[FS_GRAD].dtype;
     const bool extras = isfinite(args->scaling.limit) || span->arrays[FS_V_MAX].data ||
                         span->arrays[FS_CAST_OUT].data || args->zeroes_grad ||
-                        !args->coefficients.moves_weights;
+                        !fs_coefficients_in(args).moves_weights;
     const bool split = FS_BITS == 32 && param == FUSESTEP_BFLOAT16;
 
     /* Only the common cases get a loop of their own. */

@@ -1,5 +1,6 @@
 /* The pass of update.c, for rows with any state that is rounded at random. */
 #include "cpu/finish.h"
+#include "cpu/kernels.h"
 #include "cpu/tile.h"
 
 #include "math/adamw.h"
@@ -51,7 +52,7 @@ FS_INLINE vf32 flushed_for(int32_t dtype, vf32 moment) {
 
 FS_INLINE uint8_t *scales_of(const fs_span *span, const fs_compact_args *args, int operand) {
     uint8_t *scales = args->scales[operand];
-    return scales ? scales + span->first / FS_GROUP : NULL;
+    return scales ? scales + span->first / FS_BLOCK : NULL;
 }
 
 FS_INLINE void fetch(fs_array array, int64_t i, bool past_cache) {
@@ -66,19 +67,19 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
     const uint8_t *m_scales = scales_of(span, args, FS_M), *v_scales = scales_of(span, args, FS_V);
     fs_scaling scaling = args->update->scaling;
     if (!multiplies) scaling.multiplier = 1; /* which the compiler can then leave out */
-    const fs_coefficients c = args->update->coefficients;
+    const fs_coefficients c = fs_coefficients_in(args->update);
     const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
     const int wides = t->wides;
     noise_stream stream = t->stream;
-    FS_EACH_GROUP (group, wides) {
-        const int64_t at = start + group * WIDE;
+    FS_EACH_BLOCK(block, wides) {
+        const int64_t at = start + block * WIDE;
         fetch(grad, at, past_cache);
         fetch(first, at, past_cache);
         fetch(second, at, past_cache);
         const vw16 m_base = load_base(first, m_scales, at), v_base = load_base(second, v_scales, at);
-        FS_EACH_WIDE (n, group) {
-            const int64_t i = at + (n - group) * WIDE;
+        FS_EACH_WIDE (n, block) {
+            const int64_t i = at + (n - block) * WIDE;
             t->noise[n] = next_noise(&stream);
             wide g = load_wide(grad, (fs_array){0}, i);
             wide m = load_moment(first, m_base, i), v = load_moment(second, v_base, i);
@@ -100,11 +101,11 @@ FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, c
     const int64_t start = t->first;
     const int wides = t->wides;
     vw16 m_highs[TILE / WIDE], v_highs[TILE / WIDE];
-    FS_EACH_GROUP (n, wides) {
+    FS_EACH_BLOCK(n, wides) {
         store_moments(first, m_scales, start + n * WIDE, m_highs + n, t->m + n, t->noise + n);
         store_moments(second, v_scales, start + n * WIDE, v_highs + n, t->v + n, t->noise + n);
     }
-    FS_EACH_GROUP (n, wides) {
+    FS_EACH_BLOCK(n, wides) {
         finish_moments(first, m_scales, start + n * WIDE, m_highs + n);
         finish_moments(second, v_scales, start + n * WIDE, v_highs + n);
     }
@@ -114,17 +115,17 @@ FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, c
 FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args, tile *t, int32_t dtype) {
     const fs_array maximum = in_place(dtype, span->arrays[FS_V_MAX]);
     uint8_t *scales = scales_of(span, args, FS_V_MAX);
-    FS_EACH_GROUP (group, t->wides) {
-        const vw16 base = load_base(maximum, scales, t->first + group * WIDE);
-        fetch(maximum, t->first + group * WIDE, span->reads_past_cache);
-        FS_EACH_WIDE (n, group) {
+    FS_EACH_BLOCK(block, t->wides) {
+        const vw16 base = load_base(maximum, scales, t->first + block * WIDE);
+        fetch(maximum, t->first + block * WIDE, span->reads_past_cache);
+        FS_EACH_WIDE (n, block) {
             wide old = load_moment(maximum, base, t->first + n * WIDE);
             FS_EACH_WIDE_PART (k)
                 t->v[n].part[k] = flushed_for(dtype, fs_raw_running_max(old.part[k], t->v[n].part[k]));
         }
-        vw16 highs[WIDES_PER_GROUP];
-        store_moments(maximum, scales, t->first + group * WIDE, highs, t->v + group, t->noise + group);
-        finish_moments(maximum, scales, t->first + group * WIDE, highs);
+        vw16 highs[WIDES_PER_BLOCK];
+        store_moments(maximum, scales, t->first + block * WIDE, highs, t->v + block, t->noise + block);
+        finish_moments(maximum, scales, t->first + block * WIDE, highs);
     }
 }
 
@@ -147,22 +148,22 @@ FS_INLINE void advance_weights(const fs_span *span, const fs_compact_args *args,
                                int32_t param_dtype, int32_t master_dtype) {
     const fs_array param = in_place(param_dtype, span->arrays[FS_PARAM]);
     const fs_array master = in_place(master_dtype, span->arrays[FS_MASTER]);
-    const fs_coefficients c = args->update->coefficients;
+    const fs_coefficients c = fs_coefficients_in(args->update);
     const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
     const int wides = t->wides;
-    FS_EACH_GROUP (group, wides) {
-        const int64_t at = start + group * WIDE;
+    FS_EACH_BLOCK(block, wides) {
+        const int64_t at = start + block * WIDE;
         fetch(param, at, past_cache);
         if (master_dtype) fetch(master, at, past_cache);
-        wide p[WIDES_PER_GROUP];
+        wide p[WIDES_PER_BLOCK];
         FS_EACH_WIDE (n, 0) {
             p[n] = load_wide_weight(param, master, at + n * WIDE);
             FS_EACH_WIDE_PART (k)
                 p[n].part[k] =
-                    fs_new_weight(p[n].part[k], t->m[group + n].part[k], t->v[group + n].part[k], &c);
+                    fs_new_weight(p[n].part[k], t->m[block + n].part[k], t->v[block + n].part[k], &c);
         }
-        store_weights(param, master, at, p, t->noise + group);
+        store_weights(param, master, at, p, t->noise + block);
     }
 }
 
@@ -192,8 +193,8 @@ void FS_NAME(update_compact)(const fs_span *span, void *untyped) {
         case FUSESTEP_BFLOAT16: step_moments(span, args, &t, FUSESTEP_BFLOAT16); break;
         default: step_moments(span, args, &t, FUSESTEP_FLOAT32);
         }
-        if (args->update->coefficients.moves_weights) step_weights(span, args, &t);
-        finish_groups(span->arrays[FS_PARAM], span->arrays[FS_GRAD], span->arrays[FS_CAST_OUT],
+        if (fs_coefficients_in(args->update).moves_weights) step_weights(span, args, &t);
+        finish_blocks(span->arrays[FS_PARAM], span->arrays[FS_GRAD], span->arrays[FS_CAST_OUT],
                       args->update->zeroes_grad, t.first, t.first + length);
     }
     if (span->arrays[FS_CAST_OUT].streams) stream_fence();

@@ -1,5 +1,5 @@
 /* fusestep_adamw: queues the phases of a step. Each call uploads the table afresh. */
-#include "calls/adamw.h"
+#include "calls/step.h"
 
 #include "cuda/submit.h"
 #include "runtime/validate.h"
@@ -26,8 +26,6 @@ static uint8_t update_variant(const fusestep_adamw_args *args, const fs_device_r
             return (uint8_t)(FS_FIRST_COMMON + i);
     return row->variant;
 }
-
-static bool is_compact(const fs_job *job, int64_t row) { return fs_row_is_compact(job->args, row); }
 
 static void describe_row(const fs_job *job, int64_t index, fs_device_row *row) {
     const fusestep_adamw_args *args = job->args;
@@ -90,29 +88,20 @@ static fusestep_status check_scalars(const fs_job *job, const fs_work *work) {
     return FUSESTEP_OK;
 }
 
-/* Without the checks, nothing has named the columns. */
-static fusestep_status resume(fs_job *job) {
-    const fusestep_adamw_args *args = job->args;
-    const fusestep_tensor *columns[] = {args->params, args->grads,   args->m,       args->v,
-                                        args->v_max,  args->masters, args->cast_out};
-    for (size_t column = 0; column < sizeof columns / sizeof *columns; column++)
-        job->columns[column].rows = columns[column];
-    return fs_resume_plan(job);
-}
-
 static fusestep_status run_phases(fs_job *job, const void *detail) {
     const fusestep_adamw_args *args = job->args;
     const uint32_t phases = *(const uint32_t *)detail;
     if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
     FS_TRY(fs_require(job, !args->grad_indices, "grad_indices", -1));
-    FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : resume(job));
+    fs_bind_step(job, fs_adamw_state(args));
+    FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : fs_resume_plan(job));
     /* Nothing is measured by chunks here, so there is nothing to collect but a whole measure. */
     bool collects_nothing = phases & FUSESTEP_COLLECT && !((job->plan->phases | phases) & FUSESTEP_MEASURE);
     if (!phases || !fs_phases_in_order(args, job->plan->phases, phases) || collects_nothing)
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
 
-    fs_request request = {work_of(job), .describe_row = describe_row, .is_compact = is_compact};
+    fs_request request = {work_of(job), .describe_row = describe_row, .is_compact = fs_row_is_compact};
     if (phases & FUSESTEP_DECIDE) FS_TRY(check_scalars(job, &request.work));
     const uint32_t done =
         fs_needs_measure(args) ? phases : phases & ~(uint32_t)(FUSESTEP_MEASURE | FUSESTEP_COLLECT);

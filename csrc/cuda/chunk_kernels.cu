@@ -135,11 +135,11 @@ FS_KERNEL_OF(BLOCKS) cast(const fs_work work) {
 FS_KERNEL_OF(2) update(const fs_work work) {
     walk w(work);
     const fs_device_tensor *all = w.row->tensors, &cast_out = all[FS_CAST_OUT];
-    const fs_decision &decision = work.decisions[w.index];
+    const fs_device_decision &decision = work.decisions[w.index];
     const bool updates = decision.updates, casts = cast_out.dtype != FUSESTEP_ABSENT,
                zeroes = work.flags & FUSESTEP_ZERO_GRADS;
     if (!updates && !casts && !zeroes) return;
-    const fs_update_args args = decision.update;
+    const fs_device_update args = decision.update;
     const uint32_t counter = first_counter(*w.row, decision);
     w.the_rest([&](place at) {
         /* Read afresh from the table, since holding them all would take too many registers. */

@@ -5,7 +5,7 @@
 #define WITH_DTYPES template <int32_t PARAM, int32_t MASTER, int32_t GRAD, int32_t M>
 
 /* Out of line, or what it needs would be held in registers all through the main loop. */
-WITH_DTYPES static __device__ __noinline__ void update_tail(walk w, const fs_decision *decision) {
+WITH_DTYPES static __device__ __noinline__ void update_tail(walk w, const fs_device_decision *decision) {
     w.the_rest<true>([&](place at) {
         update_packet(tensors_for_update(*w.row, PARAM, MASTER, GRAD, M, false), at, decision->update,
                       first_counter(*w.row, *decision), false);
@@ -14,9 +14,9 @@ WITH_DTYPES static __device__ __noinline__ void update_tail(walk w, const fs_dec
 
 WITH_DTYPES FS_KERNEL_OF(4) update_common(const fs_work work) {
     walk w(work);
-    const fs_decision &decision = work.decisions[w.index];
+    const fs_device_decision &decision = work.decisions[w.index];
     if (!decision.updates) return;
-    const fs_update_args args = decision.update;
+    const fs_device_update args = decision.update;
     const update_tensors t = tensors_for_update(*w.row, PARAM, MASTER, GRAD, M, false);
     const uint32_t counter = first_counter(*w.row, decision);
     w.whole_packets<1>([&](place at) { update_packet(t, at, args, counter, false); });

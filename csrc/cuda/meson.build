@@ -8,9 +8,10 @@ else
 endif
 
 cuda_host_sources = files(
-  '../calls/adamw_check.c',
+  '../calls/adamw.c',
   '../calls/checks.c',
   '../calls/status.c',
+  '../calls/step_check.c',
   '../runtime/job.c',
   '../runtime/lattice.c',
   '../runtime/overlap.c',

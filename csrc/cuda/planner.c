@@ -19,7 +19,7 @@ bool fs_lay_out_device(const fusestep_tensor *tensors, int64_t count, size_t str
     CARVE(sum_squares, count, double);
     CARVE(largest, count, double);
     CARVE(norm, 1, double);
-    CARVE(decisions, count, fs_decision);
+    CARVE(decisions, count, fs_device_decision);
     CARVE(partials, chunks, fs_measure);
     CARVE(rows, count, fs_device_row);
     CARVE(first_chunk, count + 1, int64_t);
@@ -111,7 +111,7 @@ static void point_into_workspace(fs_work *work, char *workspace, const fs_device
     if (!work->sum_squares) work->sum_squares = (double *)(workspace + layout->sum_squares);
     if (!work->largest) work->largest = (double *)(workspace + layout->largest);
     if (!work->norm) work->norm = (double *)(workspace + layout->norm);
-    work->decisions = (fs_decision *)(workspace + layout->decisions);
+    work->decisions = (fs_device_decision *)(workspace + layout->decisions);
     work->partials = (fs_measure *)(workspace + layout->partials);
     work->rows = (const fs_device_row *)(workspace + layout->rows);
     work->first_chunk = (const int64_t *)(workspace + layout->first_chunk);

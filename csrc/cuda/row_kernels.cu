@@ -62,10 +62,10 @@ FS_DEVICE fs_policy policy_of(const fs_work &work) {
     return policy;
 }
 
-FS_DEVICE fs_decision decide_row(const fs_work &work, const fs_policy &policy, fs_verdict verdict,
-                                 int64_t index, double sum_squares) {
+FS_DEVICE fs_device_decision decide_row(const fs_work &work, const fs_policy &policy, fs_verdict verdict,
+                                        int64_t index, double sum_squares) {
     const fs_device_row &row = work.rows[index];
-    fs_decision decision = {};
+    fs_device_decision decision = {};
     decision.updates = !verdict.skips && row.tensors[FS_GRAD].dtype != FUSESTEP_ABSENT &&
                        !(work.terms && work.terms[index] == 0);
     if (!decision.updates) return decision;
@@ -99,7 +99,7 @@ FS_KERNEL_OF(1) decide(const fs_work work) {
     /* Counts are written only once all are read. Rows that share one all write the same value. */
     __syncthreads();
     EACH_ROW(i) {
-        const fs_decision &decision = work.decisions[i];
+        const fs_device_decision &decision = work.decisions[i];
         const bool advances = decision.updates && work.rows[i].steps;
         if (advances && work.flags & FUSESTEP_FLOAT_STEPS)
             *(float *)work.rows[i].steps = (float)decision.step;

@@ -19,7 +19,7 @@ FS_DEVICE update_tensors tensors_for_update(const fs_device_row &row, int32_t pa
             typed(v, t[FS_V]),         typed(amsgrad ? v : FUSESTEP_ABSENT, t[FS_V_MAX])};
 }
 
-FS_DEVICE uint32_t first_counter(const fs_device_row &row, const fs_decision &decision) {
+FS_DEVICE uint32_t first_counter(const fs_device_row &row, const fs_device_decision &decision) {
     return fs_noise_key(row.group.seed, row.position, decision.step) + (uint32_t)row.offset;
 }
 
@@ -29,7 +29,7 @@ FS_DEVICE real flushed_for(const fs_device_tensor &tensor, real moment) {
 }
 
 /* Returns the parameter as it is now stored. */
-FS_DEVICE packet update_packet(const update_tensors &t, place at, const fs_update_args &args,
+FS_DEVICE packet update_packet(const update_tensors &t, place at, const fs_device_update &args,
                                uint32_t counter, bool clamps) {
     const fs_coefficients *c = &args.coefficients;
     const bool amsgrad = t.v_max.dtype != FUSESTEP_ABSENT;

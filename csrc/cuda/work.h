@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fusestep_cuda.h"
+#include "math/adamw_scalars.h"
 #include "math/verdict.h"
 #include "runtime/job.h"
 
@@ -78,6 +79,19 @@ typedef struct {
 } fs_device_row;
 
 typedef struct {
+    fs_scaling scaling;
+    fs_coefficients coefficients;
+    bool zeroes_grad;
+} fs_device_update;
+
+/* What the decide kernel leaves for the update kernels, for one row. */
+typedef struct {
+    fs_device_update update;
+    int64_t step;
+    bool updates;
+} fs_device_decision;
+
+typedef struct {
     uint32_t flags; /* the call's */
     int32_t measured_column;
     int64_t count;
@@ -97,7 +111,7 @@ typedef struct {
     const int64_t *first_chunk; /* of each row */
     const int64_t *first_block; /* of each row in this launch, which gives other variants' rows none */
     fs_measure *partials;       /* one for each chunk */
-    fs_decision *decisions;
+    fs_device_decision *decisions;
 } fs_work;
 
 /* What the CPU library refuses in a scalar, for the host and the device to judge alike. */

@@ -1,7 +1,7 @@
 /* The per-element formulas, over `real` and `vreal` (see simd/simd.h). */
 #pragma once
 
-#include "math/scalars.h"
+#include "math/adamw_scalars.h"
 
 /* NaN fails both comparisons and so passes through. */
 FS_INLINE vreal fs_clamp(vreal x, real limit) {

@@ -1,4 +1,4 @@
-/* The scalar side of a step, in float64: clip factors and each row's coefficients.
+/* The scalar side of a step, in float64, as far as it is the same for every update rule.
  * `single` says that the row's arithmetic is float32. */
 #pragma once
 
@@ -13,11 +13,6 @@
 typedef struct {
     double multiplier, limit, factor;
 } fs_scaling;
-
-typedef struct {
-    double decay, beta1, gain1, beta2, gain2, step_size, eps;
-    bool moves_weights;
-} fs_coefficients;
 
 FS_INLINE double fs_round_to(bool single, double x) { return single ? (double)(float)x : x; }
 
@@ -50,22 +45,4 @@ FS_INLINE fs_scaling fs_make_scaling(bool single, double multiplier, double limi
         scaling.factor = ldexp(factor, -early);
     }
     return scaling;
-}
-
-/* `step` counts from 1. */
-FS_INLINE fs_coefficients fs_make_coefficients(bool single, const fusestep_group *group, int64_t step) {
-    double lr = fs_round_to(single, *group->lr);
-    double root_correction = sqrt(1 - fs_power(group->beta2, step));
-    double eps = group->flags & FUSESTEP_KERAS_EPS ? group->eps : group->eps * root_correction;
-    fs_coefficients c;
-    c.decay = 1 - lr * group->weight_decay;
-    c.beta1 = group->beta1;
-    c.gain1 = 1 - group->beta1;
-    c.beta2 = group->beta2;
-    c.gain2 = 1 - group->beta2;
-    c.step_size = lr * root_correction / (1 - fs_power(group->beta1, step));
-    /* An eps that underflowed would turn a zero gradient into 0/0. */
-    c.eps = group->eps > 0 ? fmax(eps, single ? 0x1p-149 : 0x1p-1074) : 0;
-    c.moves_weights = lr != 0;
-    return c;
 }

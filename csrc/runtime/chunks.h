@@ -6,7 +6,7 @@
 
 enum {
     FS_MIN_CHUNK = 1 << 16, /* elements */
-    FS_MAX_CHUNKS = 1 << 10 /* a tensor, so that the workspace does not grow with its size */
+    FS_MAX_CHUNKS = 1 << 10 /* in a tensor, so that the workspace does not grow with its size */
 };
 
 static inline int64_t fs_chunk_length(int64_t elements) {
@@ -36,6 +36,6 @@ void fs_run_chunks(const fs_job *job, int64_t first, int64_t end, fs_chunk_fn *r
 /* Runs all chunks in one parallel region, after fs_reserve_threads. */
 void fs_run_all_chunks(const fs_job *job, fs_chunk_fn *run);
 
-/* Likewise for work that chunks cannot divide. */
+/* Runs work that chunks cannot divide in one parallel region, after fs_reserve_threads. */
 typedef void fs_task_fn(const void *work, int64_t task);
 void fs_run_tasks(const fs_job *job, int64_t tasks, fs_task_fn *run, const void *work);

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cpu/kernels.h"
+#include "runtime/kernel_table.h"
 #include "runtime/validate.h"
 
 #ifdef __x86_64__
@@ -52,8 +54,8 @@ static bool cpu_runs(int32_t isa) {
     return isa != FUSESTEP_ISA_DEFAULT;
 }
 
-/* On Zen 5 they save a few percent. Other designs may drop such lines before their use, so this is only
- * for the AMD cores with AVX-512. */
+/* On Zen 5, non-temporal prefetches save a few percent. Other designs may drop such lines before their use,
+ * so only the AMD cores with AVX-512 get them. */
 bool fs_gains_by_reading_past_cache(void) {
 #if defined(__x86_64__)
     return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
@@ -90,7 +92,9 @@ fusestep_status fs_default_isa(int32_t *isa, fusestep_fault *fault) {
 fusestep_status fs_choose_target(fs_job *job) {
     FS_TRY(fs_require(job, !job->context->device, "device", -1));
     int32_t isa = job->context->isa;
-    if (isa == FUSESTEP_ISA_DEFAULT) FS_TRY(fs_default_isa(&isa, job->context->fault));
+    if (isa == FS_HOSTED_ISA) job->host_kernels = ((const fs_hosted_context *)job->context)->kernels;
+    if (isa == FUSESTEP_ISA_DEFAULT || isa == FS_HOSTED_ISA)
+        FS_TRY(fs_default_isa(&isa, job->context->fault));
     if (!fusestep_isa_name(isa) || !(fs_supported_isas() & 1u << isa))
         return fs_fail(job, FUSESTEP_UNSUPPORTED_ISA, "isa", -1);
     job->kernels_f32 = kernels[isa][0];

@@ -1,7 +1,9 @@
 /* Chooses the instruction set at run time. */
 #pragma once
 
-#include "cpu/kernels.h"
+#include <stdbool.h>
+
+#include "fusestep.h"
 
 /* The bits 1 << isa. */
 uint32_t fs_supported_isas(void);

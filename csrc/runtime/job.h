@@ -4,7 +4,7 @@
 #include "runtime/fault.h"
 #include "runtime/layout.h"
 
-enum { FS_MAX_COLUMNS = FS_MAX_OPERANDS + 3 /* the moments' scales */ };
+enum { FS_MAX_COLUMNS = FS_MAX_OPERANDS + FS_MAX_SLOTS /* the slots' scales */ };
 
 /* How every fusestep_*_args begins. */
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     uint8_t folded_axes; /* see overlap.c */
 } fs_extent;
 
-/* What the decide phase leaves for apply. */
+/* What the decide phase leaves for the apply phase, for one row. */
 typedef struct {
     fs_update_args update;
     int64_t step;
@@ -38,7 +38,7 @@ typedef struct {
 typedef struct {
     uint64_t magic;
     int64_t count, chunks, elements;
-    uint32_t phases; /* of a step, done so far */
+    uint32_t phases; /* the phases of a step that have run */
 } fs_plan;
 
 typedef struct {
@@ -50,7 +50,9 @@ typedef struct {
     const void *args;
     fs_table table;
     const fusestep_context *context;
-    const fs_kernels *kernels_f32, *kernels_f64;
+    const struct fs_rule *rule; /* of a step */
+    const struct fs_kernels *kernels_f32, *kernels_f64;
+    const struct fs_kernel_table *host_kernels; /* optional: see kernel_table.h */
     int threads;
     fs_column columns[FS_MAX_COLUMNS];
     int64_t extent_count;
@@ -61,13 +63,13 @@ typedef struct {
     double *sum_squares, *largest;
     fs_extent *extents;    /* twice the room that the tensors need, for sorting */
     fs_measure *partials;  /* one for each chunk */
-    uint8_t *chunk_phases; /* those that a host has run on each chunk */
+    uint8_t *chunk_phases; /* the phases that a host has run on each chunk */
 } fs_job;
 
 static inline const fusestep_tensor *fs_tensor_at(const fusestep_tensor *column, size_t stride, int64_t row) {
     if (!column) return NULL;
     const fusestep_tensor *tensor = (const fusestep_tensor *)((const char *)column + (size_t)row * stride);
-    /* One with data but no dtype is a mistake, and is left for the checks to find. */
+    /* A tensor with data but no dtype is a mistake, and is left for the checks to find. */
     return tensor->dtype == FUSESTEP_ABSENT && !tensor->data ? NULL : tensor;
 }
 
@@ -84,10 +86,6 @@ static inline uint8_t *fs_scales(const fs_job *job, const fusestep_tensor *colum
 }
 
 static inline bool fs_is_single(const fusestep_tensor *tensor) { return tensor->dtype != FUSESTEP_FLOAT64; }
-
-static inline const fs_kernels *fs_kernels_for(const fs_job *job, bool single) {
-    return single ? job->kernels_f32 : job->kernels_f64;
-}
 
 static inline bool fs_checks_only(const fs_job *job) { return job->context->flags & FUSESTEP_CHECK_ONLY; }
 

@@ -1,7 +1,7 @@
 /* Small facts about a validated tensor's shape and strides. */
 #pragma once
 
-#include "cpu/kernels.h"
+#include "math/kernel.h"
 
 enum { FS_MAX_NDIM = 64 };
 typedef enum { FS_READ = 1, FS_WRITE = 2, FS_READ_WRITE = 3 } fs_access;
@@ -18,7 +18,7 @@ static inline int64_t fs_elements(const fusestep_tensor *tensor) {
     return (int64_t)elements;
 }
 
-/* The rest is for tensors that are not empty. */
+/* The functions below are for tensors that are not empty. */
 static inline int64_t fs_stride(const fusestep_tensor *tensor, int axis) {
     if (tensor->strides) return tensor->strides[axis];
     int64_t stride = fs_dtype_bytes(tensor->dtype);
@@ -50,7 +50,7 @@ static inline int fs_memory_order(const fusestep_tensor *tensor, int *order) {
     return count;
 }
 
-/* Likewise from the last axis back to `first_axis`. */
+/* Lists the axes longer than one, from the last back to `first_axis`, and returns their number. */
 static inline int fs_c_order(const fusestep_tensor *tensor, int first_axis, int *order) {
     int count = 0;
     for (int axis = tensor->ndim - 1; axis >= first_axis; axis--)

@@ -3,22 +3,27 @@
 #include "runtime/walk.h"
 
 void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, fs_lanes *lanes) {
-    for (int width = FS_GROUP / 2; width > 0; width /= 2)
+    for (int width = FS_BLOCK / 2; width > 0; width /= 2)
         for (int lane = 0; lane < width; lane++) lanes->squares[lane] += lanes->squares[lane + width];
     double sum = lanes->squares[0];
     job->partials[chunk->index] = (fs_measure){sum, isnan(sum) ? INFINITY : lanes->largest};
 }
 
-void fs_measure_chunk(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *tensor,
-                      const fs_scaling *scaling, bool single) {
+void fs_measure_chunk(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass,
+                      const fs_scaling *scaling) {
     fs_measure_args args = {.scaling = scaling};
-    fs_walk(job, chunk, &(fs_operand){tensor, FS_READ}, 1, fs_kernels_for(job, single)->measure, &args);
+    fs_walk(job, chunk, pass, &args);
     fs_finish_chunk(job, chunk, &args.lanes);
 }
 
+fs_pass fs_first_column_measure(const fs_job *job, int64_t row) {
+    const fusestep_tensor *tensor = fs_tensor(job, job->table.first_column, row);
+    return fs_measure_pass(tensor, fs_is_single(tensor), false);
+}
+
 void fs_measure_first_column(const fs_job *job, const fs_chunk *chunk) {
-    const fusestep_tensor *tensor = fs_tensor(job, job->table.first_column, chunk->row);
-    fs_measure_chunk(job, chunk, tensor, NULL, fs_is_single(tensor));
+    const fs_pass pass = fs_first_column_measure(job, chunk->row);
+    fs_measure_chunk(job, chunk, &pass, NULL);
 }
 
 void fs_collect_row(const fs_job *job, int64_t row) {

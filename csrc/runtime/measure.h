@@ -2,15 +2,22 @@
 #pragma once
 
 #include "runtime/chunks.h"
+#include "runtime/pass.h"
 
 /* Sets the chunk's partial from the lanes that a kernel filled. */
 void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, fs_lanes *lanes);
 
-/* Sets the chunk's partial by reading `tensor`. `scaling` is optional, and applied at that precision. */
-void fs_measure_chunk(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *tensor,
-                      const fs_scaling *scaling, bool single);
+/* A measure that `clamps` takes an fs_scaling, and applies it at the precision that `single` gives. */
+static inline fs_pass fs_measure_pass(const fusestep_tensor *tensor, bool single, bool clamps) {
+    return (fs_pass){FS_MEASURE, single, clamps, .count = 1, .operands = {{tensor, FS_READ}}};
+}
 
-/* An fs_chunk_fn that measures the first column as stored. */
+/* Sets the chunk's partial by running an fs_measure_pass. `scaling` is for one that clamps, and else NULL. */
+void fs_measure_chunk(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass,
+                      const fs_scaling *scaling);
+
+/* The fs_pass_fn and the fs_chunk_fn that measure the first column as stored. */
+fs_pass fs_first_column_measure(const fs_job *job, int64_t row);
 void fs_measure_first_column(const fs_job *job, const fs_chunk *chunk);
 
 /* Sets a row of job->sum_squares and job->largest from its partials. */

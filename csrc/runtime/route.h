@@ -48,7 +48,7 @@ FS_INLINE void fs_transfer_slice(const fs_slices *slices, int64_t index, int64_t
         memcpy(data + first * item, buffer, (size_t)(count * item));
 }
 
-/* How many slices make a memory latency. One that is longer by itself needs no prefetch, and gives 0. */
+/* How many slices take a memory latency to copy, or 0 if one slice takes longer and needs no prefetch. */
 static inline int64_t fs_slices_ahead(const fs_slices *slices) {
     return 8192 / (256 + slices->width * fs_dtype_bytes(slices->tensor->dtype));
 }

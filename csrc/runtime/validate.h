@@ -19,7 +19,9 @@ static inline fusestep_status fs_require(const fs_job *job, bool holds, const ch
     return holds ? FUSESTEP_OK : fs_fail(job, FUSESTEP_BAD_VALUE, field, index);
 }
 
-/* For a count that the call will advance. */
+static inline bool fs_within(double x, double low, double below) { return x >= low && x < below; }
+
+/* Refuses a count that would overflow when the call advances it. */
 static inline fusestep_status fs_require_room(const fs_job *job, const int64_t *count, const char *field,
                                               int64_t index) {
     return fs_require(job, !count || *count < INT64_MAX, field, index);
@@ -52,7 +54,7 @@ static inline fusestep_status fs_admit(fs_job *job, int column, int64_t row, uin
     return fs_admit_from_axis(job, column, row, dtypes, access, 0);
 }
 
-/* Likewise for the scales of a tensor in `owner_column`, which has them if and only if it has 8 bits. */
+/* Admits the scales of a tensor in `owner_column`, which has scales if and only if it has 8 bits. */
 fusestep_status fs_admit_scales(fs_job *job, int column, int owner_column, int64_t row, fs_access access);
 
 fusestep_status fs_check_indices(const fs_job *job, const int64_t *indices, int64_t count, int64_t limit,

@@ -11,7 +11,7 @@ typedef struct {
     int count;
     bool large, in_c_order;
     unsigned strided;                 /* the operands that are not dense in the order of the walk */
-    fs_route routes[FS_MAX_OPERANDS]; /* of those */
+    fs_route routes[FS_MAX_OPERANDS]; /* of the strided operands */
     fs_kernel *kernel;
     void *args;
 } walk;
@@ -31,9 +31,9 @@ static void move(const walk *w, int operand, int64_t first, int64_t length, char
 }
 
 /* Strided operands go through a buffer, and so do all of them when the length needs padding. */
-static void run_block(const walk *w, int64_t first, int64_t length) {
-    _Alignas(64) char buffers[FS_MAX_OPERANDS][FS_BLOCK_BYTES];
-    fs_span span = {.length = (length + FS_GROUP - 1) / FS_GROUP * FS_GROUP,
+static void run_span(const walk *w, int64_t first, int64_t length) {
+    _Alignas(64) char buffers[FS_MAX_OPERANDS][FS_STAGE_BYTES];
+    fs_span span = {.length = (length + FS_BLOCK - 1) / FS_BLOCK * FS_BLOCK,
                     .first = first,
                     .reads_past_cache = w->large && fs_gains_by_reading_past_cache()};
     unsigned staged = span.length == length ? w->strided : ~0u;
@@ -42,7 +42,7 @@ static void run_block(const walk *w, int64_t first, int64_t length) {
         if (!tensor) continue;
         if (staged & 1u << i) {
             span.arrays[i] = (fs_array){buffers[i], tensor->dtype, false};
-            if (span.length != length) memset(buffers[i], 0, FS_GROUP * sizeof(double));
+            if (span.length != length) memset(buffers[i], 0, FS_BLOCK * sizeof(double));
             if (w->operands[i].access & FS_READ) move(w, i, first, length, buffers[i], FS_READ);
         } else {
             char *data = (char *)tensor->data + first * fs_dtype_bytes(tensor->dtype);
@@ -81,20 +81,20 @@ static unsigned find_routes(walk *w) {
     return strided;
 }
 
-void fs_walk_ordered(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands, int count,
-                     fs_kernel *kernel, void *args, fs_order order) {
+void fs_walk(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, void *args) {
+    if (!pass->count) return;
     walk w; /* not zeroed: the routes are large and seldom needed */
-    w.operands = operands;
-    w.count = count;
+    w.operands = pass->operands;
+    w.count = pass->count;
     w.large = job->plan->elements >= FS_STREAM_ELEMENTS;
-    w.in_c_order = order == FS_C_ORDER;
-    w.kernel = kernel;
+    w.in_c_order = pass->in_c_order;
+    w.kernel = fs_kernel_of(job, pass);
     w.args = args;
     w.strided = find_routes(&w);
 
-    int64_t tail = (chunk->end - chunk->first) % FS_GROUP, end = chunk->end - tail;
-    int64_t block = w.strided ? FS_BLOCK : end - chunk->first;
-    for (int64_t first = chunk->first; first < end; first += block)
-        run_block(&w, first, fs_least(block, end - first));
-    if (tail) run_block(&w, end, tail);
+    int64_t tail = (chunk->end - chunk->first) % FS_BLOCK, end = chunk->end - tail;
+    int64_t length = w.strided ? FS_STAGE : end - chunk->first;
+    for (int64_t first = chunk->first; first < end; first += length)
+        run_span(&w, first, fs_least(length, end - first));
+    if (tail) run_span(&w, end, tail);
 }

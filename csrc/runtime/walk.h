@@ -1,32 +1,19 @@
-/* Presents a chunk of any layout to a kernel as dense runs of whole groups. */
+/* Presents a chunk of any layout to a kernel as dense runs of whole blocks. */
 #pragma once
 
 #include "runtime/chunks.h"
+#include "runtime/pass.h"
 
 /* A job this long would push its own output out of the cache anyway. */
 enum { FS_STREAM_ELEMENTS = 1 << 23 };
 
-/* Elements staged at once: all operands together stay in the L1 cache. A buffer has a group to spare. */
-enum { FS_BLOCK = 512, FS_BLOCK_BYTES = (FS_BLOCK + FS_GROUP) * sizeof(double) };
+/* A stage is the elements that go through the buffers at once: few enough that all operands together stay in
+ * the L1 cache. A buffer has a block to spare. */
+enum { FS_STAGE = 512, FS_STAGE_BYTES = (FS_STAGE + FS_BLOCK) * sizeof(double) };
 
-/* An operand that is not in memory, but made a block at a time. Embed it as a struct's first member. */
-typedef struct fs_producer {
-    void (*fill)(const struct fs_producer *self, int64_t first, int64_t length, char *buffer);
-} fs_producer;
+/* Runs the pass's kernel, if the pass has work. A last partial block is padded with zeros in a buffer. */
+void fs_walk(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, void *args);
 
-typedef struct {
-    const fusestep_tensor *tensor; /* NULL if absent; with a producer, only its dtype counts */
-    fs_access access;
-    const fs_producer *producer; /* optional; needs FS_C_ORDER */
-} fs_operand;
-
-typedef enum { FS_MEMORY_ORDER /* of the first operand */, FS_C_ORDER } fs_order;
-
-/* Padding is zero, and is not written. */
-void fs_walk_ordered(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands, int count,
-                     fs_kernel *kernel, void *args, fs_order order);
-
-static inline void fs_walk(const fs_job *job, const fs_chunk *chunk, const fs_operand *operands, int count,
-                           fs_kernel *kernel, void *args) {
-    fs_walk_ordered(job, chunk, operands, count, kernel, args, FS_MEMORY_ORDER);
+static inline void fs_zero_chunk(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *tensor) {
+    fs_walk(job, chunk, &(fs_pass){FS_ZERO, .count = 1, .operands = {{tensor, FS_WRITE}}}, NULL);
 }

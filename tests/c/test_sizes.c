@@ -18,7 +18,7 @@ TEST(chunks_cover_a_tensor_of_any_length) {
     for (int i = 0; i < LENGTH_OF(lengths); i++) {
         int64_t chunks = fs_chunks_in(lengths[i]), each = fs_chunk_length(lengths[i]);
         CHECK(chunks * each >= lengths[i] && (chunks - 1) * each < lengths[i]);
-        CHECK(chunks <= FS_MAX_CHUNKS && each % FS_GROUP == 0);
+        CHECK(chunks <= FS_MAX_CHUNKS && each % FS_BLOCK == 0);
     }
 }
 

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "cpu/kernels.h"
+#include "math/dtypes.h"
 
 enum { UNREAD = -1, DTYPE_COUNT = FUSESTEP_UINT8 + 1 };
 

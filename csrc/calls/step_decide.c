@@ -1,7 +1,9 @@
-/* The decide phase: from the measures to each row's scalars, the skip and the counts. */
-#include "calls/adamw.h"
+/* The decide phase: from the measures to each row's clip and coefficients, the skip and the counts. */
+#include "calls/step.h"
 
-static fs_policy policy_of(const fusestep_adamw_args *args) {
+#include <string.h>
+
+static fs_policy policy_of(const fs_step_args *args) {
     return (fs_policy){
         .flags = args->flags,
         .multiplier = fs_multiplier(args),
@@ -14,7 +16,7 @@ static fs_policy policy_of(const fusestep_adamw_args *args) {
 }
 
 static void decide_rows(const fs_job *job, const fs_policy *policy, fs_verdict verdict) {
-    const fusestep_adamw_args *args = job->args;
+    const fs_step_args *args = job->args;
     const fs_decision *last = NULL;
     int64_t last_row = 0;
     for (int64_t i = 0; i < args->count; i++) {
@@ -29,16 +31,19 @@ static void decide_rows(const fs_job *job, const fs_policy *policy, fs_verdict v
         decision->update.zeroes_grad = args->flags & FUSESTEP_ZERO_GRADS;
         bool repeats = last && last->step == decision->step && fs_row(args, last_row)->group == row->group &&
                        fs_row_is_single(args, last_row) == single;
-        decision->update.coefficients =
-            repeats ? last->update.coefficients
-                    : fs_make_coefficients(single, fs_group(args, row->group), decision->step);
+        if (repeats)
+            memcpy(decision->update.coefficients, last->update.coefficients,
+                   sizeof last->update.coefficients);
+        else
+            job->rule->set_coefficients(decision->update.coefficients, single, fs_group(args, row->group),
+                                        decision->step);
         last = decision;
         last_row = i;
     }
 }
 
 void fs_decide(const fs_job *job) {
-    const fusestep_adamw_args *args = job->args;
+    const fs_step_args *args = job->args;
     const fs_policy policy = policy_of(args);
     const bool measured = fs_needs_measure(args);
     fs_evidence evidence = {0};

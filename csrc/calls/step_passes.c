@@ -1,0 +1,101 @@
+/* What a step's measure and apply phases do to one chunk. */
+#include "calls/step.h"
+#include "calls/step_sparse.h"
+#include "math/noise_key.h"
+#include "runtime/measure.h"
+
+static fs_pass measure_pass(const fs_job *job, int64_t row) {
+    const fs_step_args *args = job->args;
+    const fusestep_tensor *grad = fs_active_grad(args, row);
+    if (!grad) return (fs_pass){0};
+    /* A clip by value works at the row's precision. Without one, a gradient is measured at its own. */
+    const bool clamps = args->flags & FUSESTEP_CLIP_VALUE;
+    return fs_measure_pass(grad, clamps ? fs_row_is_single(args, row) : fs_is_single(grad), clamps);
+}
+
+void fs_measure_grad(const fs_job *job, const fs_chunk *chunk) {
+    const fs_step_args *args = job->args;
+    const fs_pass pass = measure_pass(job, chunk->row);
+    const fs_chunk share = pass.count && fs_grad_indices(args, chunk->row)
+                               ? fs_share_of_sparse_grad(job, chunk, pass.operands[0].tensor)
+                               : *chunk;
+    if (!pass.count || share.first == share.end) {
+        job->partials[chunk->index] = (fs_measure){0, 0};
+    } else if (args->flags & FUSESTEP_CLIP_VALUE) {
+        const fs_scaling scaling = fs_make_scaling(pass.single, fs_multiplier(args), args->max_value, 0, 1);
+        fs_measure_chunk(job, &share, &pass, &scaling);
+    } else {
+        fs_measure_chunk(job, &share, &pass, NULL);
+    }
+}
+
+static fs_pass update_pass(const fs_job *job, int64_t row) {
+    const fs_step_args *args = job->args;
+    const bool compact = fs_row_is_compact(job, row), sparse = fs_grad_indices(args, row);
+    fs_pass pass = {.kind = compact ? FS_UPDATE_COMPACT : FS_UPDATE,
+                    .single = fs_row_is_single(args, row),
+                    .in_c_order = compact || sparse,
+                    .count = fs_operand_of(job, FS_GRAD, row) ? FS_MAX_OPERANDS : 0};
+    for (int i = 0; i < FS_MAX_OPERANDS; i++)
+        pass.operands[i] = (fs_operand){fs_operand_of(job, i, row), FS_READ_WRITE};
+    if (!(args->flags & FUSESTEP_ZERO_GRADS)) pass.operands[FS_GRAD].access = FS_READ;
+    if (sparse) pass.operands[FS_GRAD].tensor = fs_densifying_pass(job, row).operands[FS_SUM].tensor;
+    pass.operands[FS_CAST_OUT].access = FS_WRITE;
+    return pass;
+}
+
+/* A row that is not updated is still copied out. */
+static fs_pass copy_pass(const fs_job *job, int64_t row) {
+    const fusestep_tensor *param = fs_operand_of(job, FS_PARAM, row),
+                          *copy = fs_operand_of(job, FS_CAST_OUT, row);
+    return (fs_pass){FS_CAST, fs_is_single(param), .count = copy ? 2 : 0,
+                     .operands = {[FS_SOURCE] = {param, FS_READ}, [FS_TARGET] = {copy, FS_WRITE}}};
+}
+
+static void update(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, fs_update_args *args) {
+    if (pass->kind == FS_UPDATE) {
+        fs_walk(job, chunk, pass, args);
+        return;
+    }
+    const fusestep_row *row = fs_row(job->args, chunk->row);
+    const uint32_t key =
+        fs_noise_key(fs_group(job->args, row->group)->seed, row->position, job->decisions[chunk->row].step);
+    fs_compact_args compact = {args, key + (uint32_t)row->offset};
+    for (int slot = 0; slot < job->rule->slot_count; slot++)
+        compact.scales[FS_SLOT + slot] = fs_scales(job, job->columns[FS_SCALES + slot].rows, chunk->row);
+    fs_walk(job, chunk, pass, &compact);
+}
+
+static void update_with_sparse_grad(const fs_job *job, const fs_chunk *chunk, fs_pass *pass) {
+    const fs_dense_grad grad = fs_densify(job, chunk->row);
+    pass->operands[FS_GRAD].producer = &grad.producer;
+    /* The slices are clipped as they are summed, and so the update must not clip them again. */
+    fs_update_args args = job->decisions[chunk->row].update;
+    args.scaling = (fs_scaling){.multiplier = 1, .limit = INFINITY, .factor = 1};
+    update(job, chunk, pass, &args);
+}
+
+void fs_apply_step(const fs_job *job, const fs_chunk *chunk) {
+    const int64_t row = chunk->row;
+    if (job->decisions[row].updates) {
+        fs_pass pass = update_pass(job, row);
+        if (fs_grad_indices(job->args, row))
+            update_with_sparse_grad(job, chunk, &pass);
+        else
+            update(job, chunk, &pass, &job->decisions[row].update);
+        return;
+    }
+    const fs_pass copy = copy_pass(job, row);
+    fs_walk(job, chunk, &copy, NULL);
+    const fusestep_tensor *grad = fs_operand_of(job, FS_GRAD, row);
+    if (grad && job->table.flags & FUSESTEP_ZERO_GRADS) fs_zero_chunk(job, chunk, grad);
+}
+
+fusestep_status fs_require_step_kernels(const fs_job *job, uint32_t phases) {
+    if (phases & FUSESTEP_MEASURE && fs_needs_measure(job->args))
+        FS_TRY(fs_require_kernels(job, measure_pass));
+    if (!(phases & (FUSESTEP_DECIDE | FUSESTEP_APPLY))) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, fs_densifying_pass));
+    FS_TRY(fs_require_kernels(job, update_pass));
+    return fs_require_kernels(job, copy_pass);
+}
