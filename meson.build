@@ -6,6 +6,8 @@ project(
   default_options: ['c_std=gnu11', 'buildtype=release', 'warning_level=2'],
 )
 
+assert(host_machine.system() == 'linux', 'fusestep runs on Linux only')
+
 if get_option('python')
   py = import('python').find_installation(pure: false)
   package_dir = py.get_install_dir() / 'fusestep'

@@ -1,7 +1,7 @@
 cc = meson.get_compiler('c')
 includes = include_directories('.', 'include')
 header = files('include/fusestep.h')
-system_deps = [dependency('threads'), cc.find_library('m', required: false)]
+system_deps = [dependency('threads'), dependency('dl'), cc.find_library('m', required: false)]
 
 # Contracting a*b+c into an FMA would give each instruction set different bits.
 common_args = ['-ffp-contract=off', '-fno-fast-math', '-fno-math-errno', '-D_GNU_SOURCE']
@@ -53,7 +53,7 @@ foreach isa, args : isa_args
 endforeach
 
 # The pool's threads outlive a dlclose, so their code must too.
-never_unload = cc.get_supported_link_arguments('-Wl,-z,nodelete')
+never_unload = ['-Wl,-z,nodelete']
 
 libfusestep = shared_library(
   'fusestep',
@@ -75,6 +75,7 @@ libfusestep = shared_library(
     'calls/step_sparse.c',
     'runtime/cgroup.c',
     'runtime/chunks.c',
+    'runtime/cpus.c',
     'runtime/dispatch.c',
     'runtime/job.c',
     'runtime/lattice.c',
@@ -119,17 +120,14 @@ else
     output: 'merged.o',
     command: [cc.cmd_array(), '-r', '-nostdlib', '@INPUT@', '-o', '@OUTPUT@'],
   )
-  # Apple's linker does that as it merges.
-  if host_machine.system() != 'darwin'
-    # The compiler knows which objcopy reads its objects, in a cross build too.
-    objcopy = run_command(cc.cmd_array(), '-print-prog-name=objcopy', check: true).stdout().strip()
-    merged = custom_target(
-      input: merged,
-      output: 'fusestep.o',
-      command: [find_program(objcopy), '--localize-hidden', '@INPUT@', '@OUTPUT@'],
-    )
-  endif
-  libfusestep_static = static_library('fusestep', merged, install: true)
+  # The compiler knows which objcopy reads its objects, in a cross build too.
+  objcopy = run_command(cc.cmd_array(), '-print-prog-name=objcopy', check: true).stdout().strip()
+  localized = custom_target(
+    input: merged,
+    output: 'fusestep.o',
+    command: [find_program(objcopy), '--localize-hidden', '@INPUT@', '@OUTPUT@'],
+  )
+  libfusestep_static = static_library('fusestep', localized, install: true)
 
   import('pkgconfig').generate(
     libfusestep,

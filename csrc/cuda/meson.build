@@ -31,10 +31,7 @@ cuda_kernels = {
   'row_kernels': [files('row_kernels.cu'), []],
 }
 
-cuda_option = get_option('cuda').require(
-  host_machine.system() == 'linux' and not meson.is_cross_build(),
-  error_message: 'CUDA needs a native build on Linux',
-)
+cuda_option = get_option('cuda').require(not meson.is_cross_build(), error_message: 'CUDA needs a native build')
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', version: '>=12.0', required: cuda_option)
 has_cuda = nvcc.found()
 
@@ -107,7 +104,7 @@ if has_cuda
       '-Wl,-z,nodelete',
     ],
     include_directories: includes,
-    dependencies: [cudart, system_deps, dependency('dl'), cc.find_library('rt'), cc.find_library('stdc++')],
+    dependencies: [cudart, system_deps, cc.find_library('rt'), cc.find_library('stdc++')],
     gnu_symbol_visibility: 'hidden',
     install: true,
     kwargs: get_option('python') ? {'install_dir': package_dir / 'lib'} : {'soversion': '1'},

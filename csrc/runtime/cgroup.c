@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { PATH_BYTES = 4096 };
 
@@ -28,10 +29,21 @@ static int quota_in(const char *directory) {
 
 static int tighter(int a, int b) { return a == 0 || (b != 0 && b < a) ? b : a; }
 
-/* Inside a container the group's path may not exist, and its limits are then at the top. */
+/* A container mounts its own group as the top, but version 1 still lists paths from the host's top. So
+ * leading names are dropped until the rest of the path exists. */
+static bool find_group(char directory[PATH_BYTES], const char *mount, const char *hierarchy,
+                       const char *group) {
+    for (;; group = strchrnul(group + 1, '/')) {
+        if (snprintf(directory, PATH_BYTES, "%s/%s%s", mount, hierarchy, group) >= PATH_BYTES) return false;
+        if (access(directory, F_OK) == 0) return true;
+        if (!*group) return false;
+    }
+}
+
+/* The tightest quota of a group and its ancestors. */
 static int quota_along(const char *mount, const char *hierarchy, const char *group) {
     char directory[PATH_BYTES];
-    if (snprintf(directory, sizeof directory, "%s/%s%s", mount, hierarchy, group) >= PATH_BYTES) return 0;
+    if (!find_group(directory, mount, hierarchy, group)) return 0;
     char *below_top = directory + strlen(mount) + 1 + strlen(hierarchy);
     int quota = quota_in(directory);
     for (char *slash; (slash = strrchr(below_top, '/'));) {

@@ -6,10 +6,14 @@
 #include <stdatomic.h>
 #include <time.h>
 
+#include "runtime/cpus.h"
 #include "runtime/thread_count.h"
 
 /* Long enough to stay awake from a step's measure to its apply, too short to matter to anything else. */
 enum { SPIN_NANOSECONDS = 100000 };
+
+/* The default stack follows `ulimit -s`, and may be too small for the kernels' staging buffers. */
+enum { MIN_WORKER_STACK_BYTES = 1 << 20 };
 
 typedef struct region {
     void (*run)(void *work, int64_t task);
@@ -27,7 +31,9 @@ static struct {
     region *open; /* one for each caller at work */
     _Atomic int free_seats;
     _Atomic int workers;
-    int steered; /* workers that have been kept off the caller's CPU */
+    fs_cpus callers_cpus, usable_cpus; /* the last caller's mask, and what fs_widen_if_pinned made of it */
+    fs_cpus workers_cpus;
+    int steered; /* workers whose mask is `workers_cpus` */
     pthread_t threads[FS_MAX_THREADS];
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
           .posted = PTHREAD_COND_INITIALIZER,
@@ -39,7 +45,7 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
-/* Yields, in case the thread that we wait for needs this very core. */
+/* Yields as it spins, in case the awaited thread needs this very core. */
 static void spin_until(_Atomic int *count, bool zero) {
     for (int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
          (*count == 0) != zero && nanoseconds() < deadline;)
@@ -64,9 +70,6 @@ static region *take_seat(void) {
 }
 
 static void *serve(void *unused) {
-#ifdef __linux__
-    pthread_setname_np(pthread_self(), "fusestep");
-#endif
     for (;;) {
         region *r = take_seat();
         drain(r);
@@ -77,7 +80,7 @@ static void *serve(void *unused) {
     return unused;
 }
 
-/* A child has none of the threads, and perhaps a lock that one of them held. */
+/* A forked child has none of the workers, and may have inherited a lock that one of them held. */
 static void forget_workers(void) {
     pthread_mutex_init(&pool.lock, NULL);
     pthread_cond_init(&pool.posted, NULL);
@@ -86,19 +89,34 @@ static void forget_workers(void) {
     pool.free_seats = 0;
     pool.workers = 0;
     pool.steered = 0;
+    pool.callers_cpus = (fs_cpus){0};
 }
 
 __attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }
 
-/* Signals belong to the host's threads. Faults stay open, so that its crash handler still sees them. */
+static bool create_thread(pthread_t *thread) {
+    pthread_attr_t attributes;
+    size_t stack_bytes;
+    if (pthread_getattr_default_np(&attributes) != 0) return false;
+    pthread_attr_getstacksize(&attributes, &stack_bytes);
+    if (stack_bytes < MIN_WORKER_STACK_BYTES) pthread_attr_setstacksize(&attributes, MIN_WORKER_STACK_BYTES);
+    bool created = pthread_create(thread, &attributes, serve, NULL) == 0;
+    pthread_attr_destroy(&attributes);
+    return created;
+}
+
+/* Workers block signals, which belong to the host's threads. SIGSEGV and SIGBUS stay open, so that the
+ * host's crash handler still sees them. */
 static bool start_worker(void) {
     sigset_t blocked, before;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    bool started = pthread_create(&pool.threads[pool.workers], NULL, serve, NULL) == 0;
+    bool started = create_thread(&pool.threads[pool.workers]);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    /* The creator names the worker, which on a busy machine may not run for a long time. */
+    if (started) pthread_setname_np(pool.threads[pool.workers], "fusestep");
     return started;
 }
 
@@ -112,20 +130,24 @@ bool fs_pool_reserve(int threads) {
 }
 
 /* Linux tends to wake a thread on the waker's core, above all in a virtual machine, and may take longer
- * than a small step lasts to move it. So the workers may run wherever the caller may, except where it is. */
+ * than a small step lasts to move it. So the workers may run on every usable CPU but the caller's. */
 static void keep_workers_off_this_cpu(void) {
-#ifdef __linux__
-    static cpu_set_t applied;
-    cpu_set_t others;
+    fs_cpus cpus = {0};
+    fs_add_affinity(&cpus, 0);
+    if (!fs_same_cpus(&cpus, &pool.callers_cpus)) {
+        pool.usable_cpus = pool.callers_cpus = cpus;
+        fs_widen_if_pinned(&pool.usable_cpus);
+    }
+    cpus = pool.usable_cpus;
     int cpu = sched_getcpu();
-    /* A host that pins its own thread to one CPU says nothing about where ours belong. */
-    if (cpu < 0 || sched_getaffinity(0, sizeof others, &others) != 0 || CPU_COUNT(&others) < 2) return;
-    CPU_CLR(cpu, &others);
-    if (!CPU_EQUAL(&others, &applied)) pool.steered = 0;
-    applied = others;
+    if (cpu < 0 || fs_count_cpus(&cpus) < 2) return;
+    CPU_CLR_S(cpu, sizeof cpus, cpus.sets);
+    if (!fs_same_cpus(&cpus, &pool.workers_cpus)) {
+        pool.workers_cpus = cpus;
+        pool.steered = 0;
+    }
     while (pool.steered < pool.workers)
-        pthread_setaffinity_np(pool.threads[pool.steered++], sizeof others, &others);
-#endif
+        pthread_setaffinity_np(pool.threads[pool.steered++], sizeof cpus, cpus.sets);
 }
 
 void fs_pool_run(int threads, int64_t tasks, void (*run)(void *work, int64_t task), void *work) {

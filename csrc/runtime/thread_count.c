@@ -1,12 +1,12 @@
 #include "runtime/thread_count.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "runtime/cgroup.h"
+#include "runtime/cpus.h"
 #include "runtime/fault.h"
 
 static _Atomic int chosen;     /* by fusestep_set_num_threads, or 0 */
@@ -16,14 +16,6 @@ static _Atomic int worked_out; /* from the environment, or 0 */
 static void forget_default(void) { worked_out = 0; }
 
 __attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, forget_default); }
-
-static int affinity(void) {
-#ifdef __linux__
-    cpu_set_t sets[8]; /* one holds 1,024 CPUs, and the call fails if the kernel has more */
-    if (sched_getaffinity(0, sizeof sets, sets) == 0) return CPU_COUNT_S(sizeof sets, sets);
-#endif
-    return (int)sysconf(_SC_NPROCESSORS_ONLN);
-}
 
 /* Leaves `count` alone if the variable is unset or empty. */
 static fusestep_status read_count(const char *variable, int32_t *count, fusestep_fault *fault) {
@@ -37,17 +29,27 @@ static fusestep_status read_count(const char *variable, int32_t *count, fusestep
     return FUSESTEP_OK;
 }
 
-int fs_default_threads(int affinity, int quota, int local_ranks) {
-    int share = (quota > 0 && quota < affinity ? quota : affinity) / local_ranks;
+/* torchrun sets the first variable, and DeepSpeed's launcher the second. */
+static fusestep_status read_local_ranks(int32_t *ranks, fusestep_fault *fault) {
+    const char *from_torchrun = getenv("LOCAL_WORLD_SIZE");
+    *ranks = 1;
+    return read_count(from_torchrun && *from_torchrun ? "LOCAL_WORLD_SIZE" : "LOCAL_SIZE", ranks, fault);
+}
+
+int fs_default_threads(int own_cpus, int shared_cpus, int quota, int local_ranks) {
+    int share = (quota > 0 && quota < shared_cpus ? quota : shared_cpus) / local_ranks;
+    if (share > own_cpus) share = own_cpus;
     return share < 1 ? 1 : share > FS_MAX_THREADS ? FS_MAX_THREADS : share;
 }
 
 fusestep_status fs_describe_threads(fusestep_info *info, fusestep_fault *fault) {
-    info->affinity = affinity();
+    fs_cpus cpus = {0};
+    fs_add_affinity(&cpus, 0);
+    fs_widen_if_pinned(&cpus);
+    info->affinity = fs_count_cpus(&cpus);
     info->quota = fs_cgroup_quota("/proc/self/cgroup", "/sys/fs/cgroup");
     info->max_threads = FS_MAX_THREADS;
-    info->local_ranks = 1;
-    fusestep_status ranks_status = read_count("LOCAL_WORLD_SIZE", &info->local_ranks, fault);
+    fusestep_status ranks_status = read_local_ranks(&info->local_ranks, fault);
 
     int32_t count = chosen;
     if (count == 0) count = worked_out;
@@ -56,7 +58,10 @@ fusestep_status fs_describe_threads(fusestep_info *info, fusestep_fault *fault) 
     FS_TRY(read_count("FUSESTEP_NUM_THREADS", &count, fault));
     if (count == 0) {
         FS_TRY(ranks_status);
-        count = fs_default_threads(info->affinity, info->quota, info->local_ranks);
+        /* The ranks share their launcher's CPUs. If the launcher binds each rank to a part of those,
+         * dividing the rank's own mask would divide twice. */
+        fs_add_affinity(&cpus, getppid());
+        count = fs_default_threads(info->affinity, fs_count_cpus(&cpus), info->quota, info->local_ranks);
     }
     worked_out = info->num_threads = count;
     return FUSESTEP_OK;

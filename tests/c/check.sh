@@ -4,7 +4,7 @@
 # .ci/run lists the Debian packages that they need.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-unset FUSESTEP_ISA FUSESTEP_NUM_THREADS LOCAL_WORLD_SIZE
+unset FUSESTEP_ISA FUSESTEP_NUM_THREADS LOCAL_WORLD_SIZE LOCAL_SIZE
 
 first_lane=(native clang simde cross old_cpus)
 second_lane=(asan tsan)

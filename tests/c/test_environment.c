@@ -29,6 +29,8 @@ TEST(malformed_variables_are_named) {
         check_refused("FUSESTEP_NUM_THREADS", values[i], FUSESTEP_BAD_ENVIRONMENT);
     for (int i = 0; i < LENGTH_OF(values); i++)
         check_refused("LOCAL_WORLD_SIZE", values[i], FUSESTEP_BAD_ENVIRONMENT);
+    for (int i = 0; i < LENGTH_OF(values); i++)
+        check_refused("LOCAL_SIZE", values[i], FUSESTEP_BAD_ENVIRONMENT);
 }
 
 TEST(an_unknown_instruction_set_is_refused) {
@@ -73,6 +75,13 @@ TEST(a_setting_beats_the_variable_which_beats_the_ranks) {
     CHECK_EQUAL(good_info().num_threads, 5);
     CHECK_OK(fusestep_set_num_threads(0));
     CHECK_EQUAL(good_info().num_threads, 7);
+}
+
+TEST(deepspeed_s_count_of_ranks_is_used_unless_torchrun_gives_one) {
+    setenv("LOCAL_SIZE", "1000", true);
+    CHECK(good_info().num_threads == 1 && good_info().local_ranks == 1000);
+    setenv("LOCAL_WORLD_SIZE", "3", true);
+    CHECK_EQUAL(good_info().local_ranks, 3);
 }
 
 static void pin_to_one_cpu(void) {

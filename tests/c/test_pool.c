@@ -1,5 +1,6 @@
 /* The library's own threads. */
 #include <glob.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -165,4 +166,11 @@ TEST(a_thread_that_cannot_start_fails_the_call_and_not_the_next) {
     }
     CHECK(pthread_setattr_default_np(&usual) == 0);
     check_steps(THREADS, 1);
+}
+
+TEST(workers_get_enough_stack_whatever_the_default) {
+    pthread_attr_t small;
+    CHECK(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN) == 0);
+    CHECK(pthread_setattr_default_np(&small) == 0);
+    check_steps(THREADS, 10);
 }

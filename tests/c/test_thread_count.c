@@ -11,13 +11,21 @@
 #include "support/harness.h"
 
 TEST(ranks_share_the_smaller_of_affinity_and_quota) {
-    CHECK_EQUAL(fs_default_threads(8, 0, 1), 8);
-    CHECK_EQUAL(fs_default_threads(8, 2, 1), 2);
-    CHECK_EQUAL(fs_default_threads(2, 8, 1), 2);
-    CHECK_EQUAL(fs_default_threads(16, 0, 4), 4);
-    CHECK_EQUAL(fs_default_threads(64, 7, 2), 3);
-    CHECK_EQUAL(fs_default_threads(2, 0, 8), 1);
-    CHECK_EQUAL(fs_default_threads(4 * FS_MAX_THREADS, 0, 1), FS_MAX_THREADS);
+    CHECK_EQUAL(fs_default_threads(8, 8, 0, 1), 8);
+    CHECK_EQUAL(fs_default_threads(8, 8, 2, 1), 2);
+    CHECK_EQUAL(fs_default_threads(2, 2, 8, 1), 2);
+    CHECK_EQUAL(fs_default_threads(16, 16, 0, 4), 4);
+    CHECK_EQUAL(fs_default_threads(64, 64, 7, 2), 3);
+    CHECK_EQUAL(fs_default_threads(2, 2, 0, 8), 1);
+    CHECK_EQUAL(fs_default_threads(4 * FS_MAX_THREADS, 4 * FS_MAX_THREADS, 0, 1), FS_MAX_THREADS);
+}
+
+TEST(cpus_that_a_launcher_has_divided_are_not_divided_again) {
+    CHECK_EQUAL(fs_default_threads(8, 64, 0, 8), 8);  /* each rank has CPUs of its own */
+    CHECK_EQUAL(fs_default_threads(32, 64, 0, 8), 8); /* four ranks on each of two NUMA nodes */
+    CHECK_EQUAL(fs_default_threads(8, 64, 0, 2), 8);  /* most CPUs are given to no rank */
+    CHECK_EQUAL(fs_default_threads(8, 64, 16, 8), 2); /* a quota covers all the ranks */
+    CHECK_EQUAL(fs_default_threads(4, 64, 0, 1), 4);  /* taskset */
 }
 
 static void write_file(const char *path, const char *text) {
@@ -75,6 +83,17 @@ TEST(a_version_1_quota_comes_from_the_cpu_controller) {
     CHECK_EQUAL(
         QUOTA("3:cpuset:/job\n", "cpu/job/cpu.cfs_quota_us", "300\n", "cpu/job/cpu.cfs_period_us", "100\n"),
         0);
+}
+
+TEST(a_version_1_group_nested_in_a_container_s_own_is_found) {
+    CHECK_EQUAL(QUOTA("4:cpu:/docker/id/job/rank\n", "cpu/cpu.cfs_quota_us", "800\n", "cpu/cpu.cfs_period_us",
+                      "100\n", "cpu/job/cpu.cfs_quota_us", "200\n", "cpu/job/cpu.cfs_period_us", "100\n",
+                      "cpu/job/rank/cpu.cfs_quota_us", "-1\n"),
+                2);
+    /* Outside a container the whole path exists, and a namesake nearer the top is another group. */
+    CHECK_EQUAL(QUOTA("4:cpu:/user/job\n", "cpu/user/job/cpu.cfs_quota_us", "-1\n",
+                      "cpu/job/cpu.cfs_quota_us", "200\n", "cpu/job/cpu.cfs_period_us", "100\n"),
+                0);
 }
 
 TEST(unlimited_or_unreadable_groups_give_no_quota) {

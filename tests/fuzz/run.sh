@@ -5,7 +5,7 @@
 # Needs clang with its runtime libraries, meson, and a `python` in which fusestep is installed.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-unset FUSESTEP_ISA FUSESTEP_NUM_THREADS LOCAL_WORLD_SIZE
+unset FUSESTEP_ISA FUSESTEP_NUM_THREADS LOCAL_WORLD_SIZE LOCAL_SIZE
 
 times=${1:-1} seed=${2:-1}
 build=$PWD/build/fuzz

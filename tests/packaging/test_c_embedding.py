@@ -53,7 +53,7 @@ def test_neither_the_build_nor_the_library_needs_python(user, prefix):
     commands = user.shell("ninja -C build/c -t commands").replace(str(user.home.parent), "")
     assert "kernels.c" in commands and "python" not in commands.lower()
     needed = {name.split(".")[0] for name in needed_by(user, prefix / "lib/libfusestep.so")}
-    assert "libc" in needed and needed <= {"libc", "libm", "libpthread", "ld-linux-aarch64"}
+    assert "libc" in needed and needed <= {"libc", "libdl", "libm", "libpthread", "ld-linux-aarch64"}
 
 
 def test_the_step_runs_from_either_library(user, transcript):

@@ -16,7 +16,6 @@ else
   endif
 endif
 
-own_folder = host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN'
 foreach platform, library : xla_libraries
   shared_library(
     f'fusestep_xla_@platform@',
@@ -24,7 +23,7 @@ foreach platform, library : xla_libraries
     c_args: common_args + ['-isystem', xla_include],
     include_directories: includes,
     # With link_with or install_rpath, building a wheel would need patchelf.
-    link_args: [library.full_path(), '-Wl,-rpath,' + own_folder],
+    link_args: [library.full_path(), '-Wl,-rpath,$ORIGIN'],
     link_depends: library,
     dependencies: system_deps,
     gnu_symbol_visibility: 'hidden',

@@ -73,6 +73,7 @@ int main(int argc, char **argv) {
     unsetenv("FUSESTEP_ISA");
     unsetenv("FUSESTEP_NUM_THREADS");
     unsetenv("LOCAL_WORLD_SIZE");
+    unsetenv("LOCAL_SIZE");
     find_isas();
     for (int i = 0; i < test_count; i++) consider(&tests[i], argv + 1);
     printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
