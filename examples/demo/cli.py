@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Train a byte-level language model with fusestep, and time its step beside plain NumPy.",
     )
     parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="any file to learn from (default: Python's documentation)"
+        "--text", type=Path, metavar="FILE", help="UTF-8 text to learn from (default: Python's documentation)"
     )
     for flag, metavar, parse, meaning in (
         ("--steps", "N", _whole_number(1, 10**9), "optimizer steps"),

@@ -146,13 +146,10 @@ def test_race_notices_a_baseline_that_does_other_work(corpus, monkeypatch, fault
     [
         PROSE.encode(),
         PROSE.encode("utf-8-sig"),
-        PROSE.encode("utf-16"),
-        codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"),
-        PROSE.encode("utf-32"),
         PROSE.replace("\n", "\r\n").encode(),
         PROSE.replace("\n", "\r").encode(),
     ],
-    ids=["utf-8", "bom", "utf-16", "utf-16-be", "utf-32", "crlf", "cr"],
+    ids=["utf-8", "bom", "crlf", "cr"],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "text").write_bytes(content)
@@ -160,11 +157,17 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
     assert corpus.training.tobytes() + corpus.held_out.tobytes() == PROSE.encode()
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_text_in_another_encoding_is_refused_as_such(capsys, tmp_path, encoding):
+    (tmp_path / "notes.txt").write_text(PROSE, encoding)
+    assert "notes.txt' is not UTF-8" in error_line(capsys, "--text", tmp_path / "notes.txt")
+
+
 def test_only_the_start_of_a_large_file_is_read(tmp_path):
     with (tmp_path / "large").open("wb") as file:
-        file.truncate(2 * text.MAX_BYTES)
+        file.truncate(2 * text.MAX_CHARACTERS)
     corpus = text.load_corpus(tmp_path / "large")
-    assert len(corpus.training) + len(corpus.held_out) == text.MAX_BYTES
+    assert len(corpus.training) + len(corpus.held_out) == text.MAX_CHARACTERS
     assert corpus.name.startswith("the start of")
 
 
@@ -206,9 +209,9 @@ def test_a_bad_flag_value_is_a_one_line_error(capsys, flag, value):
     assert repr(value) in line
 
 
-def test_the_shortest_binary_file_runs_to_the_end_in_an_ascii_log(tmp_path):
-    (tmp_path / "é.bin").write_bytes(bytes(range(256))[-text.MIN_BYTES :])
-    arguments = ("--text", tmp_path / "é.bin", "--steps", 2, "--micro-batches", 1)
+def test_the_shortest_file_runs_to_the_end_in_an_ascii_log(tmp_path):
+    (tmp_path / "é.txt").write_text("".join(map(chr, range(128, 128 + text.MIN_BYTES // 2))), "utf-8")
+    arguments = ("--text", tmp_path / "é.txt", "--steps", 2, "--micro-batches", 1)
     with start_demo(*arguments, PYTHONIOENCODING="ascii") as demo:
         output, errors = demo.communicate()
     assert (demo.returncode, errors) == (0, b"")
