@@ -1,141 +1,162 @@
-"""Private: flat dicts of arrays as safetensors files, written atomically and read with a checksum."""
+"""Private: flat dicts of arrays as safetensors files with a checksum, written and read an entry at a time."""
 
 import contextlib
-import errno
+import functools
+import io
 import os
 import re
-import stat
-import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from ..kernels.tables import Array
+from . import header, replacing
 from .entries import Format, Unread
 
-_NUMPY_KINDS = {"F": "f", "I": "i", "U": "u"}
+_Restored = TypeVar("_Restored")
+
+# Small enough to stay in the cache between the copy and its checksum.
+_PIECE_BYTES = 1 << 18
+# A reason may quote a name from the file, which can be of any length.
+_LONGEST_REASON = 800
 
 
-def _numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(bool if name == "BOOL" else f"{_NUMPY_KINDS[name[0]]}{int(name[1:]) // 8}")
+class Contents(NamedTuple):
+    """An open checkpoint whose header has been checked."""
 
-
-def _crc(key: str, array: Array) -> int:
-    return zlib.crc32(array.data, zlib.crc32(key.encode()))
-
-
-def _checksum(crcs: Iterable[int]) -> str:
-    """A sum, so that entries can be read in any order."""
-    return f"{sum(crcs) % 2**32:08x}"
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _mode_for(target: str, scratch: str) -> int:
-    """The permissions of the file that is replaced, or else those of any new file."""
-    try:
-        mode = os.stat(target).st_mode
-    except FileNotFoundError:
-        with open(scratch, "xb"):
-            return stat.S_IMODE(os.stat(scratch).st_mode)
-    if not stat.S_ISREG(mode):
-        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
-    return stat.S_IMODE(mode)
-
-
-def _write(target: str, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
-    folder = os.path.dirname(target)
-    # A whole directory, since safetensors makes temporary files of its own beside the one it is given.
-    with tempfile.TemporaryDirectory(prefix=".fusestep-", dir=folder) as scratch_folder:
-        scratch = os.path.join(scratch_folder, "checkpoint")
-        mode = _mode_for(target, scratch)
-        try:
-            safetensors.numpy.save_file(arrays, scratch, metadata)
-        except safetensors.SafetensorError as error:
-            code = re.search(r"(?:os error|code:) (\d+)", str(error))
-            raise (
-                OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(errno.EIO, str(error))
-            ) from error
-        _sync(scratch)
-        os.chmod(scratch, mode)
-        os.replace(scratch, target)
-    # The file is in place, and some file systems cannot sync a directory.
-    with contextlib.suppress(OSError):
-        _sync(folder)
-
-
-def write(path: str, entries: Mapping[str, Array], kind: Format) -> None:
-    # safetensors takes any array's memory for C order.
-    arrays = {key: np.asarray(array, order="C") for key, array in entries.items()}
-    checksum = _checksum(_crc(key, array) for key, array in arrays.items())
-    try:
-        if path.endswith(os.sep):
-            raise OSError(errno.EISDIR, "Not a regular file")
-        _write(
-            os.path.realpath(path),
-            arrays,
-            {"format": kind.name, "format_version": str(kind.version), "checksum": checksum},
-        )
-    except OSError as error:
-        raise OSError(error.errno, f"cannot save the checkpoint: {error.strerror}", path) from error
-
-
-class _Entries(Mapping[str, Unread]):
-    """Notes the CRC of each array that is read."""
-
-    def __init__(self, file: Any, kind: Format) -> None:
-        self._file = file
-        self._dtypes = {name: _numpy_dtype(name) for name in kind.dtypes}
-        self._keys = dict.fromkeys(file.keys())
-        self.crcs: dict[str, int] = {}
-
-    def __getitem__(self, key: str) -> Unread:
-        claim = self._file.get_slice(key)
-        if (dtype := claim.get_dtype()) not in self._dtypes:
-            raise ValueError(f"its {key!r} has the dtype {dtype}, which no entry may")
-        return Unread(self._dtypes[dtype], tuple(claim.get_shape()), lambda: self._read(key))
-
-    def _read(self, key: str) -> Array:
-        array: Array = self._file.get_tensor(key)
-        self.crcs[key] = _crc(key, array)
-        return array
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+    version: int
+    entries: Mapping[str, Unread]
+    # Text that is stored beside the entries, and covered by the checksum. Empty if there is none.
+    names: str
 
 
 @contextlib.contextmanager
-def read(path: str, kind: Format) -> Iterator[Mapping[str, Unread]]:
-    """The block must read every entry; leaving it verifies them. A ValueError says what is wrong."""
-    # Python's own errors for a missing or unreadable file are the ones that callers expect.
-    with open(path, "rb"):
-        pass
+def errors_naming(verb: str, path: str) -> Iterator[None]:
+    """Goes around a whole save or load, so that every failure names the path."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get("format_version", "")
-            if metadata.get("format") != kind.name or not re.fullmatch("[0-9]{1,18}", version):
-                raise ValueError(f"it is a safetensors file, but not the checkpoint of a {kind.name}")
-            kind.check_version(int(version))
-            entries = _Entries(file, kind)
-            yield entries
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"it is truncated, or not a safetensors file ({error})") from error
-    if _checksum(entries.crcs.values()) != metadata.get("checksum"):
+        yield
+    except OSError as error:
+        if error.errno is None:  # a signal handler's, such as TimeoutError
+            raise
+        raise OSError(error.errno, f"cannot {verb} the checkpoint: {error.strerror}", path) from error
+    except MemoryError as error:
+        raise MemoryError(f"cannot {verb} {path}: there is not enough memory") from error
+    except ValueError as error:
+        if type(error) is not ValueError:
+            raise
+        reason = str(error)
+        cut = "..." if len(reason) > _LONGEST_REASON else ""
+        raise ValueError(f"cannot {verb} {path}: {reason[:_LONGEST_REASON]}{cut}") from None
+
+
+def _checksum(crcs: Iterable[int], names: str) -> str:
+    """A sum, so that entries can be read in any order. The CRC of no names is zero."""
+    return f"{(sum(crcs) + zlib.crc32(names.encode())) % 2**32:08x}"
+
+
+def _write_entry(file: BinaryIO, key: str, entry: Array | Unread) -> int:
+    """Returns its CRC. Each piece is copied first, so the CRC is that of the very bytes in the file."""
+    array = entry.read() if isinstance(entry, Unread) else entry
+    crc = zlib.crc32(key.encode())
+    piece: Any
+    for piece in np.nditer(
+        array,
+        ["external_loop", "buffered", "zerosize_ok"],
+        order="C",
+        buffersize=_PIECE_BYTES // array.itemsize,
+    ):
+        copy = np.array(piece).data
+        crc = zlib.crc32(copy, crc)
+        file.write(copy)
+    return crc
+
+
+def write(path: str, entries: Mapping[str, Array | Unread], kind: Format, names: str = "") -> None:
+    """Arrays may have any layout. An `Unread` entry is read when its turn comes, and then dropped."""
+    extents, filled = {}, 0
+    # With the widest dtypes first, every entry is aligned.
+    for key, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize):
+        extents[key] = extent = header.Extent(entry.dtype, entry.shape, filled)
+        filled = extent.end
+    blank = "?" * 8
+    metadata = {"checksum": blank, "format": kind.name, "format_version": str(kind.version)}
+    start = header.encode(metadata | ({"names": names} if names else {}), extents)
+
+    def fill(file: BinaryIO) -> None:
+        file.write(start)
+        checksum = _checksum([_write_entry(file, key, entries[key]) for key in extents], names)
+        file.seek(start.index(blank.encode()))
+        file.write(checksum.encode())
+
+    replacing.replace(path, fill)
+
+
+def _read_bytes(file: io.FileIO, offset: int, target: memoryview) -> None:
+    file.seek(offset)
+    while target.nbytes:
+        if not (count := file.readinto(target)):
+            raise header.malformed("it ends too soon")
+        target = target[count:]
+
+
+def _read_header(file: io.FileIO, file_bytes: int, longest: int) -> bytes:
+    _read_bytes(file, 0, memoryview(prefix := bytearray(header.LENGTH_BYTES)))
+    length = int.from_bytes(prefix, "little")
+    if length > file_bytes - header.LENGTH_BYTES:
+        raise header.malformed("its header would be longer than the file")
+    if length > longest:
+        raise ValueError(
+            f"its header takes {length:,} bytes, but the limit for these parameters is {longest:,}"
+        )
+    _read_bytes(file, header.LENGTH_BYTES, memoryview(text := bytearray(length)))
+    return bytes(text)
+
+
+def _read_version(metadata: Mapping[str, str], kind: Format) -> int:
+    version = metadata.get("format_version", "")
+    if metadata.get("format") != kind.name or not re.fullmatch("[0-9]{1,18}", version):
+        raise ValueError(f"it is a safetensors file, but not the checkpoint of a {kind.name}")
+    kind.check_version(int(version))
+    return int(version)
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a FIFO would otherwise wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+
+
+def read(
+    path: str, kind: Format, parameters: Iterable[str], restore: Callable[[Contents], _Restored]
+) -> _Restored:
+    """Returns what `restore` makes of the file, once the checksum has been verified.
+
+    `restore` must read every entry, and change nothing that a user can see. `parameters` are the names of
+    the tensors that the file should be for, which limit the size of its header.
+    """
+    with io.FileIO(path, opener=_open_without_waiting) as file:
+        replacing.check_regular(status := os.fstat(file.fileno()))
+        text = _read_header(file, status.st_size, header.longest_for(parameters))
+        metadata, fields = header.decode(text)
+        version, data_start = _read_version(metadata, kind), header.LENGTH_BYTES + len(text)
+        extents = header.find_extents(fields, kind.dtypes, status.st_size - data_start)
+        del text, fields
+        crcs = {}
+
+        def read_entry(key: str) -> Array:
+            array = np.empty(extents[key].shape, extents[key].dtype)
+            content = array.reshape(-1).view(np.uint8).data
+            _read_bytes(file, data_start + extents[key].start, content)
+            crcs[key] = zlib.crc32(content, zlib.crc32(key.encode()))
+            return array
+
+        entries = {
+            key: Unread(extent.dtype, extent.shape, functools.partial(read_entry, key))
+            for key, extent in extents.items()
+        }
+        names = metadata.get("names", "")
+        restored = restore(Contents(version, entries, names))
+    if _checksum(crcs.values(), names) != metadata.get("checksum"):
         raise ValueError("it is corrupt: its contents do not match its checksum")
+    return restored

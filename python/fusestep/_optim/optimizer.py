@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import _arrays
+from .._checkpoints import file as _checkpoint
 from .._engine import options as _options
 from .._engine.engine import Engine, StepColumns
 from .._engine.locks import new_lock
@@ -284,23 +285,20 @@ class AdamW:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `state_dict()` as a safetensors file. A failure raises OSError and leaves any old file."""
-        from .._checkpoints import file as _checkpoint  # keeps safetensors out of `import fusestep`
-
-        with self._lock:
-            _checkpoint.write(
-                os.fsdecode(path), _state_dict.export(self._state.on_host()), _state_dict.FORMAT
-            )
+        path = os.fsdecode(path)
+        with self._lock, _checkpoint.errors_naming("save", path):
+            _checkpoint.write(path, _state_dict.export(self._state.on_host()), _state_dict.FORMAT)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes up a file from `save`. A damaged or mismatched one raises ValueError and changes nothing."""
-        from .._checkpoints import file as _checkpoint
-
-        with self._lock:
-            try:
-                with _checkpoint.read(os.fsdecode(path), _state_dict.FORMAT) as entries:
-                    state = _state_dict.restore(self._state, entries, self._engine)
-            except ValueError as error:
-                raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
+        path = os.fsdecode(path)
+        with self._lock, _checkpoint.errors_naming("load", path):
+            state = _checkpoint.read(
+                path,
+                _state_dict.FORMAT,
+                self._binding.structure.entry_names(),
+                lambda contents: _state_dict.restore(self._state, contents.entries, self._engine),
+            )
             self._state = self._state.replaced_by(state)
 
     def __reduce__(self) -> NoReturn:

@@ -47,12 +47,15 @@ def save(path: str, variables: Sequence[Variable], slots: Mapping[int, Slots], i
         entries[_value_key(position, variable)] = _encode(variable)
         if id(variable) in slots:
             entries |= {f"{name}/{position}": _encode(x) for name, x in slots[id(variable)].by_name.items()}
-    _checkpoint.write(path, entries, _FORMAT)
+    with _checkpoint.errors_naming("save", path):
+        _checkpoint.write(path, entries, _FORMAT)
 
 
 def _read(path: str, variables: Sequence[Variable], amsgrad: bool) -> dict[str, Array]:
     forms: dict[str, tuple[DType, Shape]] = {"iterations": (np.dtype(np.int64), ())}
-    with _checkpoint.read(path, _FORMAT) as entries:
+
+    def restore(contents: _checkpoint.Contents) -> dict[str, Array]:
+        entries = contents.entries
         for position, variable in enumerate(variables):
             forms[_value_key(position, variable)] = variable.dtype, variable.shape
             if f"m/{position}" in entries and values.is_float(variable.dtype):
@@ -66,16 +69,16 @@ def _read(path: str, variables: Sequence[Variable], amsgrad: bool) -> dict[str, 
         read_count(entries, "iterations")  # refuses a negative one
         return {key: _decode(entries, key, *form) for key, form in forms.items()}
 
+    return _checkpoint.read(path, _FORMAT, [variable.name for variable in variables], restore)
+
 
 def load(
     path: str, variables: Sequence[Variable], slots: dict[int, Slots], iterations: Variable, amsgrad: bool
 ) -> None:
     """Writes in place, once the whole file has been verified, so that every reference stays good."""
-    try:
+    with _checkpoint.errors_naming("load", path):
         entries = _read(path, variables, amsgrad)
         count = values.convert("its 'iterations'", entries["iterations"], iterations.dtype, None)
-    except ValueError as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
     unseen = [v for at, v in enumerate(variables) if f"m/{at}" in entries and id(v) not in slots]
     made = new_slots(unseen, amsgrad)
     writes = [(iterations, count)]
