@@ -8,12 +8,12 @@ BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 export PATH := $(BIN):$(PATH)
 
-SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels python -name __pycache__ -prune -o -type f -print)
+SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels python tools -name __pycache__ -prune -o -type f -print)
 
 # The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
 XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
 
-.PHONY: install demo test test-c test-hosts check-c check-package check-tpu fuzz gpu bench lint clean
+.PHONY: install demo test test-c test-hosts check-c check-package check-newest check-tpu fuzz gpu bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -40,6 +40,10 @@ check-c: .venv/group-build
 # Builds and installs each kind of package, in environments of its own.
 check-package: .venv/group-test
 	python -m pytest --confcutdir=tests/packaging tests/packaging --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Installs from source on the newest Python, NumPy and JAX, and tests there. Needs micromamba.
+check-newest: .venv/created
+	python tests/packaging/newest.py --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # ARGS="20 7" tries 20 times as many inputs, from the seed 7. Needs clang and its sanitizer runtimes.
 fuzz: install .venv/group-test

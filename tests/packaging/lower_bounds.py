@@ -12,9 +12,11 @@ import subprocess
 import sys
 import tomllib
 
+from packaging.requirements import Requirement
 from user import ROOT, User
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+OLDEST_PYTHON = PYPROJECT["project"]["requires-python"].removeprefix(">=")
 # Kept afterwards, for looking into a failure.
 FOLDER = ROOT / "build/lower-bounds"
 # Its stand-in for another library needs the DLPack 1.0 export of NumPy 2.1. fusestep does not.
@@ -23,6 +25,14 @@ NEEDS_NEWER_NUMPY = "tests/inputs/test_ordinary_input.py::test_an_export_that_is
 
 def name_of(requirement):
     return re.match(r"[\w.-]+", requirement)[0]
+
+
+def for_the_oldest_python(requirements):
+    """Those that apply there, without their markers."""
+    for text in requirements:
+        marker = Requirement(text).marker
+        if marker is None or marker.evaluate({"python_version": OLDEST_PYTHON}):
+            yield text.partition(";")[0]
 
 
 def oldest(requirement):
@@ -36,7 +46,7 @@ def pins():
     meson = re.search(r"meson_version: '(.*)'", (ROOT / "meson.build").read_text())[1]
     extras = [requirement for extra in project["optional-dependencies"].values() for requirement in extra]
     declared = [*PYPROJECT["build-system"]["requires"], f"meson{meson}", *project["dependencies"], *extras]
-    return sorted(set(map(oldest, declared)))
+    return sorted(set(map(oldest, for_the_oldest_python(declared))))
 
 
 def members(group):
@@ -51,9 +61,8 @@ def main():
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir(parents=True)
     user = User(FOLDER, options.python, ["--system-site-packages"])
-    version = PYPROJECT["project"]["requires-python"].removeprefix(">=")
-    if not user.run("python", "--version").startswith(f"Python {version}."):
-        parser.error(f"--python must be Python {version}")
+    if not user.run("python", "--version").startswith(f"Python {OLDEST_PYTHON}."):
+        parser.error(f"--python must be Python {OLDEST_PYTHON}")
     user.commit_working_tree()
 
     pinned = pins()

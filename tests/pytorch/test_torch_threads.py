@@ -60,6 +60,22 @@ def test_a_forked_child_steps_like_its_parent():
     assert lines[::2] == lines[1::2]
 
 
+def test_a_child_that_imports_the_adapter_only_after_the_fork_steps():
+    code = """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        p = torch.ones(2**22)
+        p.grad = p + 1
+        if child := os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        signal.alarm(100)
+        from fusestep.torch import AdamW
+        AdamW([p], lr=0.5, weight_decay=0).step()
+        print(np.unique(p.numpy()).round(3))
+    """
+    assert output_of(code, OMP_WAIT_POLICY="passive") == "[0.5]"
+
+
 def test_ctrl_c_in_the_middle_of_the_kernel_lets_the_step_finish_and_be_counted():
     code = """
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,7 +14,10 @@ from fusestep.testing import assert_same_bits
 from fusestep.testing._floats import BF16, F16, F32, values
 from support import children
 
-QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+QUICK_OPTIONS = {"xla_backend_optimization_level": 0}
+# Later releases have only the slower emitters, and refuse this option.
+if jax.__version_info__ < (0, 11):
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 # The first is long enough for several threads.
 MIXED = {

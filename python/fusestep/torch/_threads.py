@@ -9,7 +9,8 @@ import torch
 from ..kernels.library import shared_library_path, why_unavailable
 from ..kernels.protocol import Threads
 
-_IMPORTED_IN = os.getpid()
+# Linux's PF_FORKNOEXEC, among the flags in /proc/self/stat.
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 @functools.cache
@@ -25,9 +26,18 @@ def _hook() -> tuple[int, ctypes.c_void_p]:
     return ctypes.cast(ours, ctypes.c_void_p).value or 0, ctypes.cast(theirs, ctypes.c_void_p)
 
 
+@functools.cache
 def in_forked_child() -> bool:
-    """PyTorch's OpenMP hangs there, and has no spinning threads to avoid."""
-    return os.getpid() != _IMPORTED_IN
+    """PyTorch's OpenMP hangs in such a child, which also has no spinning threads for a step to avoid.
+
+    The kernel is asked, because the fork may have come before this module was imported.
+    """
+    with open("/proc/self/stat", "rb") as status:
+        # The flags are the seventh field after the program's name, which may hold any character.
+        return bool(int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+os.register_at_fork(after_in_child=in_forked_child.cache_clear)
 
 
 def current() -> Threads:
