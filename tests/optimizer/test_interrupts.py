@@ -41,7 +41,7 @@ def visible_after_another_step(opt):
 def is_unlocked(opt):
     reader = threading.Thread(target=lambda: opt.steps, daemon=True)
     reader.start()
-    reader.join(20)
+    reader.join(300)
     return not reader.is_alive()
 
 

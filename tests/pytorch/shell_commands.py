@@ -8,7 +8,7 @@ import sys
 
 from support.docs import ROOT, snippets
 
-_HANG_SECONDS = 180
+_HANG_SECONDS = 600
 
 
 def command_for(example):

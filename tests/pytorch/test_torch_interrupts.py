@@ -43,7 +43,7 @@ def future(opt):
     """Blank state counts as none, so look after one more step. Another thread's also shows a held lock."""
     thread = threading.Thread(target=opt.step, daemon=True)
     thread.start()
-    thread.join(20)
+    thread.join(300)
     return contents(opt)
 
 

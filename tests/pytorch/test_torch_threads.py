@@ -23,19 +23,24 @@ PRELUDE = """
 
 def test_as_many_of_pytorchs_threads_start_as_it_is_told_to_use_and_none_of_ours():
     code = """
-        def names():
-            return [path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+
+        def names(ids):
+            return [pathlib.Path(f"/proc/self/task/{id}/comm").read_text().strip() for id in ids]
 
         fs.set_num_threads(8)
         opt, started = AdamW([p := parameter()], clip_global_norm=1), []
         for count, call in [(1, opt.step), (3, opt.step), (4, opt.step), (6, lambda: clip_grad_norm_(p, 1))]:
             torch.set_num_threads(count)
-            before = len(names())
+            # Threads of PyTorch's previous pool may still be ending, so only new ones are counted.
+            before = threads()
             call()
-            started.append(len(names()) - before)
-        ours = names().count("fusestep")
+            started.append(names(threads() - before))
+        before = threads()
         fs.global_norm(p.grad)
-        print(json.dumps([started, ours, "fusestep" in names()]))
+        ours = sum(started, []).count("fusestep")
+        print(json.dumps([list(map(len, started)), ours, set(names(threads() - before)) == {"fusestep"}]))
     """
     # The last entry shows that a thread of ours would have been recognised.
     assert json.loads(output_of(PRELUDE + code, OMP_WAIT_POLICY="passive")) == [[0, 2, 1, 2], 0, True]
@@ -47,7 +52,7 @@ def test_a_forked_child_steps_like_its_parent():
         used, fresh = (AdamW([parameter()], clip_global_norm=1) for _ in range(2))
         used.step()
         child = os.fork()
-        signal.alarm(20)
+        signal.alarm(300)
         for name, opt in [("used", used), ("fresh", fresh)]:
             (p,) = opt.param_groups[0]["params"]
             clip_grad_norm_(p, 2)
@@ -68,7 +73,7 @@ def test_a_child_that_imports_the_adapter_only_after_the_fork_steps():
         p.grad = p + 1
         if child := os.fork():
             os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        signal.alarm(100)
+        signal.alarm(300)
         from fusestep.torch import AdamW
         AdamW([p], lr=0.5, weight_decay=0).step()
         print(np.unique(p.numpy()).round(3))

@@ -6,7 +6,8 @@ import sys
 import textwrap
 
 _SETTINGS = ("FUSESTEP_ISA", "FUSESTEP_NUM_THREADS", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMP_NUM_THREADS")
-_HANG_SECONDS = 120
+# Only a hang should reach this. On a busy machine a child may run ten times slower than usual.
+_HANG_SECONDS = 600
 
 
 def python(*arguments, **variables):

@@ -50,8 +50,6 @@ def assert_same_trees(actual, expected):
 
 def in_two_processes(script, folder):
     """Runs it twice at once, with a rank, a port and a file to write. Returns the two files."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     paths = [folder / f"{rank}.npz" for rank in range(2)]
     flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_OPTIONS.items())
 
@@ -59,7 +57,11 @@ def in_two_processes(script, folder):
         tests = str(Path(__file__).parent.parent)
         return children.python(script, rank, port, paths[rank], PYTHONPATH=tests, XLA_FLAGS=flags)
 
-    with ThreadPoolExecutor(2) as pool:
+    with socket.socket() as reservation, ThreadPoolExecutor(2) as pool:
+        # While this socket is bound but not listening, rank 0 can listen on its port and no stranger gets it.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        port = reservation.getsockname()[1]
         for child in pool.map(process, range(2)):
             assert child.returncode == 0, child.stderr
     return paths

@@ -44,10 +44,15 @@ def operand(name: str, value: Any, check: Callable[[str, Any], Any]) -> jax.Arra
 
 def integer(name: str, value: Any, low: int, high: int) -> int | jax.Array:
     """optax.inject_hyperparams traces integers too."""
-    if not isinstance(value, jax.core.Tracer):
-        return _options.integer(name, value.item() if isinstance(value, jax.Array) else value, low, high)
+    if not isinstance(value, jax.Array):
+        return _options.integer(name, value, low, high)
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) or (value.dtype, value.shape) == (jnp.uint32, (2,)):
+        raise TypeError(
+            f"{name} must be an integer, not a JAX random key; pass the integer that the key was made from, "
+            "or jax.random.bits(key)"
+        )
     _check_array(name, value, (jnp.integer,))
-    return jnp.asarray(value)
+    return value if isinstance(value, jax.core.Tracer) else _options.integer(name, value.item(), low, high)
 
 
 def static(name: str, value: Any) -> Any:

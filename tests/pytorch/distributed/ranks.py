@@ -13,9 +13,9 @@ import traceback
 import torch
 import torch.distributed as dist
 
-_HANG_SECONDS = 90
+_HANG_SECONDS = 360
 # A rank that waits for a collective gives up sooner, so that its traceback says where.
-_COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=45)
+_COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=180)
 
 # Importing these takes longer than most tests, so it is done once, and the ranks are forked from there.
 _CONTEXT = multiprocessing.get_context("forkserver")

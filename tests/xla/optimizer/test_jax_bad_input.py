@@ -136,3 +136,11 @@ def test_bits_that_do_not_suit_a_parameter_name_it():
 def test_update_needs_the_parameters():
     with raises(ValueError, "needs the parameters"):
         TX.update(tree(), TX.init(tree()))
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_random_key_as_the_seed_is_named_with_its_cure(make_key):
+    for call in (lambda key: adamw(0.1, seed=key), jax.jit(lambda key: adamw(0.1, seed=key).init(tree()))):
+        with raises(TypeError, "seed must be an integer, not a JAX random key"):
+            call(make_key(0))
+    adamw(0.1, seed=jax.random.bits(make_key(0)))
