@@ -1,8 +1,13 @@
 """Private: the reader for any other DLPack producer. np.from_dlpack would refuse bfloat16."""
 
 import ctypes
+import functools
+import itertools
 import math
+import os
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8, Descriptor
@@ -21,8 +26,8 @@ _CODES = {
     (1, 8): UINT8,
 }
 _READ_ONLY, _COPIED = 1, 2
-# Their arrays must never change, which the capsules before DLPack 1.0 have no way to say.
-_IMMUTABLE_LIBRARIES = {"jax", "jaxlib", "tensorflow", "pyarrow"}
+# The arrays of these libraries must never change, which a capsule before DLPack 1.0 has no way to say.
+_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow", "pyarrow")
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -45,6 +50,10 @@ class _Tensor(ctypes.Structure):
     )
 
 
+class _LegacyTensor(ctypes.Structure):
+    _fields_ = (("tensor", _Tensor), ("manager", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+
+
 class _VersionedTensor(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
@@ -63,11 +72,28 @@ def _check_device(label: str, device_type: int, device_id: int) -> None:
         )
 
 
-def _export(array: Any) -> object:
+def _export(array: Any) -> tuple[object, bool]:
+    """A capsule, and whether it holds a copy. Without `copy=False` a producer may copy and not say so."""
     try:
-        return array.__dlpack__(max_version=(1, 0))
+        return array.__dlpack__(max_version=(1, 0), copy=False), False
+    except BufferError:
+        return array.__dlpack__(max_version=(1, 0)), True
     except TypeError:
-        return array.__dlpack__()
+        try:
+            return array.__dlpack__(max_version=(1, 0)), False
+        except TypeError:
+            return array.__dlpack__(), False
+
+
+@functools.cache
+def _frees_immutable_memory(deleter: int | None) -> bool:
+    """A capsule's deleter lies in the library that owns the memory, whatever object passed the capsule on."""
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's path
+    if not ctypes.CDLL(None).dladdr(ctypes.c_void_p(deleter), found):
+        return False
+    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _IMMUTABLE_LIBRARIES)
+    library = Path(os.fsdecode(found[0])).resolve()
+    return any(library.is_relative_to(Path(folder).resolve()) for folder in itertools.chain(*folders))
 
 
 def _ask(label: str, question: Callable[[], Any]) -> Any:
@@ -80,23 +106,18 @@ def _ask(label: str, question: Callable[[], Any]) -> Any:
 def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
     device = _ask(label, getattr(array, "__dlpack_device__", lambda: (1, 0)))
     _check_device(label, *map(int, device))
-    capsule = _ask(label, lambda: _export(array))
+    capsule, copied = _ask(label, lambda: _export(array))
     # A capsule that nobody consumes frees its export when it dies.
     owners.append(capsule)
 
     name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
-    read_only = type(array).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES
-    if name == b"dltensor":
-        tensor = _Tensor.from_address(capsule_pointer(capsule, name))
-    elif (
-        name == b"dltensor_versioned"
-        and (versioned := _VersionedTensor.from_address(capsule_pointer(capsule, name))).major == 1
-    ):
-        tensor = versioned.tensor
-        # Writing to a copy would be lost.
-        read_only |= bool(versioned.flags & (_READ_ONLY | _COPIED))
-    else:
+    kind = {b"dltensor": _LegacyTensor, b"dltensor_versioned": _VersionedTensor}.get(name or b"")
+    export: Any = kind and kind.from_address(capsule_pointer(capsule, name))
+    if export is None or getattr(export, "major", 1) != 1:
         raise TypeError(f"{label} did not export a DLPack 0.x or 1.x capsule")
+    tensor, flags = export.tensor, getattr(export, "flags", 0)
+    # A write to a copy would be lost.
+    read_only = copied or bool(flags & (_READ_ONLY | _COPIED)) or _frees_immutable_memory(export.deleter)
 
     _check_device(label, tensor.device_type, tensor.device_id)
     if tensor.lanes != 1 or (tensor.kind, tensor.bits) not in _CODES:

@@ -1,7 +1,8 @@
 """Private: arguments that are one value, an iterable or a flat dict, and how their entries line up."""
 
+import itertools
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,19 +71,29 @@ class Structure(NamedTuple):
             raise TypeError(f"{name} is a dict, but {self.name} is not")
         if value is None and not self.single:
             raise TypeError(f"{name} must have an entry for each of {self.name}, not be None")
-        entries = _entries(name, value)
+        # One entry too many is enough to refuse an endless iterator.
+        limit = None if isinstance(value, Sized) else self.length + 1
+        entries = _entries(name, value, limit)
         if len(entries) != self.length:
-            raise ValueError(f"{name} has {len(entries)} entries, but {self.name} has {self.length}")
+            refuse_used_up(name, value, entries)
+            count = f"more than {self.length}" if len(entries) == limit else len(entries)
+            raise ValueError(f"{name} has {count} entries, but {self.name} has {self.length}")
         return entries
 
 
-def _entries(name: str, value: Any) -> tuple[Any, ...]:
+def refuse_used_up(name: str, value: object, entries: Sized) -> None:
+    """An iterator that gave no `entries` was most likely read before, and the call would do nothing."""
+    if not entries and isinstance(value, Iterator):
+        raise ValueError(f"{name} is an empty iterator (has it been used up?); pass a list")
+
+
+def _entries(name: str, value: Any, limit: int | None = None) -> tuple[Any, ...]:
     if type(value) is list or type(value) is tuple:
         return tuple(value)
     # The views of a dict count as sets, but have its order.
     if isinstance(value, set | frozenset):
         raise TypeError(f"{name} is a set, which has no order; use a list or a dict")
-    return tuple(value) if _is_collection(value) else (value,)
+    return tuple(itertools.islice(value, limit)) if _is_collection(value) else (value,)
 
 
 def flatten(name: str, value: Any) -> tuple[Structure, tuple[Any, ...]]:
@@ -93,4 +104,5 @@ def flatten(name: str, value: Any) -> tuple[Structure, tuple[Any, ...]]:
         keys = tuple(sorted(value))
         return Structure(name, len(keys), keys), tuple(map(value.__getitem__, keys))
     entries = _entries(name, value)
+    refuse_used_up(name, value, entries)
     return Structure(name, len(entries), single=not _is_collection(value)), entries

@@ -33,7 +33,7 @@ class Binding:
     def __init__(self, params: Any) -> None:
         self.structure, arrays = flatten("params", params)
         if not arrays:
-            raise ValueError("params is empty (was it an iterator that has been used up?)")
+            raise ValueError("params is empty")
         self._container = arrays if isinstance(params, Iterator) else params
         self._expected = self.structure._replace(name="the optimizer")
         self._bound = _arrays.read_entries("params", self.structure, arrays)

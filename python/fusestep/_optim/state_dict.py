@@ -9,7 +9,8 @@ from .._arrays.structure import describe_key_mismatch
 from .._checkpoints.entries import Format, read_array, read_count
 from .._engine.engine import Engine
 from .._slots.bits import Bits, convert_moment, count_blocks, read_bits
-from .._slots.saved_values import check_codes, check_second_moment
+from .._slots.saved_values import check_loaded
+from ..kernels.rules import ADAMW_SLOTS
 from ..kernels.tables import BFLOAT16, FLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
 from .state import State
 
@@ -91,9 +92,7 @@ def _restore_moment(
     if saved.itemsize == 1:
         blocks = (count_blocks(saved.size),)
         scales = np.ascontiguousarray(_read(entries, f"{kind}_scales/{name}", UINT8, blocks))
-        check_codes(label, saved, scales)
-    elif kind != "m":
-        check_second_moment(label, saved)
+    check_loaded(label, next(slot for slot in ADAMW_SLOTS if slot.name == kind), saved, scales)
     target, target_scales = _live(state, kind, row), _live(state, f"{kind}_scales", row)
     if saved.dtype != target.dtype:
         convert_moment(engine, saved, scales, target, target_scales)

@@ -7,7 +7,8 @@ import torch
 
 from .._engine.engine import Engine
 from .._slots.bits import convert_moment, count_blocks
-from .._slots.saved_values import check_codes
+from .._slots.saved_values import check_loaded
+from ..kernels.rules import ADAMW_SLOTS
 from ..kernels.tables import DTYPE_CODES, DTYPE_NAMES
 from ._sharding import is_dtensor
 
@@ -57,7 +58,8 @@ def loaded_scales(saved: Mapping[str, Any], key: str, name: str) -> torch.Tensor
     """Likewise, and it reads the values, which a step must not wait for."""
     codes, scales = saved[key + CODES], checked_scales(saved, key, name)
     if not (codes.is_meta or is_dtensor(codes)):
-        check_codes(f"state[{name!r}][{key + CODES!r}]", codes.cpu().numpy(), scales.cpu().numpy())
+        slot = ADAMW_SLOTS[key != "exp_avg"]
+        check_loaded(f"state[{name!r}][{key + CODES!r}]", slot, codes.cpu().numpy(), scales.cpu().numpy())
     return scales
 
 
