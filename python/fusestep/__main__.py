@@ -30,13 +30,8 @@ def _show_info(_: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    try:
-        from .testing import _command
-    except ModuleNotFoundError as error:
-        if error.name != "hypothesis":
-            raise
-        print(error, file=sys.stderr)
-        return 2
+    from .testing import _command
+
     return _command.run(args.examples, args.seed)
 
 

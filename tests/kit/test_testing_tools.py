@@ -1,6 +1,7 @@
 """The tools of fusestep.testing: comparisons that can fail, guards, strategies and arithmetic."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -210,10 +211,18 @@ def test_the_kit_needs_no_framework_or_assert_statement_and_leaves_no_trace(tmp_
     assert output_of(code, tmp_path, PYTHONOPTIMIZE="1", PYTHONWARNINGS="error") == "True True []"
 
 
-def test_without_hypothesis_the_import_and_the_command_say_what_to_install():
-    hide = "import runpy, sys; sys.modules['hypothesis'] = None; "
-    message = "fusestep.testing needs Hypothesis: pip install 'fusestep[testing]'\n"
-    imported = python("-c", hide + "import fusestep.testing")
-    assert imported.stderr.endswith(message) and imported.stderr.count("Traceback") == 1
-    command = python("-c", hide + "runpy.run_module('fusestep', run_name='__main__')", "check")
-    assert (command.returncode, command.stderr) == (2, message)
+def test_only_the_strategies_need_hypothesis_and_they_say_what_to_install():
+    code = "import sys; sys.modules['hypothesis'] = None; from fusestep.testing import _command, check_adamw"
+    child = python("-c", code + "; print('imported'); from fusestep.testing import tensors")
+    message = "fusestep.testing.tensors needs Hypothesis: pip install 'fusestep[testing]'\n"
+    assert child.stdout == "imported\n"
+    assert child.stderr.endswith(message) and child.stderr.count("Traceback") == 1
+    assert set(testing.__all__) <= set(dir(testing)) and not hasattr(testing, "tensor")
+
+
+@pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.lt, operator.ge])
+@pytest.mark.parametrize("other", [exact(2.0), 2, np.ones(2), np.float32(2)], ids=lambda x: type(x).__name__)
+def test_a_bounded_is_not_joined_repeated_or_broadcast_as_a_tuple(operation, other):
+    for operands in ((exact(1.0), other), (other, exact(1.0))):
+        with pytest.raises(TypeError, match="Bounded"):
+            operation(*operands)

@@ -1,13 +1,15 @@
 """A kit for testing optimizer kernels: strategies, a float64 reference, comparisons and derived bounds."""
 
-from .. import _extras
+from typing import TYPE_CHECKING, Any
 
-with _extras.needed_by(__name__, extra="testing"):
-    from ._adamw import adamw_bounds, adamw_reference
-    from ._bounds import Arithmetic, Bounded, exact
-    from ._check import check_adamw
-    from ._compare import assert_same_bits, assert_within, assert_within_ulps, ulp_distance
-    from ._layouts import Layout, assert_guards_intact, place
+from .. import _extras
+from ._adamw import adamw_bounds, adamw_reference
+from ._bounds import Arithmetic, Bounded, exact
+from ._check import check_adamw
+from ._compare import assert_same_bits, assert_within, assert_within_ulps, ulp_distance
+from ._layouts import Layout, assert_guards_intact, place
+
+if TYPE_CHECKING:
     from ._strategies import awkward_floats, hyperparameters, layouts, shapes, tensors
 
 __all__ = [
@@ -30,3 +32,16 @@ __all__ = [
     "tensors",
     "ulp_distance",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the strategies at their first use, since nothing else in the kit needs Hypothesis."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _extras.needed_by(f"{__name__}.{name}", extra="testing"):
+        from . import _strategies
+    return getattr(_strategies, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,10 +10,11 @@ follow, of terms no larger than |old| + |new|. Two reads and three results may u
 
 b^t has b's rounding t times, and at most t more from multiplying or 8 from a pow that is good to 4 ulps.
 
-The weight's error comes from walking the arrangement that folds both corrections into scalars. No other has
-smaller operands to underflow, or more roundings than are added here: three for dividing by reciprocals, and
-one to the update and two to the decay for summing them before the rate is applied. What the others compute on
-the way (g^2, g - m, the corrected moments, their quotient) may overflow, and then nothing is promised.
+The weight's error comes from walking the arrangement that folds both corrections into scalars. No other
+arrangement has smaller operands to underflow, or more roundings than are added here: three for dividing by
+reciprocals, and one to the update and two to the decay for summing them before the rate is applied. What
+other arrangements compute on the way (g^2, g - m, the corrected moments, their quotient) may overflow, and then
+nothing is promised.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def _correction(ops: Arithmetic, beta: float, step: int) -> Bounded:
     """1 - beta^step."""
     if beta == 0:
         return exact(1)
-    # In logarithms, since at a late step the power underflows and its relative error overflows.
+    # The error is taken in logarithms, since a late power underflows and its relative error overflows.
     drift = (2 * step + _POW_ROUNDINGS) * math.log1p(roundoff(ops.dtype) + roundoff(F64))
     error = np.exp(step * math.log(beta) + drift) * -math.expm1(-drift)
     return ops.subtract(exact(1), Bounded(np.float64(beta**step), error))
@@ -77,7 +78,7 @@ class _Scalars(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _scalars(dtype: reference.DType, step: int, lr: float, group: Group) -> _Scalars:
-    """Cached, since on small arrays they are most of the work."""
+    """The step's scalars and their bounds. They are cached, being most of the work on a small array."""
     ops = Arithmetic(dtype, flush_subnormals=True)
     rate, eps, decay = (ops.convert(exact(x)) for x in (lr, group.eps, group.weight_decay))
     first, second = _correction(ops, group.beta1, step), _correction(ops, group.beta2, step)
@@ -129,7 +130,8 @@ def bounded_step(arrays: list[Array], step: int, lr: float, group: Group) -> tup
         error = np.where(finite & np.isfinite(x.value + x.error), x.error, np.inf)
         return Bounded(x.value, np.where(spoiled & np.isnan(x.value), 0, error))
 
-    # An infinite gradient leaves infinite or NaN moments, by the arrangement. Their quotient is NaN in all.
+    # An infinite gradient leaves the moments infinite in some arrangements and NaN in others. The weight is
+    # NaN in every arrangement.
     return settled(weight, ~np.isfinite(g)), settled(first, np.isnan(g)), settled(second, np.isnan(g))
 
 

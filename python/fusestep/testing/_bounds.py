@@ -11,8 +11,8 @@ errors, without dropping second-order terms:
     sqrt(a)   e = min(sqrt(ea), ea / (sqrt(a) + sqrt(a - ea)))
     max, clamp: e = the larger of the operands' errors, since neither stretches a distance
 
-and then adds both sides' roundings, (u + w) (|x| + e) + s. So a bound follows the operands, not the result,
-and stays valid under cancellation.
+and then adds the kernel's and the specification's roundings, (u + w) (|x| + e) + s. So a bound follows the
+operands, not the result, and stays valid under cancellation.
 
 Infinities and NaN in the input go through IEEE arithmetic alike in any precision, and so have no error.
 Where a kernel may overflow, a divisor may be zero, or an infinity meets a factor of unknown sign, nothing can
@@ -22,7 +22,7 @@ be said and the error is infinite.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -40,10 +40,23 @@ def gamma(roundings: float, dtype: DTypeLike = F64) -> float:
 
 
 class Bounded(NamedTuple):
-    """A float64 `value`, and how far a kernel's may be from it. An infinite `error` allows anything."""
+    """A float64 `value`, and how far a kernel's value may be from it.
+
+    An infinite `error` allows anything. Compute with an `Arithmetic`: Python's operators raise TypeError.
+    """
 
     value: Any
     error: Any
+
+    def _refuse(self, other: object) -> NoReturn:
+        raise TypeError(
+            "a Bounded has no operators, since its error depends on the kernel's precision: "
+            "use an Arithmetic, as in Arithmetic(np.float32).add(a, b)"
+        )
+
+    # As a tuple, a Bounded would be joined, repeated or ordered in silence, and NumPy would broadcast it.
+    __add__ = __radd__ = __mul__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse  # type: ignore[misc]
+    __array_ufunc__ = None  # type: ignore[misc]
 
 
 def exact(x: ArrayLike) -> Bounded:
@@ -145,7 +158,7 @@ class Arithmetic:
         if not limit >= 0:
             raise ValueError(f"limit must be at least 0, not {limit!r}")
         a, c = self._read(a), self.convert(exact(limit))
-        # An element beyond the limit on both sides has only the limit's error.
+        # An element that both the kernel and the reference clamp has only the limit's error.
         beyond = abs(a.value) - a.error > c.value + c.error
         inside = abs(a.value) + a.error < c.value - c.error
         error = np.select([beyond, inside], [c.error, a.error], np.maximum(a.error, c.error))
@@ -155,7 +168,7 @@ class Arithmetic:
     def flush(self, a: Bounded) -> Bounded:
         """`a`, set to zero where it is subnormal in the dtype."""
         a = checked_bounded("an operand", a)
-        # Near the smallest normal, one side may flush and the other not.
+        # Near the smallest normal number, the kernel may flush where the reference does not, or vice versa.
         both, neither = abs(a.value) + a.error < self._normal, abs(a.value) - a.error >= self._normal
         error = np.select([both, neither], [0, a.error], a.error + self._normal)
         return Bounded(np.where(abs(a.value) < self._normal, 0, a.value), error)

@@ -34,20 +34,20 @@ CHOICES: dict[str, Sequence[Any]] = {
     "weight_decay": _choices.WEIGHT_DECAYS,
 }
 USUAL = {name: choices[0] for name, choices in CHOICES.items()}
-# Every term of the formula is far above rounding here, and no two mistakes look alike.
+# With these scalars every term of the formula is far above rounding, and no two mistakes look alike.
 REVEALING = {"step": 3, "lr": 0.1, "beta1": 0.8, "beta2": 0.93, "eps": 0.03, "weight_decay": 0.7}
 
 _LENGTHS = [*range(34), 50, 100, *(block + rest for block in (64, 128, 256, 1024) for rest in (-1, 0, 1))]
 _BLOCKS = [(5, 7), (4, 4), (2, 3, 4), (3, 1, 2, 5), (2, 3, 2, 2, 3)]
 _SHAPES = [*((n,) for n in _LENGTHS), *_BLOCKS, *_choices.ODD_SHAPES]
 _MANY_AXES = [shape for shape in _SHAPES if len(shape) > 1]
-# Long enough to be split among threads, and to outgrow a 16-bit index.
+# A shape that is long enough to be split among threads, and to outgrow a 16-bit index.
 _LONG = (2**17 + 3,)
 # Large tensors have paths of their own, for threads and tiles, which must mind the layout too.
 _LARGE = (129, 257)
-# As in a real model, no block or tile leaves a remainder.
+# A shape that leaves no remainder after any block or tile, as in a real model.
 _ROUND = (32, 768)
-# An unmasked block of 1,024 threads overruns by less.
+# Guard bytes: more than an unmasked block of 1,024 GPU threads could overrun by.
 _MARGIN = 2**14
 
 
@@ -120,7 +120,7 @@ class Cases:
         return Case(arrays, dict.fromkeys(INPUTS, DENSE), REVEALING, self._eps_style)
 
     def enumerated(self, layouts: Sequence[Layout], *, finite: bool) -> Iterator[Case]:
-        # A kernel that keeps the scalars of its first call then keeps the usual ones, and is recognised.
+        # The usual scalars come first, so that a kernel which keeps those of its first call is recognised.
         yield self.make((1,)).with_scalars(**USUAL)
         yield from map(self.make, _SHAPES)
         for name, choices in CHOICES.items():

@@ -34,7 +34,7 @@ def _check_signature(update: Update) -> None:
     try:
         signature = inspect.signature(update, follow_wrapped=False)
     except (TypeError, ValueError):
-        return  # A compiled function may not tell.
+        return  # A compiled function may have no signature.
     try:
         signature.bind(*range(4), **dict.fromkeys(_KEYWORDS))
     except TypeError as error:
@@ -67,7 +67,7 @@ def check_adamw(
         examples: How many random cases follow the few hundred that are enumerated.
         seed: Decides the values and the random cases.
     """
-    __tracebackhide__ = True  # pytest then points at the caller
+    __tracebackhide__ = True  # makes pytest point at the caller
     _check_signature(update)
     dtype, finite = float_dtype("dtype", dtype, WIDE), _options.flag("finite", finite)
     make_group((0, 0), 0, 0, eps_style)
@@ -79,7 +79,7 @@ def check_adamw(
     mode = float_mode()
     for case in itertools.chain(cases.enumerated(tried, finite=finite), mixtures):
         failure = run(update, case)
-        # Nothing can be shrunk after this, since the reference now computes otherwise too.
+        # A changed mode cannot be shrunk to a small case, since it changes the reference's results too.
         if float_mode() != mode:
             raise AssertionError(CHANGED_MODE)
         if failure:

@@ -15,10 +15,10 @@ _WIDTH = 12
 
 class _Entry(NamedTuple):
     name: str
-    # A string says why there is nothing to run.
+    # The update to check, or the reason why there is none.
     update: Update | str
     layouts: str = "any"
-    # Whether a whole installation has it on every machine.
+    # Whether a complete installation has this back end on every machine.
     required: bool = False
 
 

@@ -21,7 +21,7 @@ FLAVOURS = (*FINITE_FLAVOURS, "non-finite")
 
 
 def float_dtype(name: str, dtype: DTypeLike, allowed: tuple[DType, ...] = FLOATS) -> DType:
-    """Checks an argument. NumPy would take None for float64."""
+    """Checks a dtype argument. None is refused, since NumPy would take it for float64."""
     if dtype is None or np.dtype(dtype) not in allowed:
         shown = dtype if dtype is None else np.dtype(dtype)
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {shown}")
@@ -66,7 +66,7 @@ def values(
     *,
     within: DType | None = None,
 ) -> Array:
-    """A dense array. Its finite values also fit the dtype `within`."""
+    """A dense array of random values of one flavour. Its finite values also fit the dtype `within`."""
     narrowest = min(dtype, dtype if within is None else within, key=lambda each: limits(each).maxexp)
     info, x = limits(narrowest), rng.standard_normal(shape)
     if flavour == "tiny":

@@ -18,7 +18,7 @@ from ._floats import BF16, F16, F32, NARROW, limits, wide
 from ._layouts import DENSE
 from ._trial import Failure, Property, Update, run
 
-# It leaves a tail after blocks of any power of two up to 1,024.
+# This length leaves a tail after blocks of any power of two up to 1,024.
 _PROBE_LENGTH = 1027
 _NO_CORRECTION = 10**9
 
@@ -99,7 +99,7 @@ def _formula(probe: Failure) -> str | None:
 @np.errstate(all="ignore")
 def _precision(probe: Failure) -> str | None:
     x = probe.after[probe.name]
-    # The fewest digits first, since the others hold its values too.
+    # The dtype with the fewest digits comes first, since the wider ones hold its values too.
     for dtype in (BF16, F16) if x.dtype == F32 else (BF16, F16, F32):
         if x.any() and np.array_equal(x.astype(dtype).astype(x.dtype), x):
             return f"{probe.name} is computed or stored in {dtype}"
@@ -119,7 +119,7 @@ def _gradient(probe: Failure) -> str:
 
 
 def _skipped(failure: Failure) -> str | None:
-    """If the wrong elements are just those that were never written."""
+    """Describes a failure whose wrong elements were all left unwritten."""
     wrong, shape = failure.wrong[failure.name], failure.case.shape
     if (wrong & ~failure.untouched(failure.name)).any():
         return None
@@ -136,7 +136,7 @@ def _skipped(failure: Failure) -> str | None:
 
 
 def _layout(failure: Failure) -> str | None:
-    """The shrinker left only the layouts that the failure needs."""
+    """Blames any layout that is not dense, since the shrinker left only those that the failure needs."""
     needed = {name: layout for name, layout in failure.case.layouts.items() if layout != DENSE}
     if not needed:
         return None

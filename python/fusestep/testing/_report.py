@@ -23,7 +23,7 @@ CHANGED_MODE = (
 
 
 def _number(x: Any) -> str:
-    """The fewest digits that identify it in its dtype, whatever NumPy's print options are."""
+    """The fewest digits that identify `x` in its dtype, whatever NumPy's print options are."""
     if not np.isfinite(x):
         return str(float(x)).replace("inf", "np.inf").replace("nan", "np.nan")
     return repr(float(np.format_float_scientific(x)))

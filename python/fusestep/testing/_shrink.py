@@ -1,7 +1,7 @@
 """Private module: makes a failing case as small and plain as it can be, so that what remains is the cause.
 
-Hypothesis would shrink the draws behind a case, and a seed has no simpler neighbour. This works on the case
-itself: it can keep just the failing element, and it copes with a kernel that fails only now and then.
+Hypothesis would shrink the draws behind a case, and a seed has no simpler neighbour. This module works on the
+case itself, so it can keep just the failing element, and copes with a kernel that fails only now and then.
 """
 
 import math
@@ -15,7 +15,7 @@ from ._floats import wide
 from ._layouts import DENSE
 from ._trial import Failure, Property, Update, run
 
-# One simplification can allow another, but seldom more often than this.
+# One simplification can allow another, but more rounds than these seldom find anything.
 _ROUNDS = 3
 # A case that only just fails would pass on a machine that rounds otherwise.
 _CLEAR_EXCESS = 8.0
@@ -44,12 +44,12 @@ def _indexed(case: Case, index: object) -> Case:
 
 
 def _reshaped(case: Case, shape: tuple[int, ...]) -> Case:
-    """With the first elements, or repeated ones."""
+    """The case in another shape, filled with its first elements, which repeat if there are too few."""
     return case.with_arrays(**{name: np.resize(x, shape) for name, x in case.arrays.items()})
 
 
 def _shorter(length: int) -> list[int]:
-    """Each short length, since tails come and go with it, and then ever smaller cuts."""
+    """The lengths to try: every short one, since each has another tail, and then ever smaller cuts."""
     cuts = (length - (length >> shift) for shift in range(1, length.bit_length()))
     return sorted({*range(1, min(length, 10)), *cuts})
 

@@ -15,7 +15,7 @@ from ._trial import Update
 
 _ISA_PREFIX = "FUSESTEP_ISA_"
 
-# Given flat memory, it returns a view of a copy on the GPU, and a function that fetches that copy.
+# An upload copies flat memory to the GPU. It returns a view of the copy, and a function that fetches it.
 Upload = Callable[[Array, int, Array], tuple[Any, Callable[[], Array]]]
 
 
@@ -68,7 +68,7 @@ def _through_torch(memory: Array, first: int, like: Array) -> tuple[Any, Callabl
 
 
 def _update_on_gpu(upload: Upload, *arrays: Array, **options: Any) -> None:
-    """Whole buffers travel, so that the GPU meets the same strides, alignment and guards."""
+    """Copies whole buffers, so that the GPU meets the same strides, alignment and guards."""
     memories, copies = [], []
     for x in arrays:
         buffer: Any = x.base

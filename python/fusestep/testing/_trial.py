@@ -31,7 +31,7 @@ class Failure:
     after: dict[str, Array]
     # The first array at fault.
     name: str = "p"
-    # For each array with wrong elements, which they are.
+    # A mask of the wrong elements, for each array that has any.
     wrong: dict[str, Array] = dataclasses.field(default_factory=dict)
     expected: dict[str, Bounded] = dataclasses.field(default_factory=dict)
     overrun_byte: int = 0
@@ -68,7 +68,7 @@ def run(update: Update, case: Case) -> Failure | None:
 
 
 def repeats(update: Update, failure: Failure) -> bool:
-    """Whether the failure comes again, bit for bit. Only a failing kernel is held to that."""
+    """Whether the failure comes again, bit for bit. A kernel that passes need not repeat its bits."""
     return all(
         (again := run(update, failure.case)) is not None
         and not any(different_bits(again.after[name], failure.after[name]).any() for name in INPUTS)
