@@ -7,8 +7,13 @@ static fusestep_status check_group(const fs_job *job, const fusestep_group *grou
     FS_TRY(fs_require(job, fs_within(group->beta1, 0, 1), "beta1", index));
     FS_TRY(fs_require(job, fs_within(group->beta2, 0, 1), "beta2", index));
     FS_TRY(fs_require(job, fs_within(group->eps, 0, INFINITY), "eps", index));
-    FS_TRY(fs_require(job, fs_within(group->weight_decay, 0, INFINITY), "weight_decay", index));
-    return FUSESTEP_OK;
+    return fs_require(job, fs_is_rate(false, group->weight_decay), "weight_decay", index);
+}
+
+static fusestep_status check_precision(const fs_job *job, const fusestep_group *group, int64_t index,
+                                       bool single, bool has_codes) {
+    FS_TRY(fs_require(job, fs_is_eps(single, has_codes, group->eps), "eps", index));
+    return fs_require(job, fs_is_rate(single, group->weight_decay), "weight_decay", index);
 }
 
 static void set_coefficients(double coefficients[FS_MAX_COEFFICIENTS], bool single,
@@ -25,6 +30,7 @@ const fs_rule fs_adamw = {
               {"v_max", "v_max_scales", FS_POSITIVE, FUSESTEP_AMSGRAD}},
     .group_flags = FUSESTEP_AMSGRAD | FUSESTEP_KERAS_EPS,
     .check_group = check_group,
+    .check_precision = check_precision,
     .set_coefficients = set_coefficients,
 };
 

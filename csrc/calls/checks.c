@@ -30,7 +30,7 @@ fusestep_status fs_check_accumulate(fs_job *job) {
 fusestep_status fs_check_accumulate_scale(const fs_job *job, double scale) {
     for (int64_t row = 0; row < job->table.count; row++) {
         bool single = fs_is_single(fs_tensor(job, job->table.first_column, row));
-        FS_TRY(fs_require(job, isfinite(fs_round_to(single, scale)), "scale", -1));
+        FS_TRY(fs_require(job, fs_is_multiplier(single, scale), "scale", -1));
     }
     return FUSESTEP_OK;
 }
@@ -38,7 +38,7 @@ fusestep_status fs_check_accumulate_scale(const fs_job *job, double scale) {
 fusestep_status fs_check_clip(fs_job *job) {
     const fusestep_clip_args *args = job->args;
     FS_TRY(fs_require(job, __builtin_popcount(args->flags) == 1, "flags", -1));
-    FS_TRY(fs_require(job, args->threshold >= 0, "threshold", -1));
+    FS_TRY(fs_require(job, fs_is_threshold(true, args->threshold), "threshold", -1));
     return check_one_column(job, FS_READ_WRITE);
 }
 

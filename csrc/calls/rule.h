@@ -25,6 +25,9 @@ typedef struct fs_rule {
     fs_slot slots[FS_MAX_SLOTS];
     uint32_t group_flags; /* the flags that the rule knows, beside FUSESTEP_MAXIMIZE */
     fusestep_status (*check_group)(const fs_job *job, const fusestep_group *group, int64_t index);
+    /* Checks the group against a row's precision and formats. `has_codes` says that its slots have 8 bits. */
+    fusestep_status (*check_precision)(const fs_job *job, const fusestep_group *group, int64_t index,
+                                       bool single, bool has_codes);
     /* `step` counts from 1, and `single` says that the row's arithmetic is float32. */
     void (*set_coefficients)(double coefficients[FS_MAX_COEFFICIENTS], bool single,
                              const fusestep_group *group, int64_t step);

@@ -42,7 +42,7 @@ static inline int64_t fs_steps_taken(const fs_step_args *args, int64_t row) {
 
 static inline void fs_set_steps_taken(const fs_step_args *args, int64_t row, int64_t steps) {
     if (args->flags & FUSESTEP_FLOAT_STEPS)
-        *(float *)fs_row(args, row)->steps = (float)steps;
+        *(float *)fs_row(args, row)->steps = fs_float_count(steps, args->flags & FUSESTEP_COMPACT);
     else
         *(int64_t *)fs_row(args, row)->steps = steps;
 }

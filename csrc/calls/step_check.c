@@ -5,8 +5,9 @@
 
 static fusestep_status check_options(const fs_job *job, const fs_step_args *args) {
     FS_TRY(fs_require(job, (args->flags & FS_NORM_CLIPS) != FS_NORM_CLIPS, "flags", -1));
-    FS_TRY(fs_require(job, fs_limit(args) >= 0, "max_value", -1));
-    FS_TRY(fs_require(job, !(args->flags & FS_NORM_CLIPS) || args->max_norm >= 0, "max_norm", -1));
+    FS_TRY(fs_require(job, fs_is_threshold(args->flags & FUSESTEP_CLIP_VALUE, args->max_value), "max_value",
+                      -1));
+    FS_TRY(fs_require(job, fs_is_threshold(args->flags & FS_NORM_CLIPS, args->max_norm), "max_norm", -1));
     FS_TRY(fs_require(job, !args->grad_indices || !(args->flags & FUSESTEP_ZERO_GRADS), "grad_indices", -1));
     return fs_require(job, !args->sum_squares == !args->largest, "largest", -1);
 }
@@ -93,6 +94,19 @@ static fusestep_status admit_scales(fs_job *job) {
     return FUSESTEP_OK;
 }
 
+static fusestep_status check_precisions(const fs_job *job) {
+    const fs_step_args *args = job->args;
+    for (int64_t row = 0; row < args->count; row++) {
+        bool has_codes = false;
+        for (int slot = 0; args->flags & FUSESTEP_COMPACT && slot < job->rule->slot_count; slot++)
+            has_codes |= fs_operand_of(job, FS_SCALES + slot, row) != NULL;
+        const int32_t group = fs_row(args, row)->group;
+        FS_TRY(job->rule->check_precision(job, fs_group(args, group), group, fs_row_is_single(args, row),
+                                          has_codes));
+    }
+    return FUSESTEP_OK;
+}
+
 void fs_bind_step(fs_job *job, fs_rule_state state) {
     const fs_step_args *args = job->args;
     job->rule = state.rule;
@@ -128,6 +142,7 @@ fusestep_status fs_check_step(fs_job *job) {
         }
     }
     FS_TRY(admit_scales(job));
+    FS_TRY(check_precisions(job));
     return fs_check_overlap(job);
 }
 
@@ -149,9 +164,8 @@ fusestep_status fs_check_step_scalars(const fs_job *job) {
     for (int64_t i = 0; i < args->count; i++) {
         const fusestep_row *row = fs_row(args, i);
         bool single = fs_row_is_single(args, i);
-        FS_TRY(fs_require(job, isfinite(fs_round_to(single, fs_multiplier(args))), "grad_multiplier", -1));
-        FS_TRY(fs_require(job, fs_within(fs_round_to(single, *fs_group(args, row->group)->lr), 0, INFINITY),
-                          "lr", row->group));
+        FS_TRY(fs_require(job, fs_is_multiplier(single, fs_multiplier(args)), "grad_multiplier", -1));
+        FS_TRY(fs_require(job, fs_is_rate(single, *fs_group(args, row->group)->lr), "lr", row->group));
         int64_t steps = fs_steps_taken(args, i);
         FS_TRY(fs_require(job, steps >= 0 && steps < INT64_MAX, "steps", i));
     }

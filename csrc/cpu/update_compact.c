@@ -5,6 +5,7 @@
 
 #include "math/adamw.h"
 #include "math/noise.h"
+#include "math/outliers.h"
 
 /* Bytes to read ahead in a 16-bit array. */
 enum { AHEAD = 1024 };
@@ -93,6 +94,32 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
     t->stream = stream;
 }
 
+/* Whether a block of second moments with this scale may hold one of FS_HUGE_MOMENT or more. */
+FS_INLINE bool may_hold_outliers(uint8_t scale) {
+    return __builtin_expect(scale >= fs_block_scale(0x4F80 /* the high half of 2^32 */, FS_UNSIGNED_SPAN), 0);
+}
+
+/* Dithers the block at wide `n` of the tile again, without its outliers. `m_highs` may be NULL. */
+static __attribute__((noinline)) void dither_without_outliers(const tile *t, int n, vw16 *m_highs,
+                                                              uint8_t *m_scale, vw16 *v_highs,
+                                                              uint8_t *v_scale) {
+    union {
+        wide wides[WIDES_PER_BLOCK];
+        float of[FS_BLOCK];
+    } m, v;
+    memcpy(&m, t->m + n, sizeof m);
+    memcpy(&v, t->v + n, sizeof v);
+    fs_census census = {0};
+    for (int i = 0; i < FS_BLOCK; i++) fs_count_moment(&census, v.of[i]);
+    for (int i = 0; i < FS_BLOCK; i++) {
+        if (!fs_is_outlier(m.of[i], v.of[i], census)) continue;
+        m.of[i] = 0;
+        v.of[i] = census.largest_ordinary;
+    }
+    if (m_highs) *m_scale = dither_block(true, m_highs, m.wides, t->noise + n);
+    *v_scale = dither_block(false, v_highs, v.wides, t->noise + n);
+}
+
 FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, const tile *t,
                              int32_t m_dtype) {
     const fs_array first = in_place(m_dtype, span->arrays[FS_M]);
@@ -106,12 +133,15 @@ FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, c
         store_moments(second, v_scales, start + n * WIDE, v_highs + n, t->v + n, t->noise + n);
     }
     FS_EACH_BLOCK(n, wides) {
+        const uint64_t block = (uint64_t)(start + n * WIDE) / FS_BLOCK;
+        if (m_dtype == FUSESTEP_INT8 && may_hold_outliers(v_scales[block]))
+            dither_without_outliers(t, n, m_highs + n, m_scales + block, v_highs + n, v_scales + block);
         finish_moments(first, m_scales, start + n * WIDE, m_highs + n);
         finish_moments(second, v_scales, start + n * WIDE, v_highs + n);
     }
 }
 
-/* Leaves the maximum in place of `v`. One word rounds both, so the stored maximum is never the smaller. */
+/* Leaves AMSGrad's maximum in the tile, in place of `v`. One word rounds both, which keeps them in order. */
 FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args, tile *t, int32_t dtype) {
     const fs_array maximum = in_place(dtype, span->arrays[FS_V_MAX]);
     uint8_t *scales = scales_of(span, args, FS_V_MAX);
@@ -125,6 +155,9 @@ FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args,
         }
         vw16 highs[WIDES_PER_BLOCK];
         store_moments(maximum, scales, t->first + block * WIDE, highs, t->v + block, t->noise + block);
+        const uint64_t index = (uint64_t)(t->first + block * WIDE) / FS_BLOCK;
+        if (dtype == FUSESTEP_UINT8 && may_hold_outliers(scales[index]))
+            dither_without_outliers(t, block, NULL, NULL, highs, scales + index);
         finish_moments(maximum, scales, t->first + block * WIDE, highs);
     }
 }

@@ -102,7 +102,7 @@ FS_KERNEL_OF(1) decide(const fs_work work) {
         const fs_device_decision &decision = work.decisions[i];
         const bool advances = decision.updates && work.rows[i].steps;
         if (advances && work.flags & FUSESTEP_FLOAT_STEPS)
-            *(float *)work.rows[i].steps = (float)decision.step;
+            *(float *)work.rows[i].steps = fs_float_count(decision.step, work.flags & FUSESTEP_COMPACT);
         else if (advances)
             *(int64_t *)work.rows[i].steps = decision.step;
         if (!work.terms) continue;

@@ -5,6 +5,7 @@
 
 #include "cpu/weights.h"
 #include "math/compact.h"
+#include "math/outliers.h"
 
 /* What a packet's elements are, at the precision of the arithmetic, and the words that round them. */
 struct values {
@@ -93,6 +94,25 @@ FS_DEVICE void deposit_codes(const fs_device_tensor &tensor, place at, const val
     /* Until all have read the old scale: a shuffle does not order memory accesses. */
     __syncwarp();
     if (threadIdx.x % SHARERS == 0 && at.count > 0) scale_of(tensor, at) = scale;
+}
+
+/* Applies math/outliers.h to moments that are about to be encoded. The whole warp must call it. */
+FS_DEVICE void drop_outliers(values &m, values &v) {
+    float largest = 0;
+    FS_EACH_ITEM(k) largest = fmaxf(largest, (float)v.of[k]);
+    if (!__any_sync(~0u, largest >= FS_HUGE_MOMENT)) return;
+    fs_census census = {};
+    FS_EACH_ITEM(k) fs_count_moment(&census, (float)v.of[k]);
+    for (int distance = 1; distance < FUSESTEP_BLOCK / FS_PACKET; distance *= 2) {
+        census.largest_ordinary =
+            fmaxf(census.largest_ordinary, __shfl_xor_sync(~0u, census.largest_ordinary, distance));
+        census.majority += __shfl_xor_sync(~0u, census.majority, distance);
+    }
+    FS_EACH_ITEM(k) {
+        if (!fs_is_outlier((float)m.of[k], (float)v.of[k], census)) continue;
+        m.of[k] = 0;
+        v.of[k] = census.largest_ordinary;
+    }
 }
 
 FS_DEVICE bool is_random_bfloat16(const fs_device_tensor &moment) {

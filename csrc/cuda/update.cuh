@@ -45,12 +45,16 @@ FS_DEVICE packet update_packet(const update_tensors &t, place at, const fs_devic
         v.of[k] = flushed_for(t.v, fs_raw_second_moment(moment_of(old_v, t.v, k), g, c));
         words.of[k] = fs_noise(counter + (uint32_t)at.first + k);
     }
-    deposit_moments(t.m, at, m, words);
-    deposit_moments(t.v, at, v, words);
+    values kept_m = m, kept_v = v;
+    if (has_codes(t.v)) drop_outliers(kept_m, kept_v);
+    deposit_moments(t.m, at, kept_m, words);
+    deposit_moments(t.v, at, kept_v, words);
     if (amsgrad) {
         FS_EACH_ITEM(k)
         v.of[k] = flushed_for(t.v_max, fs_raw_running_max(moment_of(old_max, t.v_max, k), v.of[k]));
-        deposit_moments(t.v_max, at, v, words);
+        kept_m = m, kept_v = v;
+        if (has_codes(t.v_max)) drop_outliers(kept_m, kept_v);
+        deposit_moments(t.v_max, at, kept_v, words);
     }
     if (!c->moves_weights) return w.visible;
     FS_EACH_ITEM(k) {

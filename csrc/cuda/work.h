@@ -115,10 +115,6 @@ typedef struct {
 } fs_work;
 
 /* What the CPU library refuses in a scalar, for the host and the device to judge alike. */
-FS_INLINE bool fs_is_multiplier(bool single, double x) { return isfinite(fs_round_to(single, x)); }
-FS_INLINE bool fs_is_rate(bool single, double x) {
-    return fs_is_multiplier(single, x) && fs_round_to(single, x) >= 0;
-}
 
 #ifdef __cplusplus
 extern "C" {

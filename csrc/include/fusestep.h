@@ -3,7 +3,7 @@
  * Conventions
  *  - The caller owns all memory. All-zero bytes are a valid first state.
  *  - Every struct starts with `size`: set it to the struct's sizeof and zero what you do not use. Fields
- *    are only ever appended, and are off at zero. One that this library does not know must be zero.
+ *    are only ever appended, and are off at zero. A field that this library does not know must be zero.
  *  - A table has `count` rows and one column per operand. A column points to its first tensor; the next
  *    lies `stride` bytes on. A NULL column, or an all-zero tensor, is absent.
  *  - A call checks everything before it writes anything, and returns a status.
@@ -120,8 +120,8 @@ typedef struct fusestep_context {
     const struct fusestep_device *device; /* for the CUDA library only: see fusestep_cuda.h */
 } fusestep_context;
 
-/* Enough for any call whose first column is `tensors`; 0 if that is malformed. It grows with the
- * number of rows, but is bounded however long they are. */
+/* The workspace for any call whose first column is `tensors`, or 0 if the column is malformed. The size grows
+ * with the number of rows, but is bounded however long they are. */
 FUSESTEP_API size_t fusestep_workspace_bytes(const fusestep_tensor *tensors, int64_t count, size_t stride);
 
 typedef struct fusestep_info {
@@ -197,8 +197,8 @@ typedef struct fusestep_clip_args {
     int64_t count;
     size_t stride;
     const fusestep_tensor *tensors;
-    double threshold;
-    double *norm; /* optional: the global norm before a clip by norm */
+    double threshold; /* above zero; infinity clips nothing */
+    double *norm;     /* optional: the global norm before a clip by norm; a clip by value leaves it alone */
 } fusestep_clip_args;
 
 FUSESTEP_API fusestep_status fusestep_clip(const fusestep_clip_args *args, const fusestep_context *context);
@@ -218,8 +218,8 @@ FUSESTEP_API fusestep_status fusestep_scale(const fusestep_scale_args *args, con
 /* Rounds each source to its target's dtype, once and to nearest even. With its master (see
  * fusestep_adamw_args), a 16-bit tensor is read or written as the float32 that the two hold together.
  *
- * So is an 8-bit moment with its scales. Those and int8 masters round ties away from zero, and are not
- * cast to float64. */
+ * An 8-bit moment with its scales is read or written as a float32 too. 8-bit moments and int8 masters round
+ * ties away from zero, and are not cast to float64. */
 typedef struct fusestep_cast_args {
     uint32_t size;
     uint32_t flags; /* none yet */
@@ -290,12 +290,12 @@ enum fusestep_group_flags {
 typedef struct fusestep_group {
     uint32_t size;
     uint32_t flags;
-    const double *lr;
+    const double *lr; /* not negative; a schedule's rounding error counts as zero: see docs/numerics.md */
     double beta1;
     double beta2;
-    double eps;
-    double weight_decay;
-    uint64_t seed; /* for FUSESTEP_COMPACT */
+    double eps; /* at least 1e-15, or 1e-150 for float64 parameters; or 0, except with 8-bit moments */
+    double weight_decay; /* in the same range as `lr` */
+    uint64_t seed;       /* for FUSESTEP_COMPACT */
 } fusestep_group;
 
 /* What a row of the table has besides tensors. */
@@ -308,8 +308,8 @@ typedef struct fusestep_row {
     int64_t offset; /* of a shard in its tensor's C order; whole blocks if the moments have 8 bits */
 } fusestep_row;
 
-/* Written by the decide phase. Keep it from step to step for the totals. Being state, it may start as all
- * zeros: a size of 0 stands for these fields. */
+/* What the decide phase reports. Keep the struct from step to step for its totals. Like all state it may
+ * start as all zeros: a size of 0 stands for the fields below. */
 typedef struct fusestep_result {
     uint32_t size;
     uint16_t skipped;
@@ -324,7 +324,9 @@ typedef struct fusestep_result {
 enum fusestep_adamw_flags {
     FUSESTEP_SKIP_NONFINITE = 8,
     FUSESTEP_ZERO_GRADS = 16,
-    FUSESTEP_FLOAT_STEPS = 32, /* as PyTorch keeps them; they stop growing at 2^24 */
+    /* Step counts are floats, as PyTorch keeps them, and stop at 2^24. With FUSESTEP_COMPACT, whose random
+     * bits need a new count at every step, they go on through the floats below 2^25, round and round. */
+    FUSESTEP_FLOAT_STEPS = 32,
     /* Allows state that is rounded at random, row by row, except for float64 parameters: all moments as
      * bfloat16; `m` as int8 and the others as uint8, with their scales; an int8 master for a bfloat16
      * parameter, or none. docs/compact.md gives the formats. */
@@ -337,10 +339,10 @@ typedef struct fusestep_adamw_args {
     int64_t count;
     size_t stride;
     const fusestep_tensor *params;
-    const fusestep_tensor *grads;    /* an absent one leaves its row's weights, moments and count alone */
+    const fusestep_tensor *grads;    /* a row with no gradient keeps its weights, moments and count */
     const fusestep_tensor *m;        /* float32, or float64 for float64 parameters */
-    const fusestep_tensor *v;        /* likewise */
-    const fusestep_tensor *v_max;    /* likewise, in AMSGrad groups only */
+    const fusestep_tensor *v;        /* of the same dtype as `m` */
+    const fusestep_tensor *v_max;    /* of the same dtype as `v`, in AMSGrad groups only */
     const fusestep_tensor *masters;  /* int16 low halves for bfloat16 parameters, float32 for float16 */
     const fusestep_tensor *cast_out; /* optional, 16-bit: receives the parameter, skipped or not */
     const fusestep_row *rows;        /* `count` of them */
@@ -348,6 +350,7 @@ typedef struct fusestep_adamw_args {
     const fusestep_group *groups;
     int64_t group_count;
     size_t group_stride;
+    /* A threshold must be above zero if its clip's flag is set, and zero or infinite if it is not. */
     double max_value; /* for FUSESTEP_CLIP_VALUE */
     double max_norm;  /* for either clip by norm */
     /* The rest is optional. */
@@ -355,7 +358,7 @@ typedef struct fusestep_adamw_args {
     const double *known_norm; /* global, as stored; replaces measuring, and skips if not finite */
     const int32_t *skip;      /* the host's own verdict: skips the step if not zero */
     double *sum_squares;      /* `count` long: filled by measure, if that has work; 0 without a gradient */
-    double *largest;          /* likewise; give both or neither */
+    double *largest;          /* filled together with `sum_squares`: give both or neither */
     int64_t *terms;           /* when `grads` are sums: an empty one is absent, and decide empties all */
     int64_t *batches;         /* set to zero with `terms` */
     fusestep_result *result;
@@ -389,9 +392,8 @@ FUSESTEP_API fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uin
 FUSESTEP_API int64_t fusestep_chunk_count(const fusestep_context *context);
 
 /* Runs FUSESTEP_MEASURE or FUSESTEP_APPLY on chunks [first, end), on the calling thread. Calls for one
- * phase may run at once, and take the place of that phase. Collecting needs every chunk measured, and none
- * is applied twice.
- * They write `fault` only on failure. */
+ * phase may run at once, and take the place of that phase. FUSESTEP_COLLECT is refused until every chunk
+ * is measured, and so is a second apply of any chunk. The calls write `fault` only on failure. */
 FUSESTEP_API fusestep_status fusestep_adamw_chunks(const fusestep_adamw_args *args, uint32_t phase,
                                                    int64_t first, int64_t end,
                                                    const fusestep_context *context);

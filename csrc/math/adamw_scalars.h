@@ -25,18 +25,16 @@ FS_INLINE fs_coefficients fs_coefficients_in(const fs_update_args *args) {
 
 /* `step` counts from 1. */
 FS_INLINE fs_coefficients fs_make_coefficients(bool single, const fusestep_group *group, int64_t step) {
-    double lr = fs_round_to(single, *group->lr);
+    double lr = fs_round_to(single, fs_settled_rate(*group->lr));
     double root_correction = sqrt(1 - fs_power(group->beta2, step));
-    double eps = group->flags & FUSESTEP_KERAS_EPS ? group->eps : group->eps * root_correction;
     fs_coefficients c;
-    c.decay = 1 - lr * group->weight_decay;
+    c.decay = 1 - lr * fs_settled_rate(group->weight_decay);
     c.beta1 = group->beta1;
     c.gain1 = 1 - group->beta1;
     c.beta2 = group->beta2;
     c.gain2 = 1 - group->beta2;
     c.step_size = lr * root_correction / (1 - fs_power(group->beta1, step));
-    /* An eps that underflowed would turn a zero gradient into 0/0. */
-    c.eps = group->eps > 0 ? fmax(eps, single ? 0x1p-149 : 0x1p-1074) : 0;
+    c.eps = group->flags & FUSESTEP_KERAS_EPS ? group->eps : group->eps * root_correction;
     c.moves_weights = lr != 0;
     return c;
 }

@@ -5,16 +5,15 @@
 #include <float.h>
 #include <math.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "fusestep.h"
-#include "math/inline.h"
+#include "math/ranges.h"
 
 /* A gradient becomes clamp(grad * multiplier, limit) * factor. */
 typedef struct {
     double multiplier, limit, factor;
 } fs_scaling;
-
-FS_INLINE double fs_round_to(bool single, double x) { return single ? (double)(float)x : x; }
 
 /* Square-and-multiply, because pow differs between libraries and devices. */
 FS_INLINE double fs_power(double base, int64_t exponent) {
@@ -22,6 +21,19 @@ FS_INLINE double fs_power(double base, int64_t exponent) {
     for (; exponent > 0; exponent >>= 1, base *= base)
         if (exponent & 1) power *= base;
     return power;
+}
+
+/* What a float32 count holds after step number `step`. It would stall at 2^24, and with it the random bits of
+ * compact state, so there it takes the floats of its binade in turn, round and round. */
+FS_INLINE float fs_float_count(int64_t step, bool compact) {
+    if (!compact || step <= 1 << 24) return (float)step;
+    const uint32_t fraction = 0x7FFFFF;
+    float count = (float)(step - 1);
+    uint32_t bits;
+    memcpy(&bits, &count, sizeof bits);
+    bits = (bits & ~fraction) | ((bits + 1) & fraction);
+    memcpy(&count, &bits, sizeof count);
+    return count;
 }
 
 FS_INLINE double fs_clip_factor(double norm, double max_norm) {

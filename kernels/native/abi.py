@@ -1,5 +1,6 @@
 """Private: fills in the C ABI's structs and makes its calls, for the CPU's library and for CUDA's."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,11 @@ def _clip_flags(clipping: Clipping) -> int:
     return sum(flag for flag, threshold in zip(flags, clipping, strict=True) if threshold is not None)
 
 
+def threshold(value: float | None) -> float:
+    """A clip's threshold as C takes it. C refuses the 0 that the variable API allows, so 0 is rounded up."""
+    return 0.0 if value is None else value or math.ulp(0)
+
+
 def step_args(step: Step) -> Any:
     """All but the scalars, the result and the measures, which lie wherever the tensors do."""
     lib, groups = load(), step.rows.groups
@@ -66,7 +72,7 @@ def step_args(step: Step) -> Any:
     args.rows, args.row_stride = buffer_of("fusestep_row", step.rows.records), ROW.itemsize
     args.groups, args.group_stride = buffer_of("fusestep_group", groups.records), GROUP.itemsize
     args.group_count = len(groups.records)
-    args.max_value, args.max_norm = step.clipping.value or 0, step.clipping.max_norm or 0
+    args.max_value, args.max_norm = map(threshold, (step.clipping.value, step.clipping.max_norm))
     return args
 
 
@@ -81,7 +87,7 @@ def step_phases(step: Step) -> tuple[int, int]:
 def clip_args(tensors: Tensors, clipping: Clipping) -> Any:
     args = table("fusestep_clip_args", tensors=tensors)
     args.flags = _clip_flags(clipping)
-    args.threshold = clipping.max_norm if clipping.value is None else clipping.value
+    args.threshold = threshold(clipping.max_norm if clipping.value is None else clipping.value)
     return args
 
 

@@ -6,13 +6,14 @@ A vector here is one whole block. The 8-bit codes are worked out on the high hal
 import math
 
 from .formats import bits_with_one_nan, split_master
-from .memory import I8, I16, I32
+from .memory import I8, I16, I32, call_named
 from .vectors import Vector
 
 NO_NOISE = 0x80000000  # in place of a random word, it rounds to nearest
 _INFINITY_BITS = 0x7F800000
 _SIGNED_SPAN, _UNSIGNED_SPAN = 16, 32  # the exponents that a block of codes reaches
 _BELOW_ANY_CODE = 0x008F
+_SMALLEST_NORMAL, _HUGE = 2.0**-126, 2.0**32
 
 
 def noise_key(seed: Vector, position: Vector, step: Vector) -> Vector:
@@ -45,6 +46,18 @@ def widen_residual(residual: Vector) -> Vector:
 def _base(scale: Vector) -> Vector:
     """The high half that codes count up from."""
     return (scale + 1) << 7
+
+
+def without_outliers(m: Vector, v: Vector) -> tuple[Vector, Vector]:
+    """A block's moments as they are encoded. csrc/math/outliers.h gives the rule."""
+    ordinary, one = v < _HUGE, v.bits.like(1)
+    largest = v.like(0.0).unless(ordinary, v).bits.largest().as_float()
+    votes = one.like(-1).unless(ordinary, one.unless(v < _SMALLEST_NORMAL, 0))
+    majority = call_named(v.builder, f"llvm.vector.reduce.add.v{v.lanes}i32", I32, votes.value)
+    are_few = Vector.splat(v.builder, majority, v.lanes) > 0
+    least = v.like(math.inf).unless(are_few, largest.unless(largest < 1.0, 1.0) * _HUGE)
+    outliers = ((v > least) | v.equals(least)) & (abs(m) < math.inf)
+    return m.unless(outliers, 0.0), v.unless(outliers, largest)
 
 
 def encode(x: Vector, noise: Vector, *, signed: bool) -> tuple[Vector, Vector]:

@@ -88,18 +88,21 @@ def update(
             counters + Vector.splat(builder, builder.trunc(i, I32), frame.lanes)
         )
 
-        def advance(moment: DenseArray, new: Vector) -> Vector:
-            """The step goes on with the moment as it was before rounding. Codes are never subnormal."""
-            new = new if coded else formulas.flush(new)
-            moment.store(i, new, noise)
-            return new
+        def flushed(moment: Vector) -> Vector:
+            return moment if coded else formulas.flush(moment)
+
+        def kept(m: Vector, v: Vector) -> tuple[Vector, Vector]:
+            return compact.without_outliers(m, v) if coded else (m, v)
 
         g = formulas.clip(grad.load(i), scaling) if clips else grad.load(i)
         p, m, v = param.load(i), first.load(i), second.load(i)
-        m = advance(first, formulas.first_moment(m, g, c))
-        divisor = Variable(advance(second, formulas.second_moment(v, g, c)))
+        m, v = flushed(formulas.first_moment(m, g, c)), flushed(formulas.second_moment(v, g, c))
+        for moment, new in zip((first, second), kept(m, v), strict=True):
+            moment.store(i, new, noise)
+        divisor = Variable(v)
         with builder.if_then(maximum.is_present, likely=False):
-            divisor.set(advance(maximum, formulas.running_max(maximum.load(i), divisor.get())))
+            divisor.set(flushed(formulas.running_max(maximum.load(i), v)))
+            maximum.store(i, kept(m, divisor.get())[1], noise)
         with builder.if_then(moves_weights, likely=True):
             param.store(i, formulas.new_weight(p, m, divisor.get(), c), noise)
 

@@ -75,8 +75,6 @@ def new_weight(p: Array, m: Array, v: Array, step: int, lr: float, group: Group)
         return p
     root_correction = math.sqrt(1 - group.beta2**step)
     eps = group.eps if group.keras_eps else group.eps * root_correction
-    if group.eps > 0:
-        eps = max(eps, math.ulp(0))
     step_size = lr * root_correction / (1 - group.beta1**step)
     return np.asarray(p * (1 - lr * group.weight_decay) - step_size * m / (np.sqrt(v) + eps))
 

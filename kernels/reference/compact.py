@@ -15,6 +15,7 @@ _WORD = 2**32
 _INFINITY = 0x7F800000
 # A level is a float32's exponent and its first three fraction bits. This one is the smallest normal number's.
 _LOWEST_LEVEL = 8
+_SMALLEST_NORMAL, _HUGE = 2.0**-126, 2.0**32
 
 
 def _stir(key: int, word: int) -> int:
@@ -61,9 +62,25 @@ def join_short_master(weight: Array, residual: Array) -> Array:
     return join_master(weight, np.asarray(residual.astype(np.int16) * 256))
 
 
+def _each_element(of_blocks: Array, shape: tuple[int, ...]) -> Array:
+    return np.repeat(of_blocks, BLOCK)[: math.prod(shape)].reshape(shape)
+
+
 def _bases(scales: Array, shape: tuple[int, ...]) -> Array:
     """For each element, the level that its code counts up from."""
-    return np.repeat(8 * scales.astype(np.int64) + _LOWEST_LEVEL, BLOCK)[: math.prod(shape)].reshape(shape)
+    return _each_element(8 * scales.astype(np.int64) + _LOWEST_LEVEL, shape)
+
+
+def without_outliers(m: Array, v: Array) -> tuple[Array, Array]:
+    """The moments as 8-bit blocks keep them: a lone huge `v` and its `m` would stop the whole block."""
+    single = widen(round_to(v, np.dtype(np.float32)))
+    blocks = np.pad(single.ravel(), (0, -single.size % BLOCK)).reshape(-1, BLOCK)
+    ordinary = blocks < _HUGE
+    largest = np.where(ordinary, blocks, 0).max(axis=1)
+    are_few = np.sum(~ordinary, axis=1) < np.sum(ordinary & (blocks >= _SMALLEST_NORMAL), axis=1)
+    floors = np.where(are_few, _HUGE * np.maximum(largest, 1), np.inf)
+    outliers = (single >= _each_element(floors, v.shape)) & np.isfinite(round_to(m, np.dtype(np.float32)))
+    return np.where(outliers, 0.0, m), np.where(outliers, _each_element(largest, v.shape), v)
 
 
 def encode(x: Array, noise: Array | int, dtype: DType) -> tuple[Array, Array]:

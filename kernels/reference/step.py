@@ -1,13 +1,12 @@
 """Private: the reference's step over a table: measure, decide and apply. Callers silence NumPy's warnings."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from .. import reference
 from ..protocol import Step
-from ..tables import Array, Measures, Tensors
+from ..tables import Array, Measures
 from . import compact as reference_compact
 from .storage import arrays, load, measure, optional, required, store, store_state
 
@@ -70,25 +69,38 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
         key = reference_compact.noise_key(group.seed, int(place["position"]), count + 1)
         noise = reference_compact.noise(key, int(place["offset"]), param.shape)
 
-    def advance(
-        column: Tensors | None, scale_column: Tensors | None, rule: Callable[[Array], Array]
-    ) -> Array:
-        """The step goes on with the new moment as it was before rounding."""
-        stored, scales = required(column, row), optional(scale_column, row)
-        new = rule(load(stored, scales=scales))
-        if scales is None:
-            new = reference.flush(new, param.dtype)
-        store_state(stored, new, noise, scales=scales)
-        return new
+    m_scales, v_scales = optional(step.m_scales, row), optional(step.v_scales, row)
 
-    m = advance(step.m, step.m_scales, lambda old: reference.first_moment(old, g, group))
-    v = advance(step.v, step.v_scales, lambda old: reference.second_moment(old, g, group))
+    def flushed(moment: Array) -> Array:
+        """8-bit moments are flushed only as they are encoded."""
+        return reference.flush(moment, param.dtype) if m_scales is None else moment
+
+    def to_store(m: Array, v: Array) -> tuple[Array, Array]:
+        """The step itself goes on with the moments as they were before this and before rounding."""
+        return (m, v) if m_scales is None else reference_compact.without_outliers(m, v)
+
+    stored_m, stored_v = required(step.m, row), required(step.v, row)
+    m = flushed(reference.first_moment(load(stored_m, scales=m_scales), g, group))
+    v = flushed(reference.second_moment(load(stored_v, scales=v_scales), g, group))
+    kept_m, kept_v = to_store(m, v)
+    store_state(stored_m, kept_m, noise, scales=m_scales)
+    store_state(stored_v, kept_v, noise, scales=v_scales)
     if group.amsgrad:
-        v = advance(step.v_max, step.v_max_scales, lambda old: np.maximum(old, v))
+        stored_max, max_scales = required(step.v_max, row), optional(step.v_max_scales, row)
+        v = flushed(np.maximum(load(stored_max, scales=max_scales), v))
+        store_state(stored_max, to_store(m, v)[1], noise, scales=max_scales)
     if lr != 0:
         store_state(
             param, reference.new_weight(load(param, master), m, v, count + 1, lr, group), noise, master
         )
+
+
+def _next_count(step: Step, count: int) -> int:
+    """A float32 count stalls at 2^24, and so would the random bits. It goes round its binade instead."""
+    if not (step.compact and step.rows.float_counts and count >= 2**24):
+        return count + 1
+    start = 1 << (count.bit_length() - 1)
+    return start + (count + (start >> 23)) % start
 
 
 def _record(result: Array, skipped: bool, norm: float | None) -> None:
@@ -114,7 +126,7 @@ def run(step: Step) -> None:
         counts = [int(step.rows.count(row)) for row in every_row]
         for row in rows:
             _update(step, row, norm if step.clipping.tensor_norm is None else row_norms[row], counts[row])
-            step.rows.count(row)[...] = counts[row] + 1
+            step.rows.count(row)[...] = _next_count(step, counts[row])
     for row in every_row:
         if (out := optional(step.cast_out, row)) is not None:
             store(out, reference.widen(required(step.params, row)))

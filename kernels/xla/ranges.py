@@ -17,7 +17,7 @@ def is_finite(scalar: Any, tensors: tuple[jax.Array, ...]) -> jax.Array:
 
 
 def guarded(step: Step) -> Step:
-    """The step with each operand that is out of range set to zero, and `skip` set if there was one."""
+    """The step with each operand that is out of range set to 0.5, and `skip` set if there was one."""
     params = tuple(leaf.param for leaf in step.leaves)
     skip = step.skip
 
@@ -27,7 +27,7 @@ def guarded(step: Step) -> Step:
             return scalar
         valid = is_valid(scalar)
         skip = skip | ~valid
-        return jax.lax.select(valid, scalar, jnp.zeros_like(scalar))
+        return jax.lax.select(valid, scalar, jnp.full_like(scalar, 0.5))
 
     def is_amount(x: jax.Array) -> jax.Array:
         return (x >= 0) & is_finite(x, params)

@@ -58,7 +58,11 @@ def check_step(opt, params, grads, master_bits, moment_bits, options):
             expected = {"param": twins[row]}
             assert_same_bits(opt.master_weights()[row], master)
         for kind in ("m", "v", "v_max")[: 2 + options.get("amsgrad", False)]:
-            expected |= rounded_moment(kind, exact[f"{kind}/{row}"], noise, moment_bits)
+            moment = exact[f"{kind}/{row}"]
+            if moment_bits == 8:
+                second = exact[f"v/{row}"] if kind == "m" else moment
+                moment = spec.without_outliers(wide(exact[f"m/{row}"]), wide(second))[kind != "m"]
+            expected |= rounded_moment(kind, moment, noise, moment_bits)
         for kind, array in expected.items():
             assert_same_bits(param if kind == "param" else state[f"{kind}/{row}"], array, f"{kind}/{row}")
 
@@ -88,6 +92,18 @@ def test_extreme_values_have_the_specified_bits(compiled_backend, flavour, maste
     )
     for _ in range(3):
         check_step(opt, [param], [values(rng, 2000, F32, flavour)], master_bits, moment_bits, options)
+
+
+@np.errstate(all="ignore")
+def test_blocks_with_outliers_have_the_specified_bits(compiled_backend):
+    """From the first block to the last, ever more elements are huge, of every size up to an overflow."""
+    rng, length = np.random.default_rng(6), 4011
+    param, options = values(rng, length, BF16), {"amsgrad": True, "eps": 1e-3}
+    opt = fs.AdamW([param], **keywords(24, 8), **options, seed=SEED, backend=compiled_backend)
+    for _ in range(3):
+        is_huge = rng.random(length) < np.linspace(0, 1, length) ** 3
+        grad = gradient(rng, length, F32) * np.exp2(rng.integers(20, 90, length) * is_huge).astype(F32)
+        check_step(opt, [param], [grad], 24, 8, options)
 
 
 @pytest.mark.parametrize(("dtype", "master_bits", "moment_bits"), FORMATS, ids=str)

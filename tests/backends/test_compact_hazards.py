@@ -131,13 +131,39 @@ def test_an_outlier_cannot_make_its_neighbours_steps_explode(outlier, size, seed
     moves = []
     for moment_bits in (8, None):
         param = np.zeros(64, F32)
-        opt = fs.AdamW(param, eps=1e-30, weight_decay=0, amsgrad=amsgrad, moment_bits=moment_bits, seed=seed)
+        opt = fs.AdamW(param, eps=1e-15, weight_decay=0, amsgrad=amsgrad, moment_bits=moment_bits, seed=seed)
         opt.step(grad)
         param[...] = 0
         opt.step(np.zeros_like(grad))
         moves.append(abs(param))
     # One rounding of m up, and one of v down.
     assert np.all(moves[0] <= moves[1] * (1 + SPACING[8]) / (1 - SPACING[8]) ** 0.5)
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("when", [0, 10])
+def test_one_huge_gradient_does_not_stop_its_block(backend, when, amsgrad):
+    """Each block gets another size of outlier. From 6e20 on, its `v` overflows."""
+    outliers = [1e8, 1e12, -1e16, 1e20, 1e21, -1e30, 3e38]
+    param, grad = np.ones((len(outliers), 32), F32), np.ones((len(outliers), 32), F32)
+    opt = fs.AdamW(param, 0.01, weight_decay=0, amsgrad=amsgrad, moment_bits=8, backend=backend)
+    for step in range(50):
+        grad[:, 5] = outliers if step == when else 1
+        assert not opt.step(grad).skipped
+    # Adam moves a weight by the rate at each step of a steady gradient. docs/compact.md gives the rounding
+    # of `v` a tenth of a step's length, and the outlier itself loses its momentum, which is worth ten steps.
+    np.testing.assert_allclose(1 - np.delete(param, 5, axis=1).mean(axis=1), 0.5, rtol=0.1)
+    np.testing.assert_allclose(1 - param[:, 5], 0.5, atol=0.1 + 0.5 * 0.3)
+
+
+def test_a_block_that_overflows_as_a_whole_trains_on(backend):
+    param = np.zeros(40, F32)
+    opt = fs.AdamW(param, weight_decay=0, moment_bits=8, backend=backend)
+    opt.step(np.full(40, 1e25, F32))
+    assert not np.any(opt.moments())
+    param[...] = 0
+    opt.step(np.ones(40, F32))
+    assert np.all(param < 0)
 
 
 def test_a_block_keeps_full_resolution_over_its_range():
@@ -149,13 +175,13 @@ def test_a_block_keeps_full_resolution_over_its_range():
 
 @pytest.mark.parametrize("moment_bits", [16, 8])
 @settings(max_examples=20)
-@given(exponent=st.integers(-50, 55))
+@given(exponent=st.integers(-45, 55))
 def test_tiny_or_huge_gradients_lose_nothing_to_the_scale(moment_bits, exponent):
-    """Without eps, Adam does not see a power of two in the gradients, so neither may the format."""
+    """Adam does not see a power of two in both the gradients and eps, so neither may the format."""
     weights = []
     for scale in (1, 2.0**exponent):
         rng, param = np.random.default_rng(0), np.zeros(100, F32)
-        opt = fs.AdamW(param, eps=0, moment_bits=moment_bits)
+        opt = fs.AdamW(param, eps=scale / 16, moment_bits=moment_bits)
         for _ in range(4):
             opt.step((rng.uniform(0.1, 1, 100) * rng.choice([-scale, scale], 100)).astype(F32))
         weights.append(param)

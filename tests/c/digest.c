@@ -22,13 +22,14 @@ static void vary_options(table *t, uint64_t *seed) {
     for (fusestep_group *group = t->groups; group < t->groups + GROUPS; group++) {
         group->beta1 = one_of(seed, 0.99, 0.9, 0);
         group->beta2 = one_of(seed, 0.99, 0.999, 0);
-        group->eps = one_of(seed, 1e-8, 1e-50, 0);
+        group->eps = one_of(seed, 1e-8, 1e-15, t->recipe.flags & FUSESTEP_COMPACT ? 1 : 0);
         group->weight_decay = one_of(seed, 0.1, 0, 5);
     }
     for (int64_t row = 0; row < t->count; row++) t->steps[row] = (int64_t)one_of(seed, 1000, 0, 1e12);
     double threshold = one_of(seed, 2, 1e-30, INFINITY);
     if (t->recipe.call == CLIP) t->args.clip.threshold = threshold;
-    if (t->recipe.call == ADAMW) t->args.adamw.max_norm = t->args.adamw.max_value = threshold;
+    if (t->recipe.call == ADAMW && t->args.adamw.max_norm) t->args.adamw.max_norm = threshold;
+    if (t->recipe.call == ADAMW && t->args.adamw.max_value) t->args.adamw.max_value = threshold;
 }
 
 static void set_random_row(table *t, int64_t row, shape s, value_kind kind, uint64_t *seed) {

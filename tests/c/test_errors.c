@@ -150,6 +150,46 @@ TEST(a_step_checks_its_numbers) {
     CHECK_MISTAKE(full_recipe(ADAMW), t->args.adamw.known_norm = bad, FUSESTEP_BAD_VALUE, "known_norm", -1);
 }
 
+TEST(a_clip_needs_both_its_flag_and_a_threshold_above_zero) {
+    const recipe by_value = adamw_recipe(F32, F32, 0, FUSESTEP_CLIP_VALUE, 0);
+    CHECK_MISTAKE(by_value, t->args.adamw.max_value = 0, FUSESTEP_BAD_VALUE, "max_value", -1);
+    CHECK_MISTAKE(by_value, t->args.adamw.max_norm = 1, FUSESTEP_BAD_VALUE, "max_norm", -1);
+    for (uint32_t flag = FUSESTEP_CLIP_TENSOR_NORM; flag <= FUSESTEP_CLIP_GLOBAL_NORM; flag *= 2) {
+        const recipe by_norm = adamw_recipe(F32, F32, 0, flag, 0);
+        CHECK_MISTAKE(by_norm, t->args.adamw.max_norm = 0, FUSESTEP_BAD_VALUE, "max_norm", -1);
+        CHECK_MISTAKE(by_norm, t->args.adamw.max_value = 1, FUSESTEP_BAD_VALUE, "max_value", -1);
+    }
+    CHECK_MISTAKE(full_recipe(CLIP), t->args.clip.threshold = 0, FUSESTEP_BAD_VALUE, "threshold", -1);
+
+    table *unclipped = TABLE(adamw_recipe(F32, F32, 0, 0, 0), ORDINARY, 3);
+    unclipped->args.adamw.max_value = unclipped->args.adamw.max_norm = INFINITY;
+    CHECK_OK(run(unclipped));
+    table_free(unclipped);
+}
+
+TEST(eps_and_the_decay_must_suit_the_precision) {
+    const recipe singles = adamw_recipe(F32, F32, 0, 0, 0), doubles = adamw_recipe(F64, F64, 0, 0, 0);
+    CHECK_MISTAKE(singles, t->groups->eps = 9e-16, FUSESTEP_BAD_VALUE, "eps", 0);
+    CHECK_MISTAKE(singles, t->groups->eps = 1e-60, FUSESTEP_BAD_VALUE, "eps", 0);
+    CHECK_MISTAKE(singles, t->groups->eps = 1e39, FUSESTEP_BAD_VALUE, "eps", 0);
+    CHECK_MISTAKE(singles, t->groups->weight_decay = 1e39, FUSESTEP_BAD_VALUE, "weight_decay", 0);
+    CHECK_MISTAKE(doubles, t->groups->eps = 9e-151, FUSESTEP_BAD_VALUE, "eps", 0);
+}
+
+TEST(a_rate_and_a_decay_just_below_zero_are_zero) {
+    for (int32_t dtype = F32; dtype <= F64; dtype++) {
+        const recipe r = adamw_recipe(dtype, dtype, 0, 0, 0);
+        table *below = TABLE(r, ORDINARY, 33), *zero = TABLE(r, ORDINARY, 33);
+        below->groups->weight_decay = -0x1p-22, zero->groups->weight_decay = 0;
+        CHECK(run(below) == FUSESTEP_OK && run(zero) == FUSESTEP_OK);
+        below->lr = -4.7e-11, zero->lr = 0;
+        CHECK(run(below) == FUSESTEP_OK && run(zero) == FUSESTEP_OK);
+        check_same_and_free(below, zero);
+        CHECK_MISTAKE(r, t->lr = -1e-9, FUSESTEP_BAD_VALUE, "lr", 0);
+        CHECK_MISTAKE(r, t->groups->weight_decay = -0x1p-21, FUSESTEP_BAD_VALUE, "weight_decay", 0);
+    }
+}
+
 TEST(a_step_checks_its_rows_and_groups) {
     const recipe r = full_recipe(ADAMW);
     CHECK_MISTAKE(r, t->args.adamw.flags |= FUSESTEP_CLIP_TENSOR_NORM, FUSESTEP_BAD_VALUE, "flags", -1);

@@ -214,6 +214,16 @@ TEST(counts_may_be_floats) {
     check_same_and_free(floats, integers);
 }
 
+TEST(a_float_count_never_stands_still_under_compact_state) {
+    table *t = three_rows(full_recipe(ADAMW));
+    float steps[] = {0x1p24f - 1, 0x1p24f, 0x1p25f - 2};
+    t->args.adamw.flags |= FUSESTEP_FLOAT_STEPS | FUSESTEP_COMPACT;
+    for (int64_t row = 0; row < 3; row++) t->rows[row].steps = &steps[row];
+    CHECK_OK(run(t));
+    CHECK(steps[0] == 0x1p24f && steps[1] == 0x1p24f + 2 && steps[2] == 0x1p24f);
+    table_free(t);
+}
+
 TEST(a_result_may_start_as_all_zeros) {
     table *t = three_rows(full_recipe(ADAMW));
     t->result = (fusestep_result){0};

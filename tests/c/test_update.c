@@ -108,11 +108,11 @@ TEST_ON_EACH_ISA(idle_moments_reach_zero_without_becoming_subnormal) {
     }
 }
 
-TEST_ON_EACH_ISA(a_zero_gradient_moves_nothing_even_if_eps_underflows) {
+TEST_ON_EACH_ISA(a_zero_gradient_moves_nothing_at_the_least_eps) {
     recipe r = adamw_recipe(F32, F16, 0, 0, 0);
     table *before = TABLE(r, ORDINARY, 33), *after = TABLE(r, ORDINARY, 33);
     for (int column = GRADS; column <= V; column++) set_all(after, column, 0);
-    after->groups[0].eps = 1e-60;
+    after->groups[0].eps = 1e-15;
     after->groups[0].weight_decay = 0;
     CHECK_OK(run(after));
     CHECK_EQUAL(first_difference(after->arrays[PARAMS], before->arrays[PARAMS]), -1);

@@ -188,7 +188,7 @@ def test_bad_input_is_refused_in_words(call, error, fragment):
 
 
 def test_only_the_listed_names_are_public_and_each_is_documented():
-    assert {name for name in vars(testing) if not name.startswith("_")} == set(testing.__all__)
+    assert {name for name in dir(testing) if not name.startswith("_")} == set(testing.__all__)
     assert all(getattr(testing, name).__doc__ for name in testing.__all__)
 
 
@@ -217,7 +217,7 @@ def test_only_the_strategies_need_hypothesis_and_they_say_what_to_install():
     message = "fusestep.testing.tensors needs Hypothesis: pip install 'fusestep[testing]'\n"
     assert child.stdout == "imported\n"
     assert child.stderr.endswith(message) and child.stderr.count("Traceback") == 1
-    assert set(testing.__all__) <= set(dir(testing)) and not hasattr(testing, "tensor")
+    assert not hasattr(testing, "tensor")
 
 
 @pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.lt, operator.ge])

@@ -135,18 +135,16 @@ def test_codes_reach_pytorchs_class_through_a_load_at_full_precision():
     torch.testing.assert_close(stock.param_groups[0]["params"], params)
 
 
-@pytest.mark.parametrize("reseeds", [False, True])
-def test_once_the_count_has_stopped_only_a_new_seed_changes_the_noise(reseeds):
-    param = ones((500,), torch.bfloat16)
-    (opt := AdamW([param], betas=(0.0, 0.0), master_bits=16)).step()
-    opt.state[param]["step"].fill_(2**24)
-    weights = []
-    for step in range(2):
-        param.data.fill_(1)
-        opt.param_groups[0]["seed"] = step * reseeds
+@pytest.mark.parametrize("count", [2**24, 2**25 - 20])
+def test_rounding_stays_fair_where_a_float32_count_would_stop(count):
+    param = ones((2000,), torch.bfloat16)
+    (opt := AdamW([param], 2**-11, betas=(0.0, 0.0), weight_decay=0, master_bits=16)).step()
+    opt.state[param]["step"].fill_(count)
+    param.data.fill_(1)
+    for _ in range(64):
         opt.step()
-        weights.append(contents(param))
-    assert opt.state[param]["step"] == 2**24 and (weights[0] != weights[1]) == reseeds
+    # A step is an eighth of the spacing below 1, so a weight stays through all with a chance of 2e-4.
+    assert (param == 1).sum() <= 5 and 2**24 <= opt.state[param]["step"] < 2**25
 
 
 def test_pytorchs_class_cannot_take_codes_for_moments():

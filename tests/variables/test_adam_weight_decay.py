@@ -72,7 +72,7 @@ def test_a_call_is_one_step_of_the_engine_whose_table_is_kept_while_the_list_rep
 
 
 def test_later_calls_may_bring_other_variables_which_share_the_count():
-    early, late, optimizer = variable(), variable(), fs.AdamWeightDecay(0.1, epsilon=1e-30)
+    early, late, optimizer = variable(), variable(), fs.AdamWeightDecay(0.1, epsilon=1e-15)
     for _ in range(9):
         optimizer.apply_gradients([(ONES, early), (None, late)])
     with refused(KeyError, "no slots"):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...library import load
+from ...native.abi import threshold
 from ...tables import AMSGRAD, KERAS_EPS, RESULT
 from .. import measures
 from ..protocol import (
@@ -104,7 +105,8 @@ def _float64(scalar: Scalar) -> jax.Array:
 
 def _settings(step: Step) -> list[Scalar]:
     """The struct step_settings."""
-    thresholds = [0.0 if x is None else x for x in (step.clipping.value, step.clipping.max_norm)]
+    limits = step.clipping.value, step.clipping.max_norm
+    thresholds = [x if isinstance(x, jax.Array) else threshold(x) for x in limits]
     seed_low, seed_high, offsets = step.noise or Noise(0, 0)
     groups = [x for group in step.groups for x in (group.beta1, group.beta2, group.eps, group.weight_decay)]
     return [*thresholds, seed_low, seed_high, *groups, *(offsets or [0] * len(step.leaves))]

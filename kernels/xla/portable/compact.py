@@ -19,6 +19,7 @@ from .formula import Coefficients, Scaling
 _INFINITY = 0x7F800000
 # A level is a float32's exponent and its first three fraction bits. This one is the smallest normal number's.
 _LOWEST_LEVEL = 8
+_HUGE = 2.0**32
 
 
 def _has_short_master(leaf: Leaf) -> bool:
@@ -66,6 +67,10 @@ def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients, first_coun
     else:
         new = formula.update(Leaf(old.param, master=old.master, **moments), grad, scaling, c)
         param, master = new.param, new.master
+    if old.m_scales is not None:
+        m, v = _without_outliers(new.m, new.v)
+        v_max = None if new.v_max is None else _without_outliers(new.m, new.v_max)[1]
+        new = new._replace(m=m, v=v, v_max=v_max)
     for name, pair in stored.items():
         moments[name], moments[f"{name}_scales"] = _store_moment(getattr(new, name), *pair, noise, moves)
     return Leaf(param, master=master, **moments)
@@ -93,6 +98,16 @@ def _load_moment(stored: Array, scales: Array | None) -> Array:
     return jnp.where(codes == 0, 0, jnp.where(codes < 0, -magnitude, magnitude))
 
 
+def _without_outliers(m: Array, v: Array) -> tuple[Array, Array]:
+    """The moments as 8-bit blocks keep them: a lone huge `v` and its `m` would stop the whole block."""
+    ordinary = v < _HUGE
+    largest = _blocks(jnp.where(ordinary, v, 0)).max(-1)
+    majority = _blocks(jnp.where(ordinary, (v > 0).astype(jnp.int32), -1)).sum(-1)
+    floors = jnp.where(majority > 0, _HUGE * jnp.maximum(largest, 1), jnp.inf)
+    outliers = (v >= _each_element(floors, v.shape)) & jnp.isfinite(m)
+    return jnp.where(outliers, 0, m), jnp.where(outliers, _each_element(largest, v.shape), v)
+
+
 def _store_moment(
     x: Array, old: Array, old_scales: Array | None, noise: Array, moves: Array
 ) -> tuple[Array, Array | None]:
@@ -103,7 +118,7 @@ def _store_moment(
     bits = jnp.where(jnp.isnan(x), _INFINITY, lax.bitcast_convert_type(x, jnp.uint32))
     magnitude = bits & 0x7FFFFFFF if signed else jnp.minimum(bits, _INFINITY)
     levels = ((magnitude + (noise >> 12)) >> 20).astype(jnp.int32)
-    scales = jnp.maximum((_largest_of_blocks(levels) >> 3) - (16 if signed else 32), 0)
+    scales = jnp.maximum((_blocks(levels).max(-1) >> 3) - (16 if signed else 32), 0)
     scales = jnp.where(moves, scales.reshape(old_scales.shape), old_scales).astype(jnp.uint8)
     codes = levels - _bases(scales, x.shape)
     if signed:
@@ -119,15 +134,19 @@ def _has_whole_blocks(shape: tuple[int, ...]) -> bool:
     return bool(shape) and shape[-1] % BLOCK == 0
 
 
-def _largest_of_blocks(levels: Array) -> Array:
-    if not _has_whole_blocks(levels.shape):
-        levels = jnp.pad(levels.ravel(), (0, -levels.size % BLOCK))
-    return levels.reshape(*levels.shape[:-1], levels.shape[-1] // BLOCK, BLOCK).max(-1)
+def _blocks(x: Array) -> Array:
+    """`x` with its blocks along a new last axis, and the last block padded with zeros."""
+    if not _has_whole_blocks(x.shape):
+        x = jnp.pad(x.ravel(), (0, -x.size % BLOCK))
+    return x.reshape(*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK)
+
+
+def _each_element(of_blocks: Array, shape: tuple[int, ...]) -> Array:
+    blocks = (*shape[:-1], shape[-1] // BLOCK) if _has_whole_blocks(shape) else (of_blocks.size,)
+    each = lax.broadcast_in_dim(of_blocks.reshape(blocks), (*blocks, BLOCK), range(len(blocks)))
+    return (each if _has_whole_blocks(shape) else each.ravel()[: math.prod(shape)]).reshape(shape)
 
 
 def _bases(scales: Array, shape: tuple[int, ...]) -> Array:
     """For each element, the level that its code counts up from."""
-    blocks = (*shape[:-1], shape[-1] // BLOCK) if _has_whole_blocks(shape) else (scales.size,)
-    each = lax.broadcast_in_dim(scales.reshape(blocks), (*blocks, BLOCK), range(len(blocks)))
-    each = each if _has_whole_blocks(shape) else each.ravel()[: math.prod(shape)]
-    return 8 * each.reshape(shape).astype(jnp.int32) + _LOWEST_LEVEL
+    return 8 * _each_element(scales, shape).astype(jnp.int32) + _LOWEST_LEVEL

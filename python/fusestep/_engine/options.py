@@ -17,7 +17,7 @@ from ..kernels.tables import Array, Group, Groups
 T = TypeVar("T")
 
 # These limits are those of csrc/math/ranges.h, which gives their reasons.
-ROUNDING_SLACK = 2.0**-22
+ROUNDING_SLACK, _FLOAT64_SLACK = 2.0**-22, 2.0**-30
 _LEAST_EPS = {"float32": 1e-15, "float64": 1e-150}
 
 
@@ -53,7 +53,9 @@ def non_negative(name: str, value: Any) -> float:
 def scheduled(name: str, value: Any) -> float:
     """A learning rate or a weight decay that may come from a schedule, which can end just below zero."""
     number = real(name, value)
-    return 0.0 if -ROUNDING_SLACK <= number < 0 else non_negative(name, number)
+    if -ROUNDING_SLACK <= number < 0 and (number >= -_FLOAT64_SLACK or float(np.float32(number)) == number):
+        return 0.0
+    return non_negative(name, number)
 
 
 def check_precision(

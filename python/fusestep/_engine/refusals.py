@@ -76,6 +76,12 @@ def explain_setting(refusal: Refusal) -> Exception:
             return RuntimeError(
                 f"{refusal.field} failed with CUDA error {refusal.index}: {refusal.other_field}"
             )
+        case Status.BAD_VALUE if refusal.field == "eps":
+            return ValueError(
+                "eps (epsilon) must be from 1e-15 to 3e38, or 1e-150 or more for float64 parameters: with "
+                "less, tiny gradients would take steps that are far too long. 0 is allowed, but not with "
+                "8-bit moments"
+            )
         case Status.BAD_VALUE:
             return ValueError(f"{refusal.field} is out of range for the precision of the arithmetic")
         case _:

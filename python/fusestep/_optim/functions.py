@@ -80,9 +80,9 @@ def adamw_update(
     groups, rates = _options.make_groups(
         _options.base_group(betas, eps, eps_style, amsgrad=v_max is not None),
         _options.per_tensor(
-            "lr", lr, like, lambda name, x: _options.scalar(name, x, device, _options.non_negative)
+            "lr", lr, like, lambda name, x: _options.scalar(name, x, device, _options.scheduled)
         ),
-        _options.per_tensor("weight_decay", weight_decay, like, _options.non_negative),
+        _options.per_tensor("weight_decay", weight_decay, like, _options.scheduled),
     )
     groups.set_rates(rates, device)
     steps_taken = np.array(_options.per_tensor("step", step, like, _step_number), np.int64) - 1

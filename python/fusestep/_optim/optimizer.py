@@ -80,7 +80,7 @@ class AdamW:
     ) -> None:
         self._lock = new_lock(self)
         self._engine = Engine(backend)
-        self.lr = lr
+        self.lr = lr if callable(lr) or _options.on_a_device(lr) else _options.non_negative("lr", lr)
         self._clipping = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
         self._skip_nonfinite = _options.flag("skip_nonfinite", skip_nonfinite)
         base = _options.base_group(betas, eps, eps_style, _options.flag("amsgrad", amsgrad))
@@ -118,7 +118,7 @@ class AdamW:
     @lr.setter
     def lr(self, lr: Scalar | Callable[[int], float]) -> None:
         with self._lock:
-            self._lr = lr if callable(lr) or _options.on_a_device(lr) else _options.non_negative("lr", lr)
+            self._lr = lr if callable(lr) or _options.on_a_device(lr) else _options.scheduled("lr", lr)
 
     def _total(self, name: str) -> int:
         with self._lock:
@@ -159,11 +159,11 @@ class AdamW:
     def _rate(self) -> Scalar:
         device = self._binding.device
         if not callable(self._lr):
-            return _options.scalar("lr", self._lr, device, _options.non_negative)
+            return _options.scalar("lr", self._lr, device, _options.scheduled)
         if device is not None:
             device.refuse_capture("lr is a function, which runs on the host", "use a scalar on the device")
         steps = self.steps
-        return _options.scalar(f"lr({steps})", self._lr(steps), device, _options.non_negative)
+        return _options.scalar(f"lr({steps})", self._lr(steps), device, _options.scheduled)
 
     def step(
         self, grads: Any = None, *, grad_multiplier: Scalar = 1.0, known_norm: Scalar | None = None

@@ -13,8 +13,8 @@ b^t has b's rounding t times, and at most t more from multiplying or 8 from a po
 The weight's error comes from walking the arrangement that folds both corrections into scalars. No other
 arrangement has smaller operands to underflow, or more roundings than are added here: three for dividing by
 reciprocals, and one to the update and two to the decay for summing them before the rate is applied. What
-other arrangements compute on the way (g^2, g - m, the corrected moments, their quotient) may overflow, and then
-nothing is promised.
+other arrangements compute on the way (g^2, g - m, the corrected moments, their quotient) may overflow, and
+then nothing is promised.
 """
 
 from __future__ import annotations

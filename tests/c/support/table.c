@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "math/verdict.h"
 #include "random.h"
 #include "runtime/chunks.h"
 
@@ -34,8 +35,8 @@ static void point_arguments(table *t) {
                                               .groups = t->groups,
                                               .group_count = GROUPS,
                                               .group_stride = sizeof *t->groups,
-                                              .max_value = 0.625,
-                                              .max_norm = 0.7,
+                                              .max_value = t->recipe.flags & FUSESTEP_CLIP_VALUE ? 0.625 : 0,
+                                              .max_norm = t->recipe.flags & FS_NORM_CLIPS ? 0.7 : 0,
                                               .grad_multiplier = &t->multiplier,
                                               .result = &t->result};
     }

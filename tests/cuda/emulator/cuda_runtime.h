@@ -36,6 +36,11 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
     return value;
 }
 
+inline int __any_sync(unsigned mask, int holds) {
+    for (int distance = 1; distance < 32; distance *= 2) holds |= __shfl_xor_sync(mask, holds, distance);
+    return holds;
+}
+
 inline void __syncwarp() { exchange_in_warp(~0u, 0, 0); }
 
 /* Runs one block. A barrier or shuffle that some thread never reaches aborts. */

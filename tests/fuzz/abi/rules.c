@@ -155,6 +155,12 @@ static bool judge_divisors(const scene *s, const footprint *f, verdict *v) {
 
 static bool is_finite_in(int32_t dtype, double x) { return isfinite(dtype == F64 ? x : (float)x); }
 
+static bool is_rate_in(int32_t dtype, double x) {
+    return is_finite_in(dtype, x) && (x >= -0x1p-30 || (x >= -0x1p-22 && x == (float)x));
+}
+
+static bool asks_for_no_clip(double threshold) { return threshold == 0 || threshold == INFINITY; }
+
 static void judge_accumulate(const scene *s, const fusestep_accumulate_args *args, verdict *v) {
     VALUE(!args->terms || (args->sum_squares && args->largest && !(args->flags & FUSESTEP_OVERWRITE)));
     VALUE(!args->batches || *args->batches < INT64_MAX);
@@ -174,16 +180,23 @@ static void judge_groups(const scene *s, const fusestep_adamw_args *args, verdic
         judge_struct(group, sizeof *group, args->group_stride, v);
         require(v, group->flags < 2 * FUSESTEP_KERAS_EPS, FUSESTEP_UNKNOWN_FIELD);
         VALUE(group->lr && group->beta1 >= 0 && group->beta1 < 1 && group->beta2 >= 0 && group->beta2 < 1);
-        VALUE(group->eps >= 0 && isfinite(group->eps) && group->weight_decay >= 0 &&
-              isfinite(group->weight_decay));
+        VALUE(group->eps >= 0 && isfinite(group->eps) && is_rate_in(F64, group->weight_decay));
     }
+}
+
+static void judge_precision(const scene *s, const fusestep_group *group, int64_t row, verdict *v) {
+    const int32_t dtype = dtype_at(s, PARAMS, row);
+    const bool is_enough = dtype == F64 ? group->eps >= 1e-150 : (float)group->eps >= 1e-15f;
+    VALUE(group->eps == 0 ? dtype_at(s, M, row) != I8 : is_enough && is_finite_in(dtype, group->eps));
+    VALUE(is_rate_in(dtype, group->weight_decay));
 }
 
 static void judge_step(const scene *s, const fusestep_adamw_args *args, verdict *v) {
     const bool by_tensor = args->flags & FUSESTEP_CLIP_TENSOR_NORM,
                globally = args->flags & FUSESTEP_CLIP_GLOBAL_NORM;
-    VALUE(!(by_tensor && globally) && (!(by_tensor || globally) || args->max_norm >= 0));
-    VALUE(!(args->flags & FUSESTEP_CLIP_VALUE) || args->max_value >= 0);
+    VALUE(!(by_tensor && globally));
+    VALUE(by_tensor || globally ? args->max_norm > 0 : asks_for_no_clip(args->max_norm));
+    VALUE(args->flags & FUSESTEP_CLIP_VALUE ? args->max_value > 0 : asks_for_no_clip(args->max_value));
     VALUE(!(args->grad_indices && args->flags & FUSESTEP_ZERO_GRADS) && !args->sum_squares == !args->largest);
     VALUE(args->rows || args->count == 0);
     judge_groups(s, args, v);
@@ -195,12 +208,15 @@ static void judge_step(const scene *s, const fusestep_adamw_args *args, verdict 
         VALUE(row->group >= 0 && row->group < args->group_count && row->steps);
         VALUE(row->position >= 0 && row->offset >= 0);
         VALUE(dtype_at(s, M, i) != I8 || row->offset % FUSESTEP_BLOCK == 0);
+        if (args->groups && row->group >= 0 && row->group < args->group_count &&
+            stride_fits(args->group_stride, sizeof(fusestep_group), args->group_count))
+            judge_precision(s, group_at(s, row->group), i, v);
     }
 }
 
 static void judge_options(const scene *s, const arguments *args, verdict *v) {
     if (s->call == ACCUMULATE) judge_accumulate(s, &args->accumulate, v);
-    if (s->call == CLIP) VALUE(__builtin_popcount(args->clip.flags) == 1 && args->clip.threshold >= 0);
+    if (s->call == CLIP) VALUE(__builtin_popcount(args->clip.flags) == 1 && args->clip.threshold > 0);
     if (s->call == SCALE) VALUE(args->scale.factor);
     if (s->call == GATHER || s->call == SCATTER) VALUE(index_arrays(s) || args->norm.count == 0);
     if (s->call == SCATTER) VALUE(args->scatter.op >= 0 && args->scatter.op <= FUSESTEP_SCATTER_MAX);
@@ -233,7 +249,7 @@ void judge_step_scalars(const scene *s, verdict *v) {
         const double lr = *group_at(s, row_at(s, row)->group)->lr;
         const void *steps = row_at(s, row)->steps;
         VALUE(!args->grad_multiplier || is_finite_in(dtype, *args->grad_multiplier));
-        VALUE(is_finite_in(dtype, lr) && (dtype == F64 ? lr : (float)lr) >= 0);
+        VALUE(is_rate_in(dtype, lr));
         if (args->flags & FUSESTEP_FLOAT_STEPS) {
             const float count = *(const float *)steps;
             VALUE(count >= 0 && count < 0x1p63f && count == floorf(count));

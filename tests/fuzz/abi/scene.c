@@ -86,8 +86,8 @@ static void build_step(scene *s, input *in, fusestep_adamw_args *args) {
     if (args->flags & FUSESTEP_CLIP_GLOBAL_NORM) args->flags &= ~(uint32_t)FUSESTEP_CLIP_TENSOR_NORM;
     build_groups(s, in, args);
     build_rows(s, in, args);
-    SET(REAL, args->max_value, 1);
-    SET(REAL, args->max_norm, 1);
+    SET(REAL, args->max_value, args->flags & FUSESTEP_CLIP_VALUE ? 1 : 0);
+    SET(REAL, args->max_norm, args->flags & (FUSESTEP_CLIP_TENSOR_NORM | FUSESTEP_CLIP_GLOBAL_NORM) ? 1 : 0);
     MAYBE(args->grad_multiplier, real(s, 0.5));
     MAYBE(args->result, new_result(s));
     MAYBE(args->batches, integers(s, in, 1));

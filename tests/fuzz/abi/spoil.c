@@ -41,9 +41,10 @@ static uint64_t awkward_integer(input *in, uint64_t old) {
 }
 
 static double awkward_real(input *in) {
-    static const double reals[] = {NAN,     INFINITY,  -INFINITY,  -1,          -0.0,    0,
-                                   1,       0x1p-1074, -0x1p-1074, 1 - 0x1p-53, FLT_MAX, 0x1p128,
-                                   DBL_MAX, 0x1p-149,  0.5,        0x1p24,      0x1p63};
+    static const double reals[] = {NAN,      INFINITY,  -INFINITY,  -1,          -0.0,    0,
+                                   1,        0x1p-1074, -0x1p-1074, 1 - 0x1p-53, FLT_MAX, 0x1p128,
+                                   DBL_MAX,  0x1p-149,  0.5,        0x1p24,      0x1p63,  -0x1p-22,
+                                   -0x1p-21, -1e-9,     -1e-10,     1e-15,       9e-16,   1e-150};
     return PICK(in, reals);
 }
 

@@ -39,7 +39,10 @@ def stored(row, kind, noise):
     elif master_bits == 16:
         fields["param"] = spec.to_bfloat16(wide(row.param), noise, BF16)
     for name in ("m", "v", "v_max")[: 2 + amsgrad]:
-        fields |= store_moment(name, getattr(row, name), noise, moment_bits)
+        moment = getattr(row, name)
+        if moment_bits == 8:
+            moment = spec.without_outliers(wide(row.m), wide(row.v if name == "m" else moment))[name != "m"]
+        fields |= store_moment(name, moment, noise, moment_bits)
     return Leaf(**fields)
 
 
@@ -75,13 +78,20 @@ def random_state(rng, kind, flavour):
         else None
     )
     row = Row(param, None, values(rng, shape, F32) * spread(3), spread(3), spread(3), master)
-    return stored(row, kind, spec.NO_NOISE), np.array(values(rng, shape, F32, flavour) * spread(3), F32)
+    grad = values(rng, shape, F32, flavour) * spread(3)
+    if flavour == "outliers":
+        grad = grad * 2.0 ** (rng.integers(20, 90, shape) * (rng.random(shape) < 0.3))
+    return stored(row, kind, spec.NO_NOISE), np.array(grad, F32)
 
 
 @np.errstate(all="ignore")
 @pytest.mark.parametrize(
     ("flavour", "lr", "skip"),
-    [("ordinary", 2**-6, False), ("non-finite", 2**-6, False), ("ordinary", 0, False), ("ordinary", 1, True)],
+    [
+        *((flavour, 2**-6, False) for flavour in ("ordinary", "non-finite", "outliers")),
+        ("ordinary", 0, False),
+        ("ordinary", 1, True),
+    ],
 )
 def test_a_step_has_the_specified_bits(flavour, lr, skip):
     rng = np.random.default_rng(0)
