@@ -55,6 +55,16 @@ endforeach
 # The pool's threads outlive a dlclose, so their code must too.
 never_unload = ['-Wl,-z,nodelete']
 
+# What only the Python package uses. Its cffi module declares these headers too.
+private_sources = get_option('python') ? files('hosts/numba/arrays.c') : []
+private_headers = files(
+  'math/scalars.h',
+  'math/kernel.h',
+  'math/adamw_scalars.h',
+  'runtime/kernel_table.h',
+  'hosts/numba/arrays.h',
+)
+
 libfusestep = shared_library(
   'fusestep',
   files(
@@ -88,6 +98,7 @@ libfusestep = shared_library(
     'runtime/validate.c',
     'runtime/walk.c',
   ),
+  private_sources,
   objects: kernel_objects,
   c_args: common_args + runtime_args,
   link_args: never_unload,

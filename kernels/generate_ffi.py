@@ -6,10 +6,14 @@ from pathlib import Path
 
 import cffi
 
+# An inline function's body ends on the line where it opens, or else with a brace that starts a line.
+_INLINE_FUNCTION = r"^FS_INLINE [^{]*\{(?:[^\n]*\}$|.*?^\})"
+
 
 def declarations(header: str) -> str:
     without_cplusplus = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
-    return re.sub(r"^#.*$|FUSESTEP_API", "", without_cplusplus, flags=re.MULTILINE)
+    without_functions = re.sub(_INLINE_FUNCTION, "", without_cplusplus, flags=re.DOTALL | re.MULTILINE)
+    return re.sub(r"^#.*$|FUSESTEP_API", "", without_functions, flags=re.MULTILINE)
 
 
 if __name__ == "__main__":

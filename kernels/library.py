@@ -10,6 +10,11 @@ from ._ffi import ffi as _generated
 ffi: Any = _generated
 
 
+def constant(name: str) -> int:
+    """An enumerator of the C headers."""
+    return int(ffi.integer_const(name))
+
+
 def package_path(*parts: str) -> str:
     return str(resources.files("fusestep").joinpath(*parts))
 
@@ -24,7 +29,7 @@ def _library() -> Any:
     try:
         return ffi.dlopen(shared_library_path("fusestep"))
     except OSError as error:
-        return f"fusestep's C library did not load; reinstall the package ({error})"
+        return f"fusestep's install is damaged: its C library did not load. Reinstall the package ({error})"
 
 
 def why_unavailable() -> str | None:

@@ -5,7 +5,7 @@ foreach module : run_command(find_modules, 'kernels', check: true).stdout().spli
 endforeach
 
 custom_target(
-  input: [files('generate_ffi.py'), header, cuda_header],
+  input: [files('generate_ffi.py'), header, cuda_header, private_headers],
   output: '_ffi.py',
   command: [py, '@INPUT@', '@OUTPUT@'],
   install: true,

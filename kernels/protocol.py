@@ -35,6 +35,8 @@ class Status(enum.IntEnum):
     BAD_INDEX = 16
     DEVICE_FAILED = 17
     NO_DEVICE = 18
+    # Private: see csrc/runtime/kernel_table.h.
+    MISSING_KERNEL = 64
 
 
 # In the order of fusestep_scatter_op.

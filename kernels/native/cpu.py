@@ -38,7 +38,17 @@ class NativeBackend:
     def _call(
         self, context: Context, function: Callable[..., int], first: Tensors, *arguments: object
     ) -> None:
-        native = new_struct("fusestep_context", isa=self.isa)
+        self._call_in(new_struct("fusestep_context", isa=self.isa), context, function, first, arguments)
+
+    def _call_in(
+        self,
+        native: Any,
+        context: Context,
+        function: Callable[..., int],
+        first: Tensors,
+        arguments: tuple[object, ...],
+    ) -> None:
+        """`native` is a fusestep_context that has only its size and its `isa`."""
         native.flags = load().FUSESTEP_CHECK_ONLY * self.check_only
         native.num_threads, parallel_for, pool = context.threads
         if parallel_for:

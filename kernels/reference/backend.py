@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import reference
 from ..native.cpu import NativeBackend
-from ..protocol import Backend, Clipping, Context, Step
+from ..protocol import Clipping, Context, Step
 from ..tables import Array, Measures, Tally, Tensors
 from . import step as reference_step
 from .storage import arrays, load, measure, optional, required, store, store_state
@@ -26,8 +26,8 @@ _SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
 class ReferenceBackend:
     """Shares the C library's checks, so that both refuse the same input."""
 
-    def __init__(self, checker: Backend | None = None) -> None:
-        self._checker = checker or NativeBackend(check_only=True)
+    def __init__(self) -> None:
+        self._checker = NativeBackend(check_only=True)
 
     def check(self, context: Context, step: Step) -> None:
         self._checker.check(context, step)

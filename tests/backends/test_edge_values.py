@@ -43,7 +43,6 @@ def test_the_least_eps_hides_a_second_moment_that_underflows(backend, dtype, eps
         (F32, {"weight_decay": 1e39}, "weight_decay"),
     ],
 )
-@pytest.mark.parametrize("backend", ["c", "reference"])
 def test_what_the_precision_cannot_bear_is_refused_with_and_without_c(backend, dtype, keywords, cause):
     with refused(ValueError, cause):
         fs.AdamW([np.ones(3, F64 if dtype == F64 else F32), np.ones(3, dtype)], **keywords, backend=backend)

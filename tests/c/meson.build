@@ -65,5 +65,7 @@ static_library(
 
 test('abi', abi_tests, timeout: 0)
 test('internal', internal_tests, timeout: 0)
-exported_by = get_option('python') ? [libfusestep] : [libfusestep, libfusestep_static]
-test('exports', find_program('exports.sh'), args: [find_program('nm').full_path(), header, exported_by])
+# The Python package's copy of the library also exports that package's private calls.
+if not get_option('python')
+  test('exports', find_program('exports.sh'), args: [find_program('nm').full_path(), header, libfusestep, libfusestep_static])
+endif

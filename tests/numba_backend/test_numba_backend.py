@@ -1,25 +1,30 @@
-"""What is peculiar to the Numba back end: its cache, its compiler and its threads."""
+"""What is peculiar to the Numba back end: its table of loops, its compiler and its cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import fusestep as fs
-from fusestep import _arrays
+from fusestep import _arrays, kernels
 from fusestep._engine.engine import Engine
+from fusestep.kernels.library import constant
+from fusestep.kernels.numba import compiling
+from fusestep.kernels.numba.backend import NumbaBackend
 from fusestep.testing import assert_same_bits
-from fusestep.testing._floats import BF16, F16, F32, values
+from fusestep.testing._floats import BF16, F16, F32, F64, values
 from fusestep.torch import _threads
 from support import backends
-from support.children import output_of
+from support.children import output_of, python
 from support.installs import copy_of_the_package
 
-# Prints how many functions had to be compiled for the smallest call there is.
+# Prints whether the smallest call there is had to compile its loop.
 COUNT_COMPILATIONS = """
     from numba.core import event
-    from fusestep.kernels.numba_backend import calls, compiling
     with event.install_recorder("numba:run_pass") as passes:
-        compiling.compiled(calls.enter)
+        assert fs.global_norm(np.ones(4), backend="numba") == 2
     print(len(passes.buffer) > 0)
 """
 
@@ -28,24 +33,25 @@ def compiles(**variables):
     return output_of(COUNT_COMPILATIONS, **variables) == "True"
 
 
-def test_the_cache_serves_until_any_source_changes_or_it_is_damaged(tmp_path):
+def test_the_cache_serves_until_any_source_changes_or_a_file_is_cut_short(tmp_path):
     variables = copy_of_the_package(tmp_path, without="*.nb?") | {"NUMBA_CACHE_DIR": ""}
-    folder = tmp_path / "fusestep" / "kernels" / "numba_backend"
+    folder = tmp_path / "fusestep" / "kernels" / "numba"
     assert [compiles(**variables), compiles(**variables)] == [True, False]
     (index,) = folder.glob("__pycache__/*.nbi")
     index.write_bytes(index.read_bytes()[:40])
     assert compiles(**variables)
     index.unlink()
     assert [compiles(**variables), compiles(**variables)] == [True, False]
-    with (folder / "memory.py").open("a") as source:
-        source.write("# An edit in another file than the function's own.\n")
-    assert compiles(**variables)
+    for source in (folder / "loops" / "frames.py", folder.parent / "_ffi.py"):
+        with source.open("a") as file:
+            file.write("# An edit in another file than the function's own.\n")
+        assert compiles(**variables)
 
 
 def test_a_read_only_install_caches_at_home_or_else_not_at_all(tmp_path):
     """Files stand where the folders would be made, which stops root too."""
     variables = copy_of_the_package(tmp_path, without="__pycache__") | {"NUMBA_CACHE_DIR": ""}
-    (blocked := tmp_path / "fusestep" / "kernels" / "numba_backend" / "__pycache__").touch()
+    (blocked := tmp_path / "fusestep" / "kernels" / "numba" / "__pycache__").touch()
     at_home, nowhere = (
         variables | {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")}
         for home in (tmp_path, blocked)
@@ -55,27 +61,19 @@ def test_a_read_only_install_caches_at_home_or_else_not_at_all(tmp_path):
 
 def test_a_processor_without_half_conversions_gets_the_same_bits(tmp_path):
     code = """
-        import ctypes
-        from fusestep.kernels.numba_backend import formats, loops, records
-        from fusestep.kernels.tables import FLOAT16, FLOAT32
+        from fusestep.kernels.numba.vectors import formats
         assert not formats._converts_halves() or __import__("platform").machine() != "x86_64"
 
-        def matches_c(x, dtype, *codes):
-            # The bare loop, since the rest would take seconds to compile for another processor.
-            ours, theirs = np.empty(len(x), dtype), fs.cast(x, dtype)
-            arrays = np.array([x.ctypes.data, ours.ctypes.data])
-            span = records.Span(length=len(x), arrays=arrays.ctypes.data)
-            address = loops.address_of_loop(loops.cast, *codes, 0, 0)
-            loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
-            loop(ctypes.addressof(span), None)
+        def matches_c(x, dtype):
+            ours, theirs = fs.cast(x, dtype, backend="numba"), fs.cast(x, dtype)
             bits = f"u{ours.itemsize}"
             return ((ours.view(bits) == theirs.view(bits)) | (np.isnan(ours) & np.isnan(theirs))).all()
 
         halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
         # Every exponent, with each half, each tie and the neighbours of those.
         singles = (np.arange(2**20, dtype=np.uint32)[:, None] << 12) + np.array([0, 1, 0xFFF], np.uint32)
-        print(matches_c(halves, np.float32, FLOAT16, FLOAT32))
-        print(matches_c(singles.ravel().view(np.float32), np.float16, FLOAT32, FLOAT16))
+        print(matches_c(halves, np.float32))
+        print(matches_c(singles.ravel().view(np.float32), np.float16))
     """
     assert output_of(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)).split() == ["True"] * 2
 
@@ -84,7 +82,6 @@ def test_a_fork_while_another_thread_compiles_leaves_the_child_able_to_compile(t
     code = """
         import os, signal, threading, time
         from numba.core import event
-        from fusestep.kernels.numba_backend import calls, compiling, walk
         compiling_now = threading.Event()
 
         class Dawdle(event.Listener):
@@ -97,13 +94,13 @@ def test_a_fork_while_another_thread_compiles_leaves_the_child_able_to_compile(t
                 pass
 
         event.register("numba:run_pass", Dawdle())
-        threading.Thread(target=compiling.compiled, args=[calls.enter]).start()
+        threading.Thread(target=lambda: fs.global_norm(np.ones(4), backend="numba")).start()
         compiling_now.wait()
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         else:
             signal.alarm(60)
-            os._exit(not compiling.compiled(walk.run_task).address)
+            os._exit(fs.global_norm(np.ones(4, np.float32), backend="numba") != 2)
     """
     assert output_of(code, NUMBA_CACHE_DIR=str(tmp_path)) == "0"
 
@@ -129,7 +126,47 @@ def test_outputs_that_stream_past_the_cache_have_the_same_bits(dtype):
         assert_same_bits(actual, fs.cast(x, dtype))
 
 
-def test_a_tensor_past_two_to_the_31_is_cut_into_the_chunks_of_c():
-    row = values(np.random.default_rng(0), 1031, F32)
-    x = np.broadcast_to(row, (2**21 + 1, len(row)))
-    assert fs.global_norm(x, backend="numba") == fs.global_norm(x, backend="c")
+def test_every_kind_of_kernel_but_zeroing_is_a_loop_of_numbas(monkeypatch):
+    """The same bits from both back ends would prove nothing if C's kernels ran for both."""
+    monkeypatch.setattr(kernels, "_numba_backend", mock.Mock(return_value=(backend := NumbaBackend())))
+    x, options = np.ones((2, 40), F32), {"backend": "numba"}
+    fs.AdamW(x, clip_global_norm=1.0, **options).step(+x)
+    (compact := fs.AdamW(x, moment_bits=8, **options)).step(+x)
+    compact.moments()
+    fs.accumulate(x, +x, **options)
+    fs.clip_by_value_(x, 1.0, **options)
+    fs.cast(x, F16, **options)
+    Engine("numba").scatter(_arrays.read("x", x), np.array([1, 0]), _arrays.read("y", +x), "add")
+    assert {key % 16 for key in backend._table.addresses} == set(range(constant("FS_ZERO")))
+
+
+def test_an_interrupt_while_a_later_loop_compiles_leaves_the_step_untaken(monkeypatch):
+    monkeypatch.setattr(kernels, "_numba_backend", mock.Mock(return_value=NumbaBackend()))
+    params, twins = ([np.ones(40, dtype) for dtype in (F32, F64)] for _ in range(2))
+    grads, address_of = [x / 3 for x in params], compiling.address_of
+
+    def interrupted(loop):
+        if loop.name.startswith("adamw") and not loop.single:
+            raise KeyboardInterrupt
+        return address_of(loop)
+
+    optimizer = fs.AdamW(params, clip_global_norm=1.0, backend="numba")
+    with mock.patch.object(compiling, "address_of", interrupted), pytest.raises(KeyboardInterrupt):
+        optimizer.step(grads)
+    assert all((x == 1).all() for x in params)
+    optimizer.step(grads)
+    fs.AdamW(twins, clip_global_norm=1.0).step(grads)
+    for x, twin in zip(params, twins, strict=True):
+        assert_same_bits(x, twin)
+
+
+def test_threads_that_meet_new_loops_at_once_all_get_theirs(monkeypatch):
+    monkeypatch.setattr(kernels, "_numba_backend", mock.Mock(return_value=NumbaBackend()))
+    tensors = [np.full(2**18, 0.5, dtype) for dtype in (F16, BF16, F32, F64) * 4]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda x: fs.global_norm(x, backend="numba"), tensors)) == [256] * len(tensors)
+
+
+def test_numba_without_its_jit_is_refused_by_name():
+    child = python("-c", "import fusestep; fusestep.global_norm([], backend='numba')", NUMBA_DISABLE_JIT="1")
+    assert "backend 'numba' is unavailable: NUMBA_DISABLE_JIT is set" in child.stderr

@@ -11,6 +11,7 @@ from numba import njit
 from numba.core.errors import TypingError
 
 import fusestep as fs
+from fusestep.kernels.library import ffi
 from fusestep.numba import accumulate, adamw_update, sum_squares
 from fusestep.testing import assert_guards_intact, assert_same_bits, place
 from fusestep.testing._floats import F32, F64, FLAVOURS, values
@@ -94,6 +95,7 @@ def test_a_caller_that_flushes_subnormals_gets_the_same_bits():
         ("lr", -1.0),
         ("betas", (0.9, 1.0)),
         ("eps", math.nan),
+        ("eps", 1e-200),
         ("weight_decay", math.inf),
         ("grad_multiplier", math.nan),
         ("eps_style", "jax"),
@@ -111,6 +113,10 @@ def test_arrays_that_do_not_fit_are_named_and_nothing_is_written():
         with_defaults(p, g, m, v[1:], 1)
     with refused(ValueError, "m overlaps", unchanged=tensors):
         with_defaults(p[:20], g[:20], p[19:39], v[:20], 1)
+    with refused(ValueError, "v overlaps", unchanged=tensors):
+        with_defaults(p[:20], g[19:39], m[:20], g[:20], 1)
+    with refused(ValueError, "grad overlaps", unchanged=tensors):
+        measure_and_add(p, p, 1.0, False)
     with refused(ValueError, "scale must be finite", unchanged=tensors):
         measure_and_add(p, g, 1e39, False)
     with_defaults(p[:20], g[:20], p[20:], v[:20], 1)
@@ -153,15 +159,25 @@ def test_nothing_private_of_ours_shows_in_the_module():
     assert sorted(ours) == fs.numba.__all__
 
 
-def test_a_users_function_can_be_cached(tmp_path):
+def test_a_cached_function_finds_todays_library_or_else_says_that_it_is_stale(tmp_path):
     (tmp_path / "user.py").write_text(
-        "import numba, fusestep.numba\n"
+        "import numba, fusestep\n"
         "@numba.njit(cache=True)\n"
         "def measure(x):\n"
         "    return fusestep.numba.sum_squares(x)\n"
     )
     code = "from user import measure; print(measure(np.full(33, 2.0)), len(measure.stats.cache_hits))"
-    assert [output_of(code, PYTHONPATH=str(tmp_path)) for _ in range(2)] == ["132.0 0", "132.0 1"]
+    assert output_of("import fusestep.numba; " + code, PYTHONPATH=str(tmp_path)) == "132.0 0"
+    # Here nothing but the cached code itself imports `fusestep.numba`.
+    assert output_of(code, PYTHONPATH=str(tmp_path)) == "132.0 1"
+    other_version = "import numpy as np, fusestep.numba; vars(fusestep.numba._calls.capsules).clear(); "
+    child = python("-c", other_version + code, PYTHONPATH=str(tmp_path))
+    assert re.search("RuntimeError: .*another version of fusestep", child.stderr), child.stderr
+
+
+def test_every_refusal_of_the_c_calls_has_its_words():
+    refusals = set(ffi.typeof("fs_numba_refusal").relements) - {"FS_NUMBA_OK"}
+    assert {f"FS_NUMBA_{name}" for name in fs.numba._calls._REFUSALS} == refusals
 
 
 def test_the_example_learns():

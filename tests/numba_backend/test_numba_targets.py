@@ -7,7 +7,8 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from fusestep.kernels.numba_backend import formats, frames, loops, memory
+from fusestep.kernels.numba.loops import Loop, adamw, common, frames
+from fusestep.kernels.numba.vectors import formats
 from fusestep.kernels.tables import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16
 
 PROCESSORS = [
@@ -16,17 +17,17 @@ PROCESSORS = [
     ("x86_64-unknown-linux-gnu", "x86-64", ""),
 ]
 LOOPS = [
-    (loops.update, (FLOAT16, FLOAT64, FLOAT32, FLOAT32, True)),
-    (loops.update, (BFLOAT16, BFLOAT16, INT8, INT8, True)),
-    (loops.update, (BFLOAT16, BFLOAT16, FLOAT32, INT16, True)),
-    (loops.cast, (FLOAT64, FLOAT16, ABSENT, ABSENT)),
+    Loop(adamw, True, (False, FLOAT16, FLOAT64, FLOAT32, FLOAT32)),
+    Loop(adamw, True, (True, BFLOAT16, BFLOAT16, INT8, INT8)),
+    Loop(adamw, True, (False, BFLOAT16, BFLOAT16, INT16, FLOAT32)),
+    Loop(common.cast, False, (FLOAT64, FLOAT16, ABSENT, ABSENT)),
 ]
 
 
 def assembly(processor, emit):
     triple, name, features = processor
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [memory.I64] * 2), "f")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 2), "f")
     builder = ir.IRBuilder(function.append_basic_block())
     emit(builder, *function.args)
     builder.ret_void()
@@ -38,17 +39,13 @@ def assembly(processor, emit):
 
 @pytest.fixture(params=PROCESSORS, ids=lambda processor: processor[1])
 def processor(request, monkeypatch):
-    for module in (formats, frames, memory):
+    for module in (formats, frames):
         monkeypatch.setattr(module, "processor", mock.Mock(return_value=request.param))
     return request.param
 
 
-@pytest.mark.parametrize(("emit", "variant"), LOOPS, ids=["float16", "compact", "bfloat16", "cast"])
-def test_a_loop_fuses_no_multiply_and_calls_nothing_that_numba_may_lack(processor, emit, variant):
-    code = assembly(processor, lambda *arguments: loops.emit_loop(emit, variant, *arguments))
+@pytest.mark.parametrize("loop", LOOPS, ids=["float16", "compact", "bfloat16", "cast"])
+def test_a_loop_fuses_no_multiply_and_calls_nothing_that_numba_may_lack(processor, loop):
+    code = assembly(processor, loop.emit)
     assert re.search(r"sqrt|cvt", code)
     assert not re.findall(r"\b(?:v?fn?m(?:add|sub)\w*|fml[as])\b|\b__\w+", code)
-
-
-def test_the_floating_point_mode_is_set_and_restored(processor):
-    assert len(re.findall(r"ldmxcsr|msr\s+FPCR", assembly(processor, memory._call_in_default_mode))) == 2

@@ -124,7 +124,7 @@ def test_the_wheel_runs_with_no_compiler_and_nowhere_to_write(user, tmp_path):
     python = [*bare, "JAX_PLATFORMS=cpu", user.venv / "bin/python"]
     user.run("chmod", "-R", "a-w", user.home, user.venv)
     try:
-        for folder in (user.home, *user.venv.glob("lib/*/site-packages/fusestep/kernels/numba_backend")):
+        for folder in (user.home, *user.venv.glob("lib/*/site-packages/fusestep/kernels/numba")):
             with pytest.raises(AssertionError, match="PermissionError"):
                 user.run(*python, "-c", f"open('{folder}/probe', 'w')")
         user.run_main_job("c", "numba", "jax", python=python)

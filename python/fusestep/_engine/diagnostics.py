@@ -5,14 +5,14 @@ import os
 from typing import Any
 
 from .._arrays import batch
-from ..kernels import thread_count, why_numba_is_unavailable
+from ..kernels import why_numba_is_unavailable
 from ..kernels.library import ffi, load, package_path, shared_library_path, why_unavailable
 from ..kernels.native import cuda
 from ..kernels.native.abi import new_struct, refusal
-from ..kernels.protocol import Refusal
 from . import options as _options
 from .refusals import explain_setting
 
+_MAX_THREADS = 1024
 _VARIABLES = (
     "FUSESTEP_ISA",
     "FUSESTEP_NUM_THREADS",
@@ -33,23 +33,11 @@ def _native_info() -> tuple[Any, Exception | None]:
 
 def set_num_threads(n: int | None) -> None:
     """Sets how many threads each call may use. None goes back to the default. Results never depend on it."""
-    count = 0 if n is None else _options.integer("n", n, 1, thread_count.MAX_THREADS)
-    thread_count.choose(count)
-    if not why_unavailable():
-        load().fusestep_set_num_threads(count)
-
-
-def _numba_threads() -> int:
-    try:
-        return thread_count.current()
-    except Refusal as refused:
-        raise explain_setting(refused) from None
+    load().fusestep_set_num_threads(0 if n is None else _options.integer("n", n, 1, _MAX_THREADS))
 
 
 def get_num_threads() -> int:
     """How many threads each call may use."""
-    if why_unavailable():
-        return _numba_threads()
     facts, problem = _native_info()
     if problem and not facts.num_threads:
         raise problem
@@ -76,15 +64,12 @@ def _describe_native(report: dict[str, Any]) -> Exception | None:
     }
     report["isa"], report["supported_isas"] = names.get(facts.isa), list(names.values())
     report["threads"] = facts.num_threads or None
+    report["thread_limits"] = {
+        "affinity": facts.affinity,
+        "cgroup_quota": facts.quota or None,
+        "local_ranks": facts.local_ranks,
+    }
     return problem
-
-
-def _thread_limits() -> dict[str, int | None]:
-    local_ranks = 1
-    with contextlib.suppress(Refusal):
-        local_ranks = thread_count.local_ranks()
-    quota = thread_count.cgroup_quota() or None
-    return {"affinity": thread_count.affinity(), "cgroup_quota": quota, "local_ranks": local_ranks}
 
 
 def info() -> dict[str, Any]:
@@ -95,16 +80,10 @@ def info() -> dict[str, Any]:
     # A frozen or vendored copy has no metadata.
     with contextlib.suppress(metadata.PackageNotFoundError):
         report["version"] = metadata.version("fusestep")
-    report["thread_limits"] = _thread_limits()
-    numba_problem: object = why_numba_is_unavailable()
-    try:
-        report["threads"] = _numba_threads()
-    except ValueError as error:
-        numba_problem = numba_problem or error
-    c_problem = why_unavailable() or _describe_native(report)
-    # The reference borrows its checks from C, or else from Numba.
-    reference_problem = why_numba_is_unavailable() if why_unavailable() else c_problem
-    problems = {"c": c_problem, "numba": numba_problem, "reference": reference_problem}
+    report["thread_limits"] = dict.fromkeys(("affinity", "cgroup_quota", "local_ranks"))
+    # Every back end runs in the C library, or has its calls checked there.
+    problem = why_unavailable() or _describe_native(report)
+    problems = {"c": problem, "numba": problem or why_numba_is_unavailable(), "reference": problem}
     report["backends"] = {name: _availability(problem) for name, problem in problems.items()}
     report["cuda"] = _availability(cuda.why_unavailable())
     report["batch_reader"] = _availability(batch.why_unavailable())

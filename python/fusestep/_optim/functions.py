@@ -67,7 +67,7 @@ def adamw_update(
         residual: The int16 low halves of bfloat16 parameters, zeros at first; None for other parameters.
         cast_out: 16-bit arrays that receive the parameters, even when the step is skipped.
         zero_grads: Zeroes the gradients, even when the step is skipped.
-        backend: "c", "numba" or "reference", which runs or raises. None is C, or Numba where C cannot load.
+        backend: "c", "numba" or "reference", which runs or raises. None is C.
     """
     engine = Engine(backend)
     params_column = _arrays.read("params", params)

@@ -12,12 +12,14 @@ from .. import _arrays
 from .._engine import engine as _engine
 from .._optim import functions as _functions
 from ..kernels import tables as _tables
-from . import _overloads as _numba_overloads
+from . import _overloads, _parallel
 
 __all__ = ["accumulate", "adamw_update", "sum_squares"]
 
+_parallel.install()
 
-@_numba_overloads.compiled_as(_numba_overloads.adamw_update)
+
+@_overloads.compiled_as(_overloads.adamw_update)
 def adamw_update(
     param: NDArray[Any],
     grad: NDArray[Any],
@@ -52,7 +54,7 @@ def adamw_update(
     )
 
 
-@_numba_overloads.compiled_as(_numba_overloads.sum_squares)
+@_overloads.compiled_as(_overloads.sum_squares)
 def sum_squares(x: NDArray[Any]) -> float:
     """The sum of the squares, in float64. The root of several such sums is their global norm."""
     measures = _tables.Measures(len((column := _arrays.read("x", x)).tensors))
@@ -60,7 +62,7 @@ def sum_squares(x: NDArray[Any]) -> float:
     return float(measures.sum_squares.sum())
 
 
-@_numba_overloads.compiled_as(_numba_overloads.accumulate)
+@_overloads.compiled_as(_overloads.accumulate)
 def accumulate(total: NDArray[Any], grad: NDArray[Any], scale: float = 1.0, overwrite: bool = False) -> float:
     """Does `total += scale * grad`, from zero with `overwrite`, and returns the norm of the new `total`."""
     return _functions.accumulate(total, grad, scale=scale, overwrite=overwrite)

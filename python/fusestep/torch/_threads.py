@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from ..kernels.library import shared_library_path, why_unavailable
+from ..kernels.library import shared_library_path
 from ..kernels.protocol import Threads
 
 # Linux's PF_FORKNOEXEC, among the flags in /proc/self/stat.
@@ -42,8 +42,7 @@ os.register_at_fork(after_in_child=in_forked_child.cache_clear)
 
 def current() -> Threads:
     count = torch.get_num_threads()
-    # Where the C library does not load, neither will this one, and the Numba back end has its own pool.
-    if in_forked_child() or why_unavailable():
+    if in_forked_child():
         return Threads(count)
     function, pool = _hook()
     return Threads(count, function, ctypes.addressof(pool))

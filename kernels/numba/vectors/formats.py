@@ -1,8 +1,7 @@
-"""Private: the 16-bit formats and their masters, as in csrc/math/formats.h. They travel as integers."""
+"""Private: the 16-bit formats and their masters, as in csrc/math/formats.h. Their vectors are integers."""
 
-from .compiling import processor
-from .memory import I16, I32
-from .vectors import F16, F32, Vector
+from .llvm import F16, F32, I16, I32, processor
+from .vector import Vector
 
 _HALF_REBIAS = 112 << 23  # the two exponent biases differ by 112
 
@@ -55,7 +54,7 @@ def split_master(bits: Vector) -> tuple[Vector, Vector]:
 
 
 def join_split(weight: Vector, residual: Vector) -> Vector:
-    """It works on 16-bit lanes, of which an instruction takes twice as many."""
+    """The float32 master. The work is on 16-bit lanes, of which an instruction takes twice as many."""
     # This ranks the finite, non-zero magnitudes first: only they take their residual.
     low = residual.like(0).unless(weight + weight + 0x7FFF < 0x7EFF, residual)
     # A negative low half borrows from the high one.

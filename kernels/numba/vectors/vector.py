@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from .memory import I32, I64, call_named
+from .llvm import F16, F32, F64, I32, I64, call_named
 
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _WIDTHS = {F16: 16, F32: 32, F64: 64}
 _FLOATS = {width: kind for kind, width in _WIDTHS.items()}
 
@@ -114,12 +113,12 @@ class Vector:
         return Vector(self.builder, self.builder.select(mask.value, self.like(other).value, self.value))
 
     def apply(self, function: str, *others: "Vector") -> "Vector":
-        """One of LLVM's functions."""
+        """Calls one of LLVM's intrinsics, such as "sqrt", lane by lane."""
         name, values = f"llvm.{function}.{self._type_name}", (x.value for x in (self, *others))
         return Vector(self.builder, call_named(self.builder, name, self.value.type, *values))
 
     def largest(self) -> "Vector":
-        """Of unsigned integers, in every lane."""
+        """The largest of these unsigned integers, in every lane."""
         name = f"llvm.vector.reduce.umax.{self._type_name}"
         return Vector.splat(
             self.builder, call_named(self.builder, name, self.element, self.value), self.lanes

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .vectors import Vector
+from .vector import Vector
 
 _SMALLEST_NORMAL = {32: 2.0**-126, 64: 2.0**-1022}
 

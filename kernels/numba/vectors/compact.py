@@ -6,24 +6,14 @@ A vector here is one whole block. The 8-bit codes are worked out on the high hal
 import math
 
 from .formats import bits_with_one_nan, split_master
-from .memory import I8, I16, I32, call_named
-from .vectors import Vector
+from .llvm import I8, I16, I32, call_named
+from .vector import Vector
 
-NO_NOISE = 0x80000000  # in place of a random word, it rounds to nearest
+NO_NOISE = 0x80000000  # in place of a random word, this rounds to nearest
 _INFINITY_BITS = 0x7F800000
 _SIGNED_SPAN, _UNSIGNED_SPAN = 16, 32  # the exponents that a block of codes reaches
 _BELOW_ANY_CODE = 0x008F
 _SMALLEST_NORMAL, _HUGE = 2.0**-126, 2.0**32
-
-
-def noise_key(seed: Vector, position: Vector, step: Vector) -> Vector:
-    key = step.to(I32).like(0)
-    for word in (seed, seed >> 32, position, step):
-        x = key + word.to(I32) + 0x9E3779B9
-        x = (x ^ x >> 16) * 0x85EBCA6B
-        x = (x ^ x >> 13) * 0xC2B2AE35
-        key = x ^ x >> 16
-    return key
 
 
 def noise(counter: Vector) -> Vector:

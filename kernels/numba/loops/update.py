@@ -1,0 +1,86 @@
+"""Private: the part of an update kernel that is the same for every rule."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ...library import constant
+from ...tables import BFLOAT16, FLOAT16, INT8, INT16, UINT8
+from ..vectors import compact, formulas
+from ..vectors.llvm import I32
+from ..vectors.vector import Vector
+from .arrays import DenseArray
+from .frames import NEAR, Frame
+
+PARAM, GRAD, SLOT, MASTER, CAST_OUT = map(
+    constant, ("FS_PARAM", "FS_GRAD", "FS_SLOT", "FS_MASTER", "FS_CAST_OUT")
+)
+
+
+class Elements(NamedTuple):
+    """One vector of an update: where it is, its clipped gradient, and the noise that rounds compact state."""
+
+    i: Any
+    grad: Vector
+    noise: Vector | None
+
+
+class Update:
+    """Gives a rule its weights, slots and coefficients, and clips, copies out and zeroes around the rule.
+
+    The options are branches, since a loop for each combination would take too long to compile. Each branch
+    goes one way throughout a span, and so costs next to nothing.
+    """
+
+    def __init__(
+        self, frame: Frame, is_compact: bool, param: int, grad: int, master: int, slots: Sequence[int]
+    ) -> None:
+        if is_compact or master == INT16:
+            frame.take_whole_blocks()
+        self._frame, self._is_compact = frame, is_compact
+        self._args = frame.args("fs_compact_args")["update"] if is_compact else frame.args("fs_update_args")
+        self._grad, self._master = frame.array(GRAD, grad), frame.array(MASTER, master)
+        self.coefficients = self._args["coefficients"]
+        self.weights = frame.array(PARAM, param, self._master)
+        self.slots = [
+            frame.coded_array(operand, dtype) if dtype in (INT8, UINT8) else frame.array(operand, dtype)
+            for operand, dtype in enumerate(slots, SLOT)
+        ]
+
+    def _first_counters(self) -> Vector:
+        """The counters of the noise for the span's first vector."""
+        frame, builder = self._frame, self._frame.builder
+        first = builder.trunc(frame.span["first"].load(), I32)
+        counter = builder.add(frame.args("fs_compact_args")["first_counter"].load(), first)
+        lanes = ir.VectorType(I32, frame.lanes)([I32(lane) for lane in range(frame.lanes)])
+        return Vector.splat(builder, counter, frame.lanes) + Vector(builder, lanes)
+
+    @contextlib.contextmanager
+    def each_vector(self, optional_slots: Sequence[DenseArray] = ()) -> Iterator[Elements]:
+        """Emits the loop around a rule's formula. `optional_slots` may turn out absent when the loop runs."""
+        frame, builder = self._frame, self._frame.builder
+        scaling, zeroes_grad = frame.scaling(self._args["scaling"]), self._args["zeroes_grad"].is_set()
+        counters = self._first_counters() if self._is_compact else None
+        visible = frame.array(PARAM, self.weights.dtype)
+        copies = [frame.array(CAST_OUT, dtype, write_only=True) for dtype in (FLOAT16, BFLOAT16)]
+        copy_dtype = frame.span["arrays"][CAST_OUT]["dtype"].load()
+        with frame.each_block() as block:
+            for array in (self.weights, self._grad, *self.slots, self._master):
+                if array not in optional_slots:
+                    array.prefetch(block, NEAR)
+            for array in optional_slots:
+                with builder.if_then(array.is_present, likely=False):
+                    array.prefetch(block, NEAR)
+            with frame.each_vector_in(block) as i:
+                noise = counters and compact.noise(
+                    counters + Vector.splat(builder, builder.trunc(i, I32), frame.lanes)
+                )
+                yield Elements(i, formulas.clip(self._grad.load(i), scaling), noise)
+            with builder.if_then(zeroes_grad, likely=False):
+                self._grad.zero(block)
+            for copy in copies:
+                wanted = builder.icmp_signed("==", copy_dtype, I32(copy.dtype))
+                with builder.if_then(wanted, likely=False), frame.each_vector_in(block) as i:
+                    copy.store(i, visible.load(i))

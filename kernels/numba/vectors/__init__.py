@@ -1,0 +1,1 @@
+"""Private: arithmetic on LLVM vectors. The formulas and formats mirror the headers of csrc/math/."""
