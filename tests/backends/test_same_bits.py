@@ -45,10 +45,10 @@ def other_functions(tensors, layout=NAMED["dense"], convert=lambda x: x, backend
     for dtype in (F32, F64):
         sums = [place(np.ones(x.shape, dtype), layout) for x in tensors]
         terms = [convert(place(x, layout)) for x in tensors]
-        outputs += [fs.accumulate(map(convert, sums), terms, scale=0.3, backend=backend), *sums]
+        outputs += [fs.accumulate([*map(convert, sums)], terms, scale=0.3, backend=backend), *sums]
     for clip in (fs.clip_by_value_, fs.clip_by_norm_, fs.clip_by_global_norm_):
         clipped = [place(x, layout) for x in tensors]
-        clip(map(convert, clipped), 0.7, backend=backend)
+        clip([*map(convert, clipped)], 0.7, backend=backend)
         outputs += clipped
     return outputs
 
