@@ -12,7 +12,6 @@ from user import ROOT, User
 # Kept afterwards, for looking into a failure.
 FOLDER = ROOT / "build/newest"
 TEST_TOOLS = ("flax", "hypothesis", "pytest", "pytest-xdist", "safetensors")
-TESTS = ("tests/xla/optimizer", "tests/xla/replicas")
 
 
 def main():
@@ -27,7 +26,7 @@ def main():
     user.shell(f"pip install '.[jax]' {' '.join(TEST_TOOLS)} --config-settings=setup-args=-Dcuda=disabled")
     print(user.shell("python --version; pip freeze | grep -E '^(jax|numpy|numba)=='"), flush=True)
     user.run_main_job("c", "numba", "jax")
-    pytest = ["python", "-m", "pytest", "--quiet", *TESTS, *sys.argv[1:]]
+    pytest = ["python", "-m", "pytest", "--quiet", "tests/xla", *sys.argv[1:]]
     return subprocess.call(pytest, cwd=user.clone, env=user.environment)
 
 
