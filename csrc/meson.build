@@ -94,6 +94,7 @@ libfusestep = shared_library(
     'runtime/pass.c',
     'runtime/pool.c',
     'runtime/route.c',
+    'runtime/stack.c',
     'runtime/thread_count.c',
     'runtime/validate.c',
     'runtime/walk.c',

@@ -35,6 +35,7 @@ class Status(enum.IntEnum):
     BAD_INDEX = 16
     DEVICE_FAILED = 17
     NO_DEVICE = 18
+    SMALL_STACK = 19
     # Private: see csrc/runtime/kernel_table.h.
     MISSING_KERNEL = 64
 

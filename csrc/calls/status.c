@@ -24,6 +24,7 @@ const char *fusestep_status_message(fusestep_status status) {
     case FUSESTEP_BAD_INDEX: return "an index is out of range or out of order";
     case FUSESTEP_DEVICE_FAILED: return "the device or its driver failed";
     case FUSESTEP_NO_DEVICE: return "there is no CUDA driver or device";
+    case FUSESTEP_SMALL_STACK: return "the calling thread has too little stack left";
     }
     return "unknown status";
 }

@@ -2,6 +2,7 @@
 #include "calls/step.h"
 
 #include "runtime/measure.h"
+#include "runtime/stack.h"
 #include "runtime/validate.h"
 
 static int64_t chunks_through(const fs_job *job, uint32_t phase, int64_t first, int64_t end) {
@@ -76,6 +77,7 @@ static fusestep_status run_range(fs_job *job, const void *detail) {
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phase", -1);
     if (fs_checks_only(job) || (measures && !fs_needs_measure(job->args))) return FUSESTEP_OK;
     FS_TRY(fs_require_step_kernels(job, range->phase));
+    FS_TRY(fs_check_stack(job));
     fs_run_chunks(job, range->first, range->end, measures ? fs_measure_grad : fs_apply_step);
     for (int64_t chunk = range->first; chunk < range->end; chunk++) job->chunk_phases[chunk] |= range->phase;
     return FUSESTEP_OK;

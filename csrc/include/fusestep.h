@@ -47,7 +47,8 @@ typedef enum fusestep_status {
     FUSESTEP_THREADS_FAILED = 15,  /* the system refused to start a thread */
     FUSESTEP_BAD_INDEX = 16,       /* out of range or order; fusestep_fault.other_index is its position */
     FUSESTEP_DEVICE_FAILED = 17,   /* the fault's `field` is the call; `other_field` and `index`, its error */
-    FUSESTEP_NO_DEVICE = 18        /* no driver, one too old, or no such device; the fault is as above */
+    FUSESTEP_NO_DEVICE = 18,       /* no driver, one too old, or no such device; the fault is as above */
+    FUSESTEP_SMALL_STACK = 19      /* the calling thread has less than 64 KiB of stack left */
 } fusestep_status;
 
 /* Where the last call went wrong. Names are static strings; an index is -1 where none applies. */
@@ -131,7 +132,7 @@ typedef struct fusestep_info {
     int32_t num_threads;     /* fusestep_set_num_threads, FUSESTEP_NUM_THREADS, or from the next three */
     int32_t affinity;        /* CPUs that the process may run on */
     int32_t quota;           /* the cgroup's limit in CPUs, rounded up; 0 for none */
-    int32_t local_ranks;     /* LOCAL_WORLD_SIZE */
+    int32_t local_ranks;     /* LOCAL_WORLD_SIZE, or else LOCAL_SIZE */
     int32_t max_threads;     /* the largest count that can be set */
 } fusestep_info;
 

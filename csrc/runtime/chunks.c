@@ -2,6 +2,7 @@
 
 #include "runtime/layout.h"
 #include "runtime/pool.h"
+#include "runtime/stack.h"
 #include "runtime/thread_count.h"
 #include "runtime/validate.h"
 #include "simd/float_mode.h"
@@ -15,6 +16,7 @@ enum {
 
 fusestep_status fs_reserve_threads(fs_job *job) {
     const fusestep_context *context = job->context;
+    FS_TRY(fs_check_stack(job));
     int threads = context->num_threads;
     /* For a host's pool the count only sizes the tasks. */
     if (context->parallel_for && threads < 2) threads = FS_MAX_THREADS;

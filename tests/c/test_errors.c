@@ -279,7 +279,7 @@ TEST(check_only_refuses_what_the_call_would) {
 }
 
 TEST(each_status_has_its_own_message) {
-    const fusestep_status unknown = (fusestep_status)(FUSESTEP_NO_DEVICE + 1);
+    const fusestep_status unknown = (fusestep_status)(FUSESTEP_SMALL_STACK + 1);
     for (fusestep_status a = FUSESTEP_OK; a <= unknown; a++)
         for (fusestep_status b = FUSESTEP_OK; b < a; b++)
             CHECK(!same_name(fusestep_status_message(a), fusestep_status_message(b)));

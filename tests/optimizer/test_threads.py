@@ -150,3 +150,32 @@ def test_a_child_forked_during_another_threads_step_gets_an_error_and_not_a_hang
             os._exit(0)
     """
     assert output_of(code).split() == ["True", "1", "1"]
+
+
+@pytest.mark.parametrize("name", backends.COMPILED_NAMES)
+def test_a_thread_with_a_small_stack_is_refused_before_it_could_overflow(name):
+    """A sparse gradient and a strided parameter with a tail take the deepest ways through the library."""
+    code = """
+        import sys, threading
+        table = fs.Variable(np.ones((40, 33), np.float16, order="F"), backend=sys.argv[1])
+        opt = fs.AdamWeightDecay(amsgrad=True, global_clipnorm=1, backend=sys.argv[1])
+        rows = fs.IndexedSlices(np.ones((3, 66), np.float32)[:, ::2], [1, 1, 7])
+
+        def work():
+            try:
+                opt.apply_gradients([(rows, table)])
+                table.scatter_add(rows)
+                print("ran")
+            except RuntimeError as error:
+                print("refused" if "threading.stack_size" in str(error) else error)
+
+        work()
+        for kibibytes in range(48, 132, 4):
+            threading.stack_size(kibibytes << 10)
+            (thread := threading.Thread(target=work)).start()
+            thread.join()
+        print(int(opt.iterations))
+    """
+    *outcomes, steps = output_of(code, name).splitlines()
+    assert (outcomes[1], outcomes[-1], set(outcomes)) == ("refused", "ran", {"refused", "ran"})
+    assert int(steps) == outcomes.count("ran")

@@ -72,6 +72,11 @@ def explain_setting(refusal: Refusal) -> Exception:
             return RuntimeError(
                 "the system refused to start a thread; lower the count with fusestep.set_num_threads"
             )
+        case Status.SMALL_STACK:
+            return RuntimeError(
+                "this thread has less than the 64 KiB of free stack that a call needs; start it after "
+                "threading.stack_size(256 * 1024), or with more"
+            )
         case Status.DEVICE_FAILED | Status.NO_DEVICE:
             return RuntimeError(
                 f"{refusal.field} failed with CUDA error {refusal.index}: {refusal.other_field}"

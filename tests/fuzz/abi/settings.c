@@ -7,7 +7,7 @@
 
 static void try_names(input *in) {
     const int number = (int8_t)below(in, 256);
-    const bool is_status = number >= FUSESTEP_OK && number <= FUSESTEP_NO_DEVICE;
+    const bool is_status = number >= FUSESTEP_OK && number <= FUSESTEP_SMALL_STACK;
     CHECK((strcmp(fusestep_status_message(number), "unknown status") != 0) == is_status);
     CHECK(!fusestep_isa_name(number) == (number < FUSESTEP_ISA_SCALAR || number > FUSESTEP_ISA_NEON));
     CHECK(*fusestep_version());
