@@ -65,6 +65,9 @@ private_headers = files(
   'hosts/numba/arrays.h',
 )
 
+# GCC would clear each row's small structs with `rep stos`, which takes longer to start than a short row to run.
+short_row_args = cc.get_supported_arguments('-mstringop-strategy=libcall')
+
 libfusestep = shared_library(
   'fusestep',
   files(
@@ -101,7 +104,7 @@ libfusestep = shared_library(
   ),
   private_sources,
   objects: kernel_objects,
-  c_args: common_args + runtime_args,
+  c_args: common_args + runtime_args + short_row_args,
   link_args: never_unload,
   include_directories: includes,
   dependencies: system_deps,

@@ -1,11 +1,18 @@
 #include "runtime/measure.h"
 
+#include <string.h>
+
 #include "runtime/walk.h"
 
-void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, fs_lanes *lanes) {
+void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, const fs_lanes *lanes) {
+    /* Unrolled on a copy, the tree of sums stays in registers, which matters to short tensors. */
+    double sums[FS_BLOCK];
+    memcpy(sums, lanes->squares, sizeof sums);
+#pragma GCC unroll 5
     for (int width = FS_BLOCK / 2; width > 0; width /= 2)
-        for (int lane = 0; lane < width; lane++) lanes->squares[lane] += lanes->squares[lane + width];
-    double sum = lanes->squares[0];
+#pragma GCC unroll 16
+        for (int lane = 0; lane < width; lane++) sums[lane] += sums[lane + width];
+    const double sum = sums[0];
     job->partials[chunk->index] = (fs_measure){sum, isnan(sum) ? INFINITY : lanes->largest};
 }
 

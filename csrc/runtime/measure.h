@@ -5,7 +5,7 @@
 #include "runtime/pass.h"
 
 /* Sets the chunk's partial from the lanes that a kernel filled. */
-void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, fs_lanes *lanes);
+void fs_finish_chunk(const fs_job *job, const fs_chunk *chunk, const fs_lanes *lanes);
 
 /* A measure that `clamps` takes an fs_scaling, and applies it at the precision that `single` gives. */
 static inline fs_pass fs_measure_pass(const fusestep_tensor *tensor, bool single, bool clamps) {
