@@ -24,6 +24,7 @@ static void set_coefficients(double coefficients[FS_MAX_COEFFICIENTS], bool sing
 }
 
 const fs_rule fs_adamw = {
+    .has_c_kernels = true,
     .slot_count = 3,
     .slots = {{"m", "m_scales", FS_SIGNED},
               {"v", "v_scales", FS_POSITIVE},

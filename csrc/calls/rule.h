@@ -19,8 +19,9 @@ typedef struct {
 } fs_slot;
 
 /* A rule with more hyper-parameters than fusestep_group has keeps them behind each group, within
- * `group_stride`. A rule other than AdamW brings its update kernels in an fs_kernel_table. */
+ * `group_stride`. */
 typedef struct fs_rule {
+    bool has_c_kernels; /* else a step needs an fs_kernel_table with the rule's updates */
     int slot_count;
     fs_slot slots[FS_MAX_SLOTS];
     uint32_t group_flags; /* the flags that the rule knows, beside FUSESTEP_MAXIMIZE */

@@ -2,7 +2,9 @@
 #include "calls/step.h"
 #include "calls/step_sparse.h"
 #include "math/noise_key.h"
+#include "runtime/kernel_table.h"
 #include "runtime/measure.h"
+#include "runtime/validate.h"
 
 static fs_pass measure_pass(const fs_job *job, int64_t row) {
     const fs_step_args *args = job->args;
@@ -92,6 +94,9 @@ void fs_apply_step(const fs_job *job, const fs_chunk *chunk) {
 }
 
 fusestep_status fs_require_step_kernels(const fs_job *job, uint32_t phases) {
+    const uint32_t updates = 1u << FS_UPDATE | 1u << FS_UPDATE_COMPACT;
+    const bool host_updates = job->host_kernels && (job->host_kernels->kinds & updates) == updates;
+    FS_TRY(fs_require(job, job->rule->has_c_kernels || host_updates, "kernels", -1));
     if (phases & FUSESTEP_MEASURE && fs_needs_measure(job->args))
         FS_TRY(fs_require_kernels(job, measure_pass));
     if (!(phases & (FUSESTEP_DECIDE | FUSESTEP_APPLY))) return FUSESTEP_OK;
