@@ -11,14 +11,11 @@ from .._arrays import device_of
 from .._arrays.errors import mixed_devices
 from .._arrays.structure import Structure, is_array, is_one_value
 from ..kernels.devices import Device, DeviceScalar
+from ..kernels.limits import FLOAT64_SLACK, LEAST_EPS, ROUNDING_SLACK
 from ..kernels.protocol import Clipping, Scalar
 from ..kernels.tables import Array, Group, Groups
 
 T = TypeVar("T")
-
-# These limits are those of csrc/math/ranges.h, which gives their reasons.
-ROUNDING_SLACK, _FLOAT64_SLACK = 2.0**-22, 2.0**-30
-_LEAST_EPS = {"float32": 1e-15, "float64": 1e-150}
 
 
 def unwrap(value: Any) -> Any:
@@ -53,7 +50,7 @@ def non_negative(name: str, value: Any) -> float:
 def scheduled(name: str, value: Any) -> float:
     """A learning rate or a weight decay that may come from a schedule, which can end just below zero."""
     number = real(name, value)
-    if -ROUNDING_SLACK <= number < 0 and (number >= -_FLOAT64_SLACK or float(np.float32(number)) == number):
+    if -ROUNDING_SLACK <= number < 0 and (number >= -FLOAT64_SLACK or float(np.float32(number)) == number):
         return 0.0
     return non_negative(name, number)
 
@@ -63,7 +60,7 @@ def check_precision(
 ) -> None:
     """Refuses what the C library refuses for the arithmetic's precision, for steps that run without it."""
     arithmetic = "float64" if float64 else "float32"
-    least, rounded = _LEAST_EPS[arithmetic], np.dtype(arithmetic).type
+    least, rounded = LEAST_EPS[arithmetic], np.dtype(arithmetic).type
     with np.errstate(over="ignore", under="ignore"):
         for name, value in ((eps_name, eps), ("weight_decay", weight_decay)):
             if np.isinf(rounded(value)):
