@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from . import measures, portable, primitives
 from .native import custom_calls, handlers
-from .protocol import Accumulated, Path
+from .promotion import standard_promotion
+from .protocol import Accumulated, Outcome, Path, Step
 from .requests import Call
 from .sharding import auto_axes, shards
 
@@ -76,6 +78,11 @@ def _over_explicit_axes(ctx: Any, operands: Sequence[Any], call: Call, mesh: Any
     return mlir.lower_fun(mapped)(ctx, *operands)
 
 
+def _update_on_cuda(step: Step) -> Outcome:
+    """A negative count is taken for zero, as in jnp. The library would skip, and could not raise."""
+    return custom_calls.update(step._replace(steps=jnp.maximum(step.steps, 0)))
+
+
 def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     request = call.request(ctx.avals_in)
     if platform == "cuda" and call.kernel == "update" and custom_calls.has_traced_settings(request):
@@ -95,8 +102,11 @@ def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> An
     if call.kernel == "norm" and request.clip_value is not None:
         return _portable(ctx, operands, call, portable.JNP)
     handlers.register(platform)
+    kernel = getattr(custom_calls, call.kernel)
+    if platform == "cuda" and call.kernel == "update":
+        kernel = _update_on_cuda
     with jax.enable_x64(True):
-        return _inline(ctx, operands, call, getattr(custom_calls, call.kernel), _in_turn)
+        return _inline(ctx, operands, call, kernel, _in_turn)
 
 
 def _lower_for_tpu(ctx: Any, *operands: Any, call: Call) -> Any:
@@ -109,6 +119,7 @@ def _lower_elsewhere(ctx: Any, *operands: Any, call: Call) -> Any:
     return _jnp_instead(ctx, operands, call, "on this platform")
 
 
+@standard_promotion()
 def _lower(rule: Callable[..., Any], ctx: Any, *operands: Any, call: Call) -> Any:
     if mesh := shards.explicit_mesh(ctx.avals_in):
         return _over_explicit_axes(ctx, operands, call, mesh)

@@ -6,17 +6,16 @@ each device holds a whole leaf of its own. Measures cover all shards, and may ha
 """
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from . import lowering, ranges
-from .primitives import varying_axes
+from . import exact, lowering, ranges
+from .promotion import standard_promotion
 from .protocol import Accumulated, Accumulation, Measuring, Outcome, Step
 from .requests import Call, Request, flatten, measures_itself
-from .sharding import shards
+from .sharding import copies, shards
 
 BACKENDS = (None, "custom_call", "jnp")
 
@@ -38,25 +37,13 @@ def _placed(call: Call, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return list(jax.reshard(list(operands), shardings))
 
 
-def _warn_of_unknown_shards(mesh: Any) -> None:
-    axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
-    if axes and not varying_axes(jax.typeof(jax.lax.axis_index(axes[0]))):
-        warnings.warn(
-            "under pmap, or shard_map with check_vma=False, fusestep cannot tell shards from copies: each "
-            "device clips and skips by its own gradients, which is right only if all hold the same",
-            stacklevel=2,
-        )
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(call: Call, replicas: bool, of_terms: shards.Variation, *operands: jax.Array) -> Sequence[jax.Array]:
-    mesh = jax.sharding.get_abstract_mesh()
-    if not replicas and measures_itself(call.request(operands)):
-        _warn_of_unknown_shards(mesh)
-    layout = shards.in_shard_map(call, operands, () if replicas else mesh.manual_axes, of_terms)
-    return shards.run(call, layout, _placed(call, operands))
+    axes = () if replicas else jax.sharding.get_abstract_mesh().manual_axes
+    return shards.run(call, shards.in_shard_map(call, operands, axes, of_terms), _placed(call, operands))
 
 
+@standard_promotion()
 def _submit(
     request: Request, backend: str | None, pooled: bool, replicas: bool, terms: Sequence[jax.Array] = ()
 ) -> Any:
@@ -64,15 +51,36 @@ def _submit(
     return call.outcome(operands, _run(call, replicas, shards.variation(terms), *operands))
 
 
+def _runs_eagerly_off_gpus(step: Step) -> bool:
+    """The CUDA library takes its settings from the host, so there they have to stay static."""
+    if any(map(ranges.is_traced, jax.tree.leaves(step))):
+        return False
+    return all(device.platform != "gpu" for device in step.leaves[0].param.devices())
+
+
+@standard_promotion()
 def update(
-    step: Step, backend: str | None = None, *, replicas: bool = False, terms: Sequence[jax.Array] = ()
+    step: Step,
+    backend: str | None = None,
+    *,
+    replicas: bool = False,
+    terms: Sequence[jax.Array] = (),
 ) -> Outcome:
-    """Static scalars must be in range. An operand that is not skips the step.
+    """Every scalar must be in range, or have been through `ranges.guarded`.
 
     If the gradients are sums, `terms` are the last that were added, which tell shards from copies.
+
+    Under `step.gives_changes`, `backend` chooses only how the gradients are measured.
     """
     pooled = step.clipping.tensor_norm is None
-    outcome: Outcome = _submit(ranges.guarded(step), backend, pooled, replicas, terms)
+    if _runs_eagerly_off_gpus(step):
+        step = exact.as_operands(step)
+    unlabelled = () if replicas else copies.unlabelled_axes()
+    if measures_itself(step) and (unlabelled or step.gives_changes):
+        step = step._replace(measures=_submit(step.measuring, backend, pooled, replicas, terms))
+    if step.needs_measures and unlabelled:
+        step = copies.checked(step, unlabelled)
+    outcome: Outcome = _submit(step, "jnp" if step.gives_changes else backend, pooled, replicas, terms)
     return outcome
 
 

@@ -1,7 +1,8 @@
 """Private: what the XLA primitives ask of a path (the C library, jnp or Pallas).
 
 Each request is a pytree. Its JAX arrays are the operands; every other leaf (a Python number, a flag) is
-static, and a static float keeps all 64 bits. Requests arrive checked, with every scalar in range.
+static, and a static float keeps all 64 bits. The front end has checked every scalar that it could
+see, and `ranges` says what becomes of the rest.
 A path sees one device's arrays, or leaves partitioning to the compiler: it never calls a collective.
 """
 
@@ -10,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import jax
 import numpy as np
 
-# Static, or a 0-d float32 or float64 array.
+# Static, or a 0-d float32 or float64 array. See `exact` for one more form, which no path meets.
 Scalar: TypeAlias = float | jax.Array
 # Static, or a 0-d boolean array.
 Flag: TypeAlias = bool | jax.Array
@@ -44,6 +45,11 @@ class Leaf(NamedTuple):
     v_scales: jax.Array | None = None
     v_max_scales: jax.Array | None = None
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the step works on the bits of a parameter or a moment that is narrower than float32."""
+        return min(self.param.dtype.itemsize, self.m.dtype.itemsize) < 4
+
 
 class Group(NamedTuple):
     """The hyper-parameters that some leaves share."""
@@ -57,7 +63,7 @@ class Group(NamedTuple):
 
 
 class Clipping(NamedTuple):
-    """Thresholds, of which at most one is of a norm. None is off; 0 and infinity are allowed."""
+    """Thresholds, of which at most one is of a norm. None is off, and infinity is allowed."""
 
     value: Scalar | None = None
     tensor_norm: Scalar | None = None
@@ -69,11 +75,14 @@ class Clipping(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """What compact formats round with. A leaf's position is its index in the step."""
+    """What compact formats round with."""
 
     seed_low: int | jax.Array  # 32 bits each: static, or 0-d uint32
     seed_high: int | jax.Array
-    offsets: tuple[int | jax.Array, ...] | None = None  # likewise: where each leaf's shard starts; None for 0
+    # Where each leaf's shard starts in the whole tensor: static, or 0-d uint32. None is 0 for all.
+    offsets: tuple[int | jax.Array, ...] | None = None
+    # Each leaf's place among the parameters. None is its index in the step.
+    positions: tuple[int, ...] | None = None
 
 
 class Step(NamedTuple):
@@ -92,6 +101,9 @@ class Step(NamedTuple):
     known_norm: Scalar | None = None  # as in fusestep_adamw_args
     measures: jax.Array | None = None  # of `measuring`, summed over shards; a global norm may use any rows
     noise: Noise | None = None  # allows compact formats, which each leaf's dtypes then select
+    # Whether the outcome holds what to add to each parameter, in place of the parameter. This is for the jnp
+    # back end, and for leaves that are not `is_packed`.
+    gives_changes: bool = False
 
     @property
     def needs_measures(self) -> bool:

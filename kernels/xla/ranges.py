@@ -1,54 +1,104 @@
-"""Private: a traced scalar that is out of range cannot raise on every platform, so it skips the step."""
+"""Private: what becomes of a traced scalar that is out of range. It never skips a step unasked.
 
-from collections.abc import Callable
-from typing import Any
+On the CPU the program raises. An accelerator could raise only by waiting for the host at every step, and
+`backend="jnp"` holds no custom call, so there the value is used as optax uses it: a negative rate climbs, and
+a value that has no meaning turns the weights to NaN.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .protocol import Clipping, Group, Step
+from ..limits import FLOAT64_SLACK, LEAST_EPS, ROUNDING_SLACK
+from . import assertions
+from .promotion import standard_promotion
+from .protocol import Clipping, Flag, Group, Leaf, Step
 
 
-def is_finite(scalar: Any, tensors: tuple[jax.Array, ...]) -> jax.Array:
-    """In the arithmetic of each of these tensors."""
-    all_float64 = all(tensor.dtype == np.float64 for tensor in tensors)
-    return jnp.isfinite(jnp.asarray(scalar, np.float64 if all_float64 else np.float32))
+class Demand(NamedTuple):
+    """A condition on one traced scalar."""
+
+    rule: str  # in words, for the error
+    value: jax.Array
+    holds: jax.Array
+    # Whether the step would hide that the value has no meaning, so that the rate must be made NaN to show it.
+    hidden: Flag = False
 
 
-def guarded(step: Step) -> Step:
-    """The step with each operand that is out of range set to 0.5, and `skip` set if there was one."""
-    params = tuple(leaf.param for leaf in step.leaves)
-    skip = step.skip
+def is_traced(scalar: Any) -> bool:
+    """Any other scalar has been checked by the front end."""
+    return isinstance(scalar, jax.core.Tracer)
 
-    def keep(scalar: Any, is_valid: Callable[[jax.Array], jax.Array]) -> Any:
-        nonlocal skip
-        if not isinstance(scalar, jax.Array):
-            return scalar
-        valid = is_valid(scalar)
-        skip = skip | ~valid
-        return jax.lax.select(valid, scalar, jnp.full_like(scalar, 0.5))
 
-    def is_amount(x: jax.Array) -> jax.Array:
-        return (x >= 0) & is_finite(x, params)
+def arithmetic(leaves: Sequence[Leaf]) -> np.dtype[Any]:
+    """The narrowest precision that any leaf is stepped in."""
+    return np.dtype(np.float64 if all(leaf.param.dtype == np.float64 for leaf in leaves) else np.float32)
 
-    def is_beta(x: jax.Array) -> jax.Array:
-        return (x >= 0) & (x < 1)
 
-    checked = step._replace(
-        groups=tuple(
-            Group(
-                keep(group.lr, is_amount),
-                keep(group.beta1, is_beta),
-                keep(group.beta2, is_beta),
-                keep(group.eps, is_amount),
-                keep(group.weight_decay, is_amount),
-                group.keras_eps,
+def is_finite(scalar: Any, step: Step) -> jax.Array:
+    return jnp.isfinite(jnp.asarray(scalar, arithmetic(step.leaves)))
+
+
+def _guarded_group(group: Group, step: Step, demands: list[Demand]) -> Group:
+    """Adds the group's demands, and takes a schedule's rounding error below zero for zero."""
+    for field, name in ("lr", "the learning rate"), ("weight_decay", "weight_decay"):
+        if is_traced(x := getattr(group, field)):
+            slack = jnp.where(x.astype(jnp.float32) == x, ROUNDING_SLACK, FLOAT64_SLACK)
+            holds = (x >= -slack) & is_finite(x, step)
+            demands.append(Demand(f"{name} must be finite and not negative", x, holds))
+            # A subtraction keeps the derivative, which selecting zero would drop.
+            group = group._replace(**{field: x - jax.lax.stop_gradient(jnp.where(holds & (x < 0), x, 0))})
+    for name, beta in ("beta1", group.beta1), ("beta2", group.beta2):
+        if is_traced(beta):
+            rule = f"{name} must be at least 0 and below 1"
+            demands.append(Demand(rule, *map(jnp.asarray, (beta, (beta >= 0) & (beta < 1), beta == 1))))
+    if is_traced(group.eps):
+        eps, least = jnp.asarray(group.eps, arithmetic(step.leaves)), LEAST_EPS[arithmetic(step.leaves).name]
+        allows_zero = all(leaf.m_scales is None for leaf in step.leaves)
+        holds = ((eps >= least) & jnp.isfinite(eps)) | (allows_zero & (eps == 0))
+        demands.append(
+            Demand(f"eps must be finite and at least {least}" + ", or 0" * allows_zero, eps, holds)
+        )
+    return group
+
+
+def _guarded_multiplier(step: Step, demands: list[Demand]) -> Step:
+    """A multiplier that is not finite makes every gradient so, which is what `skip_nonfinite` is for."""
+    multiplier = jnp.asarray(step.grad_multiplier)
+    finite = is_finite(multiplier, step)
+    if step.skip_nonfinite:
+        step = step._replace(skip=step.skip | ~finite)
+    else:
+        rule = "without skip_nonfinite, grad_multiplier must be finite"
+        demands.append(Demand(rule, multiplier, finite, hidden=~finite))
+    return step._replace(grad_multiplier=jnp.where(finite, multiplier, 0))
+
+
+@standard_promotion()
+def guarded(step: Step, *, raises: bool, demands: Sequence[Demand] = ()) -> Step:
+    """The step with its traced scalars checked. `raises` asks for the CPU's error; `demands` add rules."""
+    demands = list(demands)
+    step = step._replace(groups=tuple(_guarded_group(group, step, demands) for group in step.groups))
+    if is_traced(step.grad_multiplier):
+        step = _guarded_multiplier(step, demands)
+    thresholds: Sequence[Any] = step.clipping
+    for name, x in zip(Clipping._fields, thresholds, strict=True):
+        if is_traced(x):
+            demands.append(Demand(f"clip_{name} must be positive", x, x > 0, hidden=jnp.isnan(x)))
+
+    if raises:
+        # Groups share most scalars. The step needs its count, and so cannot start before the checks are done.
+        for demand in {(each.rule, id(each.value)): each for each in demands}.values():
+            step = step._replace(
+                steps=step.steps + assertions.on_cpu(demand.holds, demand.rule, demand.value)
             )
-            for group in step.groups
-        ),
-        clipping=Clipping(*(keep(threshold, lambda x: x >= 0) for threshold in step.clipping)),
-        grad_multiplier=keep(step.grad_multiplier, lambda x: is_finite(x, params)),
-        known_norm=keep(step.known_norm, lambda x: ~(x < 0)),
-    )
-    return checked._replace(skip=skip)
+    if flags := [demand.hidden for demand in demands if demand.hidden is not False]:
+        hidden = functools.reduce(operator.or_, flags)
+        groups = (group._replace(lr=jnp.where(hidden, jnp.nan, group.lr)) for group in step.groups)
+        step = step._replace(groups=tuple(groups))
+    return step

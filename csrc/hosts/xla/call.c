@@ -5,15 +5,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-const XLA_FFI_Array *fs_xla_attribute(const fs_xla_call *call, const char *name, XLA_FFI_DataType dtype) {
-    const XLA_FFI_Attrs *attrs = &call->frame->attrs;
+const void *fs_xla_find(const XLA_FFI_CallFrame *frame, const char *name, XLA_FFI_AttrType type) {
+    const XLA_FFI_Attrs *attrs = &frame->attrs;
     for (int64_t i = 0; i < attrs->size; i++) {
         const XLA_FFI_ByteSpan *key = attrs->names[i];
         if (key->len != strlen(name) || memcmp(key->ptr, name, key->len) != 0) continue;
-        const XLA_FFI_Array *array = attrs->attrs[i];
-        return attrs->types[i] == XLA_FFI_AttrType_ARRAY && array->dtype == dtype ? array : NULL;
+        return attrs->types[i] == type ? attrs->attrs[i] : NULL;
     }
     return NULL;
+}
+
+const XLA_FFI_Array *fs_xla_attribute(const fs_xla_call *call, const char *name, XLA_FFI_DataType dtype) {
+    const XLA_FFI_Array *array = fs_xla_find(call->frame, name, XLA_FFI_AttrType_ARRAY);
+    return array && array->dtype == dtype ? array : NULL;
+}
+
+XLA_FFI_Error *fs_xla_message(const XLA_FFI_Api *api, const char *message) {
+    return api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
+        XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, message, XLA_FFI_Error_Code_INVALID_ARGUMENT});
 }
 
 fusestep_status fs_xla_refuse(fs_xla_call *call, fusestep_status status, const char *field) {
@@ -29,8 +38,7 @@ XLA_FFI_Error *fs_xla_error(const fs_xla_call *call, fusestep_status status) {
     snprintf(message, sizeof message, "fusestep: %s%s%s%s: %s", fault->field ? fault->field : "call", index,
              fault->other_field ? ", " : "", fault->other_field ? fault->other_field : "",
              fusestep_status_message(status));
-    return call->frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
-        XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, message, XLA_FFI_Error_Code_INVALID_ARGUMENT});
+    return fs_xla_message(call->frame->api, message);
 }
 
 bool fs_xla_failed(const XLA_FFI_Api *api, XLA_FFI_Error *error) {
@@ -67,7 +75,7 @@ static fusestep_tensor describe(const XLA_FFI_Buffer *buffer) {
                              .ndim = (int32_t)buffer->rank};
 }
 
-/* What it allocates is the caller's to free. */
+/* Fills in `call`. The caller frees the table and the workspace, even after a failure. */
 static fusestep_status read_frame(fs_xla_call *call) {
     const XLA_FFI_Array *table = fs_xla_attribute(call, "table", XLA_FFI_DataType_S64),
                         *pointers = fs_xla_attribute(call, "pointers", XLA_FFI_DataType_S64);
@@ -87,14 +95,13 @@ static fusestep_status read_frame(fs_xla_call *call) {
         for (int column = 0; column < FS_XLA_COLUMNS; column++)
             call->table[row][column] = describe(buffer_at(call->frame, numbers[row][column]));
 
-    /* Should this fail, the ABI finds no workspace and says so. */
+    /* Should this allocation fail, the ABI finds no workspace and says so. */
     call->context.workspace_bytes = fusestep_workspace_bytes(*call->table, call->count, sizeof *call->table);
     call->context.workspace = malloc(call->context.workspace_bytes);
     return FUSESTEP_OK;
 }
 
-/* XLA asks a handler for its version when it is registered. */
-static bool answers_query(const XLA_FFI_CallFrame *frame) {
+bool fs_xla_answers_query(const XLA_FFI_CallFrame *frame) {
     if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata) return false;
     XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
     metadata->api_version =
@@ -104,7 +111,7 @@ static bool answers_query(const XLA_FFI_CallFrame *frame) {
 }
 
 XLA_FFI_Error *fs_xla_handle(XLA_FFI_CallFrame *frame, fs_xla_kernel *kernel) {
-    if (answers_query(frame)) return NULL;
+    if (fs_xla_answers_query(frame)) return NULL;
     fs_xla_call call = {.frame = frame,
                         .context = {.size = sizeof call.context, .fault = &call.fault},
                         .fault = {.size = sizeof call.fault, .index = -1}};

@@ -1,4 +1,5 @@
-/* One custom call from XLA, seen as a table of the C ABI. kernels/xla/native/custom_calls.py is the other side.
+/* One custom call from XLA, seen as a table of the C ABI. kernels/xla/native/custom_calls.py is the other
+ * side.
  *
  * Buffers are numbered through the operands and then the results, and -1 is none. Two attributes name them:
  * "table" has a row of FS_XLA_COLUMNS for each leaf, and "pointers" has one entry for each FS_XLA_POINTERS.
@@ -51,13 +52,23 @@ typedef fusestep_status fs_xla_kernel(fs_xla_call *call);
 /* All of a handler but its kernel. */
 XLA_FFI_Error *fs_xla_handle(XLA_FFI_CallFrame *frame, fs_xla_kernel *kernel);
 
+/* XLA asks a handler for its version when it is registered. Answers, and returns whether that was the call.
+ */
+bool fs_xla_answers_query(const XLA_FFI_CallFrame *frame);
+
+/* The attribute of this name and type, or NULL. */
+const void *fs_xla_find(const XLA_FFI_CallFrame *frame, const char *name, XLA_FFI_AttrType type);
+
 /* The array attribute of this name and type, or NULL. */
 const XLA_FFI_Array *fs_xla_attribute(const fs_xla_call *call, const char *name, XLA_FFI_DataType dtype);
 
 /* Returns the status, with `field` as the fault. */
 fusestep_status fs_xla_refuse(fs_xla_call *call, fusestep_status status, const char *field);
 
-/* NULL for FUSESTEP_OK. */
+/* An error for a handler to return, which JAX raises. */
+XLA_FFI_Error *fs_xla_message(const XLA_FFI_Api *api, const char *message);
+
+/* The error that names the call's fault, or NULL for FUSESTEP_OK. */
 XLA_FFI_Error *fs_xla_error(const fs_xla_call *call, fusestep_status status);
 
 /* Whether there was an error, which is then released. */

@@ -12,7 +12,8 @@ typedef struct {
     } groups[];
 } step_settings;
 
-/* The attribute "options". The flags of each group follow, and then the group of each row. */
+/* The attribute "options". The flags of each group follow, then the group of each row, and then each row's
+ * position. */
 typedef struct {
     int64_t flags, phases, group_count;
     int64_t rest[];
@@ -28,9 +29,9 @@ static double *largest(const fs_xla_call *call) {
 static const step_options *options_of(const fs_xla_call *call) {
     const XLA_FFI_Array *array = fs_xla_attribute(call, "options", XLA_FFI_DataType_S64);
     const int64_t fixed = sizeof(step_options) / sizeof(int64_t);
-    if (!array || (int64_t)array->size <= fixed + call->count) return NULL;
+    if (!array || (int64_t)array->size <= fixed + 2 * call->count) return NULL;
     const step_options *options = array->data;
-    return (int64_t)array->size - fixed - call->count == options->group_count ? options : NULL;
+    return (int64_t)array->size - fixed - 2 * call->count == options->group_count ? options : NULL;
 }
 
 static const step_settings *settings_of(const fs_xla_call *call) {
@@ -55,7 +56,7 @@ static fusestep_status step(fs_xla_call *call, const step_options *options, cons
         rows[i] = (fusestep_row){.size = sizeof *rows,
                                  .group = (int32_t)options->rest[options->group_count + i],
                                  .steps = call->pointers[FS_XLA_COUNTS],
-                                 .position = i,
+                                 .position = options->rest[options->group_count + call->count + i],
                                  .offset = (int64_t)offsets[i]};
     const fusestep_adamw_args args = {.size = sizeof args,
                                       .flags = (uint32_t)options->flags,

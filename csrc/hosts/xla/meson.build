@@ -19,7 +19,7 @@ endif
 foreach platform, library : xla_libraries
   shared_library(
     f'fusestep_xla_@platform@',
-    files('call.c', 'handlers.c', f'@platform@.c'),
+    files('call.c', 'handlers.c', f'@platform@.c') + (platform == 'cpu' ? files('require.c') : []),
     c_args: common_args + ['-isystem', xla_include],
     include_directories: includes,
     # With link_with or install_rpath, building a wheel would need patchelf.

@@ -13,7 +13,7 @@ import numpy as np
 from ...library import load
 from ...native.abi import threshold
 from ...tables import AMSGRAD, KERAS_EPS, RESULT
-from .. import measures
+from .. import exact, measures
 from ..protocol import (
     NONFINITE,
     Accumulated,
@@ -88,8 +88,10 @@ class _Buffers:
 
     def call(self, kernel: str, rows: Sequence[_Row], pointers: _Pointers, **attributes: Any) -> Any:
         """Returns a function from a tree of results' numbers to those results."""
+        # XLA's fusion pass leaves a call with side effects alone. It would otherwise compare each operand
+        # with each alias, over and over, in a time that grows with the cube of the number of leaves.
         results = jax.ffi.ffi_call(
-            handlers.target(kernel), self._results, input_output_aliases=self._aliases
+            handlers.target(kernel), self._results, input_output_aliases=self._aliases, has_side_effect=True
         )(
             *self._operands,
             table=self._numbers([entry for row in rows for entry in row]),
@@ -107,7 +109,7 @@ def _settings(step: Step) -> list[Scalar]:
     """The struct step_settings."""
     limits = step.clipping.value, step.clipping.max_norm
     thresholds = [x if isinstance(x, jax.Array) else threshold(x) for x in limits]
-    seed_low, seed_high, offsets = step.noise or Noise(0, 0)
+    seed_low, seed_high, offsets, _ = step.noise or Noise(0, 0)
     groups = [x for group in step.groups for x in (group.beta1, group.beta2, group.eps, group.weight_decay)]
     return [*thresholds, seed_low, seed_high, *groups, *(offsets or [0] * len(step.leaves))]
 
@@ -139,7 +141,8 @@ def _options(step: Step) -> np.ndarray[Any, Any]:
     group_flags = [KERAS_EPS * group.keras_eps for group in step.groups]
     for group, leaf in zip(step.group_of, step.leaves, strict=True):
         group_flags[group] |= AMSGRAD * (leaf.v_max is not None)
-    return np.array([flags, phases, len(step.groups), *group_flags, *step.group_of], np.int64)
+    positions = (step.noise and step.noise.positions) or range(len(step.leaves))
+    return np.array([flags, phases, len(step.groups), *group_flags, *step.group_of, *positions], np.int64)
 
 
 def _result_field(words: jax.Array, name: str) -> jax.Array:
@@ -154,7 +157,7 @@ def _with_flat_scales(leaf: Leaf) -> Leaf:
 
 
 def update(step: Step) -> Outcome:
-    step, buffers = _split_by_amsgrad(step), _Buffers()
+    step, buffers = _split_by_amsgrad(exact.joined(step)), _Buffers()
     leaves = jax.tree.map(buffers.modify, tuple(map(_with_flat_scales, step.leaves)))
     rows = [
         _Row(leaf.param, buffers.read(grad), *leaf[1:]) for leaf, grad in zip(leaves, step.grads, strict=True)

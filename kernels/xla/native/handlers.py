@@ -9,6 +9,8 @@ import jax
 from ...library import shared_library_path
 
 KERNELS = ("update", "norm", "accumulate")
+# The handler that raises an error, which only the CPU has.
+REQUIRE = "fusestep_require"
 _XLA_NAMES = {"cpu": "cpu", "cuda": "CUDA"}
 _NEEDS = {"cpu": "jaxlib", "cuda": "jaxlib and the CUDA compiler"}
 PLATFORMS = tuple(_XLA_NAMES)
@@ -39,9 +41,9 @@ def register(platform: str) -> None:
     devices_of(platform)
     try:
         library = ctypes.CDLL(path)
-        for kernel in KERNELS:
-            handler = jax.ffi.pycapsule(getattr(library, f"fusestep_xla_{kernel}"))
-            jax.ffi.register_ffi_target(target(kernel), handler, platform=_XLA_NAMES[platform])
+        for name in (*KERNELS, "require") if platform == "cpu" else KERNELS:
+            handler = jax.ffi.pycapsule(getattr(library, f"fusestep_xla_{name}"))
+            jax.ffi.register_ffi_target(target(name), handler, platform=_XLA_NAMES[platform])
     except (OSError, RuntimeError) as error:
         raise RuntimeError(
             f"fusestep's XLA handlers for {platform} could not be registered with JAX {jax.__version__}: "

@@ -40,11 +40,18 @@ class PortablePath:
         if step.needs_measures and measures is None:
             measures = self._measures(step.measuring, dtypes)
         verdict = scalars.decide(step, measures)
-        t = step.steps + (step.steps < jnp.iinfo(step.steps.dtype).max).astype(step.steps.dtype)
+        # The count stops at its largest value. A negative one, which nothing here can refuse, starts again.
+        t = jnp.clip(step.steps, 0, jnp.iinfo(step.steps.dtype).max - 1) + 1
 
         @functools.cache
         def coefficients(group: int, dtype: Any) -> Coefficients:
-            return scalars.coefficients(step.groups[group], t, verdict.skips, dtype)
+            settings = step.groups[group]
+            c = scalars.coefficients(settings, t, verdict.skips, dtype)
+            if not step.gives_changes:
+                return c
+            return c._replace(
+                shrink=jnp.asarray(settings.lr, dtype) * jnp.asarray(settings.weight_decay, dtype)
+            )
 
         @functools.cache
         def scalings(dtype: Any) -> Scaling:
@@ -56,6 +63,9 @@ class PortablePath:
             scaling = jax.tree.map(lambda x: x[row] if x.ndim else x, scalings(dtypes[row]))
             c = coefficients(step.group_of[row], dtypes[row])
             leaf, grad = step.leaves[row], step.grads[row]
+            if step.gives_changes:
+                changed: Leaf = _change_in_jnp(leaf, grad, scaling, c)
+                return changed
             if counters is None or not compact.is_compact(leaf):
                 return self.update_leaf(leaf, grad, scaling, c)
             new: Leaf = compact.update(leaf, grad, scaling, c, counters[row])
@@ -78,6 +88,7 @@ def _add(total: Array, grad: Array, scale: Any, overwrite: Any) -> Array:
 
 # Under jit, leaves of one shape are traced once.
 _update_in_jnp = jax.jit(formula.update)
+_change_in_jnp = jax.jit(formula.change)
 
 
 @jax.jit

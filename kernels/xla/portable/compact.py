@@ -3,6 +3,7 @@
 A step decodes the state, runs the one formula on it, and rounds the results at random.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from ...tables import BLOCK
-from ..protocol import Leaf, Noise
+from ..promotion import standard_promotion
+from ..protocol import Leaf, Noise, widest
 from . import formula
 from .formula import Coefficients, Scaling
 
@@ -33,7 +35,7 @@ def is_compact(leaf: Leaf) -> bool:
 def first_counters(noise: Noise, leaves: int, t: Array) -> list[Array]:
     """For each leaf, the counter of its first element here. `t` counts from 1."""
     key = jnp.uint32(0)
-    for word in (noise.seed_low, noise.seed_high, jnp.arange(leaves), t):
+    for word in (noise.seed_low, noise.seed_high, np.array(noise.positions or range(leaves)), t):
         x = key + jnp.asarray(word, jnp.uint32) + np.uint32(0x9E3779B9)
         x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
         x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
@@ -60,8 +62,7 @@ def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients, first_coun
     stored = {name: pair for name, pair in stored.items() if pair[0] is not None}
     moments: dict[str, Any] = {name: _load_moment(*pair) for name, pair in stored.items()}
     if _has_short_master(old):
-        residual = None if old.master is None else old.master.astype(jnp.int16) << 8
-        weight = formula.join(old.param, residual).astype(jnp.float32)
+        weight = whole_weight(old.param, old.master)
         new = formula.update(Leaf(weight, **moments), grad, scaling, c)
         param, master = _store_weight(new.param, old, noise, c.moves_weights != 0)
     else:
@@ -74,6 +75,34 @@ def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients, first_coun
     for name, pair in stored.items():
         moments[name], moments[f"{name}_scales"] = _store_moment(getattr(new, name), *pair, noise, moves)
     return Leaf(param, master=master, **moments)
+
+
+def whole_weight(param: Array, master: Array | None = None) -> Array:
+    """The float32 or float64 that a parameter and its master, of any format, hold together."""
+    if master is None:
+        return jnp.array(param, widest((param,)))
+    return formula.join(param, master_as(master, jnp.int16) if master.dtype == jnp.int8 else master)
+
+
+def master_as(master: Array, dtype: Any) -> Array:
+    """A copy in this dtype. An 8-bit residual is a 16-bit one's high byte."""
+    if master.dtype == dtype:
+        return jnp.copy(master)
+    return (master >> 8).astype(dtype) if dtype == jnp.int8 else master.astype(dtype) << 8
+
+
+@jax.jit
+@standard_promotion()
+def decoded(codes: Array, scales: Array) -> Array:
+    return _load_moment(codes, scales)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "scales_shape"))
+@standard_promotion()
+def encoded(moment: Array, dtype: Any, scales_shape: tuple[int, ...]) -> tuple[Array, Array | None]:
+    """The codes and the scales that lie nearest to a float32 moment."""
+    zeros = jnp.zeros(moment.shape, dtype), jnp.zeros(scales_shape, jnp.uint8)
+    return _store_moment(moment, *zeros, noise=jnp.uint32(2**31), moves=jnp.bool(True))
 
 
 def _rounded(x: Array, noise: Array, dropped: int) -> Array:

@@ -4,8 +4,9 @@ This is also the body of the Pallas kernel, so it keeps to what Mosaic compiles 
 operations, with integers and selections in 32 bits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -31,6 +32,8 @@ class Coefficients(NamedTuple):
     # Zero or one, in the others' dtype, so that a kernel gets all its scalars in one vector.
     moves_moments: Array
     moves_weights: Array
+    # 1 - decay, without the rounding of a number near one. Only `change` needs it.
+    shrink: Array | None = None
 
 
 def clipped(grad: Array, scaling: Scaling) -> Array:
@@ -38,12 +41,15 @@ def clipped(grad: Array, scaling: Scaling) -> Array:
     multiplier, limit, factor = scaling
     g = grad.astype(multiplier.dtype) * multiplier
     if limit is not None:
-        g = jnp.where(g > limit, limit, jnp.where(g < -limit, -limit, g))
+        g = jnp.where(g < -limit, -limit, g)
+        g = jnp.where(g > limit, limit, g)
     return g if factor is None else g * factor
 
 
-def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
-    """One step. A skip selects the old values, which are being read anyway, so it costs no traffic.
+def _advanced(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> tuple[Leaf, Array]:
+    """The leaf with its new moments, and how far its weights are to descend.
+
+    A skip selects the old values, which are being read anyway, so it costs no traffic.
 
     Each result is computed from the one before it, after its selection. Given independent results, the TPU
     compiler makes several passes and copies; the TPU checks count its bytes.
@@ -55,9 +61,38 @@ def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
     if v_max is not None:
         v_max = jnp.where(moves, _flush(jnp.where((v_max < v) | jnp.isnan(v), v, v_max)), v_max)
     root = jnp.sqrt(v if v_max is None else v_max)
-    weight = join(old.param, old.master) * c.decay - c.step_size * m / (root + c.eps)
+    return old._replace(m=m, v=v, v_max=v_max), c.step_size * m / (root + c.eps)
+
+
+def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
+    """One step."""
+    new, descent = _advanced(old, grad, scaling, c)
+    weight = join(old.param, old.master) * c.decay - descent
+    if old.master is None:
+        return new._replace(param=_if_it_moves(weight, old.param, c.moves_weights, c.moves_moments))
     param, master = _store(weight, old, c.moves_weights != 0)
-    return Leaf(param, m, v, v_max, master)
+    return new._replace(param=param, master=master)
+
+
+def change(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
+    """One step of a leaf that has no master, with what to add to the parameter in the parameter's place."""
+    assert c.shrink is not None
+    new, descent = _advanced(old, grad, scaling, c)
+    # An infinite weight stays infinite, where its own decay would make it NaN.
+    moved = -(jnp.where(jnp.isinf(old.param), 0, old.param) * c.shrink + descent)
+    return new._replace(param=_if_it_moves(moved, jnp.zeros_like(moved), c.moves_weights, c.moves_moments))
+
+
+@jax.custom_jvp
+def _if_it_moves(new: Array, old: Array, moves_weights: Array, moves_moments: Array) -> Array:
+    return jnp.where(moves_weights != 0, new, old)
+
+
+@_if_it_moves.defjvp
+def _tangent_unless_skipped(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Array]:
+    """A rate of zero keeps the old weight's bits, but the weight still depends on the rate."""
+    *_, moves_moments = primals
+    return _if_it_moves(*primals), jnp.where(moves_moments != 0, tangents[0], tangents[1])
 
 
 def _flush(moment: Array) -> Array:
@@ -92,10 +127,9 @@ def join(param: Array, master: Array | None) -> Array:
     return lax.bitcast_convert_type((high << 16) + residual, jnp.float32)
 
 
-def _store(weight: Array, old: Leaf, moves: Array) -> tuple[Array, Array | None]:
-    """The parameter and master that hold `weight`, or the old ones, bit for bit, unless it `moves`."""
-    if old.master is None:
-        return jnp.where(moves, weight, old.param), None
+def _store(weight: Array, old: Leaf, moves: Array) -> tuple[Array, Array]:
+    """The 16-bit parameter and the master that hold `weight` if it `moves`, and else the old ones' bits."""
+    assert old.master is not None
     if old.param.dtype == jnp.float16:
         master = jnp.where(moves, weight, old.master)
         return jnp.where(moves, master, old.param.astype(jnp.float32)).astype(jnp.float16), master

@@ -108,7 +108,7 @@ def bias_correction(beta: Scalar, t: Array, dtype: Any) -> Array:
 
 
 def coefficients(group: Group, t: Array, skips: Array, dtype: Any) -> Coefficients:
-    """`t` counts from 1."""
+    """`t` counts from 1. The magnitudes that are taken let a traced beta2 above 1 act as it does in optax."""
 
     def rounded(x: Scalar) -> Array:
         return jnp.asarray(x, dtype)
@@ -117,17 +117,16 @@ def coefficients(group: Group, t: Array, skips: Array, dtype: Any) -> Coefficien
         return x.astype(jnp.promote_types(x.dtype, dtype)) if isinstance(x, Array) else x
 
     lr, beta1, beta2 = rounded(group.lr), widened(group.beta1), widened(group.beta2)
-    root_correction = jnp.sqrt(bias_correction(beta2, t, dtype))
+    root_correction = jnp.sqrt(jnp.abs(bias_correction(beta2, t, dtype)))
     eps = rounded(group.eps) if group.keras_eps else rounded(group.eps) * root_correction
     return Coefficients(
         decay=1 - lr * rounded(group.weight_decay),
         beta1=rounded(beta1),
         gain1=rounded(1 - beta1),
         beta2=rounded(beta2),
-        gain2=rounded(1 - beta2),
+        gain2=jnp.abs(rounded(1 - beta2)),
         step_size=lr * root_correction / bias_correction(beta1, t, dtype),
-        # An eps that underflowed would turn a zero gradient into 0/0, and XLA reads a subnormal as zero.
-        eps=jnp.where(group.eps > 0, jnp.maximum(eps, jnp.finfo(dtype).smallest_normal), 0),
+        eps=eps,
         moves_moments=(~skips).astype(dtype),
         moves_weights=(~skips & (lr != 0)).astype(dtype),
     )

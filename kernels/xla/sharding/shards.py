@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...tables import BLOCK
-from .. import measures, portable, primitives
-from ..protocol import Accumulated, Leaf, Step
+from .. import exact, measures, portable, primitives
+from ..promotion import standard_promotion
+from ..protocol import Accumulated, Step
 from ..requests import Call, Request, flatten, measures_itself, tensors_of
 
 # For each leaf, the manual axes along which it may differ.
@@ -88,7 +89,7 @@ def on_path(path: Any, kernel: str, request: Request) -> Any:
     """A path of `protocol` takes its measures whole."""
     if isinstance(request, Step) and request.measures is not None:
         request = request._replace(measures=measures.whole(request.measures))
-    return getattr(path, kernel)(request)
+    return getattr(path, kernel)(exact.joined(request))
 
 
 @jax.custom_jvp
@@ -104,8 +105,14 @@ def _refuse_derivative(*_: Any) -> NoReturn:
     )
 
 
-def _is_packed(leaf: Leaf) -> bool:
-    return min(leaf.param.dtype.itemsize, leaf.m.dtype.itemsize) < 4
+def partitioned(function: Callable[..., Any], operands: Sequence[jax.Array], specs: Any) -> Any:
+    """Calls `function`. Over Explicit axes the compiler partitions it, and its results get these specs."""
+    mesh = explicit_mesh([jax.typeof(operand) for operand in operands])
+    if mesh is None:
+        return function(*operands)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*operands)
 
 
 def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
@@ -114,17 +121,11 @@ def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     def results(*arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(on_path(portable.JNP, call.kernel, call.request(arrays)))
 
-    if call.kernel == "update" and any(map(_is_packed, call.request(operands).leaves)):
+    if call.kernel == "update" and any(leaf.is_packed for leaf in call.request(operands).leaves):
         operands = _without_derivative(operands)
-    mesh = explicit_mesh([jax.typeof(operand) for operand in operands])
-    if mesh is None:
-        return results(*operands)
-    whole = jax.NamedSharding(mesh, jax.P())
-    written = [jax.typeof(operand).sharding for operand in operands[: call.written]]
-    shardings = written + [whole] * (len(call.leaf_of_results) - call.written)
-    with jax.sharding.use_abstract_mesh(mesh):
-        partitioned = jax.sharding.auto_axes(results, axes=mesh.explicit_axes, out_sharding=shardings)
-        return list(partitioned(*operands))
+    written = [jax.typeof(operand).sharding.spec for operand in operands[: call.written]]
+    summaries = [jax.P()] * (len(call.leaf_of_results) - call.written)
+    return list(partitioned(results, operands, written + summaries))
 
 
 def _run_here(request: Request, like: Call) -> Any:
@@ -133,6 +134,7 @@ def _run_here(request: Request, like: Call) -> Any:
     return call.outcome(operands, run(*operands, call=call))
 
 
+@standard_promotion()
 def run(call: Call, shards: Shards, operands: Sequence[jax.Array]) -> list[jax.Array]:
     request = call.request(operands)
     if isinstance(request, Step) and shards.axes:

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..kernels.rules import Slot, Slots
-from ..kernels.tables import FLOAT16, UINT8
+from ..kernels.tables import BLOCK, FLOAT16, UINT8
 from .bits import FULL, Bits, count_blocks
 
 
@@ -30,6 +30,13 @@ class StateArray(NamedTuple):
 
     def shape(self, param_shape: tuple[int, ...]) -> tuple[int, ...]:
         return (count_blocks(math.prod(param_shape)),) if self.is_scales else param_shape
+
+
+def shardable_scales_shape(param_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Where blocks end with the last axis, scales can have the parameter's axes, and so be split alike."""
+    if param_shape and param_shape[-1] % BLOCK == 0:
+        return (*param_shape[:-1], param_shape[-1] // BLOCK)
+    return (count_blocks(math.prod(param_shape)),)
 
 
 @functools.cache

@@ -29,17 +29,24 @@ def real(name: str, value: Any, check: Callable[[str, Any], Any]) -> Scalar:
     if not isinstance(value, jax.Array):
         return float(check(name, value))
     _check_array(name, value, (jnp.floating, jnp.integer))
-    if not isinstance(value, jax.core.Tracer):
-        check(name, value.item())
+    if not isinstance(value, jax.core.Tracer) and (checked := check(name, value.item())) != value.item():
+        return float(checked)  # zero, for a rounding error below it
     return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
 
 
-def operand(name: str, value: Any, check: Callable[[str, Any], Any]) -> jax.Array:
-    """For the rate and the multiplier, which change from step to step, and which a step rounds anyway."""
-    scalar, dtype = real(name, value, check), jax.dtypes.canonicalize_dtype(float)
-    if isinstance(scalar, float) and abs(scalar) > float(np.finfo(dtype).max):
-        raise ValueError(f"{name} is too large for {dtype}: {scalar}")
-    return jnp.asarray(scalar)
+def known(scalar: Scalar, otherwise: float) -> float:
+    return otherwise if isinstance(scalar, jax.core.Tracer) else float(scalar)
+
+
+def operand(name: str, value: Any, check: Callable[[str, Any], Any], arithmetic: np.dtype[Any]) -> Any:
+    """For the rate and the multiplier, which change from step to step, and which a step rounds anyway.
+
+    A number becomes a NumPy array, which is an operand but no tracer, and so is not checked a second time.
+    """
+    scalar = real(name, value, check)
+    if abs(known(scalar, otherwise=0)) > float(np.finfo(arithmetic).max):
+        raise ValueError(f"{name} is too large for {arithmetic}: {scalar}")
+    return np.asarray(scalar, jax.dtypes.canonicalize_dtype(float)) if isinstance(scalar, float) else scalar
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int | jax.Array:

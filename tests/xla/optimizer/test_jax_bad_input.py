@@ -30,7 +30,7 @@ def raises(error, words):
         (tree(w=((2, 3), np.int32)), TypeError, "grads['layer']['w'] must be float32 or"),
         (tree(w=((2, 3), np.complex64)), TypeError, "not complex64"),
         (tree(extra=np.ones(1)), ValueError, "grads['layer']['extra'] has no parameter"),
-        ({"layer": {"b": np.ones(3), "w": None}}, ValueError, "grads has no array for params['layer']['w']"),
+        ({"layer": {"b": np.ones(3)}}, ValueError, "grads has no array for params['layer']['w']"),
         (tree()["layer"], ValueError, "grads has no array for params['layer']['b']"),
         (tree(extra=None), ValueError, "grads is not structured like params"),
     ],

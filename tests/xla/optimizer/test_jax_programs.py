@@ -93,6 +93,42 @@ def test_a_changing_rate_compiles_once():
     np.testing.assert_allclose(params, 0.9985, rtol=2.0**-22)
 
 
+@pytest.mark.parametrize("method", ["step", "update"])
+def test_without_jit_a_new_setting_compiles_nothing_and_keeps_its_bits(method):
+    def stepped(decay, eps, clip, compiled=lambda function: function):
+        tx, (params, grads, state) = adamw(0.1, eps=eps, weight_decay=decay, clip_global_norm=clip), first
+        arguments = (params, grads, state) if method == "step" else (grads, state, params)
+        return compiled(getattr(tx, method))(*arguments)
+
+    with jax.enable_x64(method == "step"):  # where float64 shows every bit of the settings
+        params = jnp.linspace(1, 2, 50)
+        first = params, params / 3, TX.init(params)
+        stepped(0.1, 1e-8, 1.0)
+        with jax.no_tracing():
+            eager = stepped(1 / 3, 1e-3 / 7, 0.7)
+        if method == "step":
+            assert_same_trees(eager, stepped(1 / 3, 1e-3 / 7, 0.7, jax.jit))
+        else:
+            np.testing.assert_allclose(eager[0], stepped(1 / 3, 1e-3 / 7, 0.7, jax.jit)[0], rtol=2.0**-21)
+
+
+@pytest.mark.parametrize("backend", [None, "jnp"])
+@pytest.mark.parametrize("options", [{"master_bits": 24, "moment_bits": 8}, {"accumulate_steps": 2}], ids=str)
+def test_it_runs_under_strict_promotion(backend, options):
+    tx = adamw(lambda _: jnp.float32(0.1), clip_global_norm=1.0, backend=backend, **options)
+    params = on_device(draw({"a": ((40,), BF16), "b": ((2, 32), F32)}, 0))
+
+    def everything():
+        new, state = tx.step(params, params, tx.init(params), grad_multiplier=jnp.float32(2))
+        wide = adamw(0.1, accumulate_steps=options.get("accumulate_steps", 1))
+        state = tx.convert(wide.convert(state, new), new)
+        return tx.update(params, state, new), tx.moments(state), tx.master_weights(new, state)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        strict = jax.jit(everything)()
+    assert_same_trees(strict, jax.jit(everything)())
+
+
 @pytest.mark.parametrize("accumulate_steps", [1, 2])
 def test_each_member_of_a_vmap_has_its_own_rate_norm_and_skip(accumulate_steps):
     def step(lr, grads, params):

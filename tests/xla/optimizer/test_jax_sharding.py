@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import jax_sharded_run as sharded
 import numpy as np
+import optax
 import pytest
 from jax import P
 from jax_sharded_run import KINDS, MODES, SHARD, SPECS, gradients, mesh_for, place
@@ -232,21 +233,133 @@ def test_a_gradient_that_would_have_to_be_gathered_is_named():
         CLIPPED.step(params, grads, CLIPPED.init(params))
 
 
-def step_in_shard_map(param_spec, **options):
+def test_a_gradient_that_was_not_averaged_over_replicas_is_named():
     def step(params, grads):
         return CLIPPED.step(params, grads, CLIPPED.init(params))[0]
 
-    mapped = jax.shard_map(
-        step, mesh=mesh_for("auto"), in_specs=(param_spec, P("x")), out_specs=P("x"), **options
-    )
-    return jax.eval_shape(mapped, {"w": jnp.ones(4 if param_spec else 2)}, {"w": jnp.ones(4)})
-
-
-def test_a_gradient_that_was_not_averaged_over_replicas_is_named():
+    mapped = jax.shard_map(step, mesh=mesh_for("auto"), in_specs=(P(), P("x")), out_specs=P("x"))
     with pytest.raises(ValueError, match=r"grads\['w'\] varies along the mesh axes \['x'\]"):
-        step_in_shard_map(P())
+        jax.eval_shape(mapped, {"w": jnp.ones(2)}, {"w": jnp.ones(4)})
 
 
-def test_a_shard_map_that_hides_which_leaves_are_shards_is_warned_of():
-    with pytest.warns(UserWarning, match="cannot tell shards from copies"):
-        step_in_shard_map(P("x"), check_vma=False)
+def over_devices(how, function):
+    """`function` of each row, on two devices, with no record of what varies between them."""
+    if how == "pmap":
+        return jax.pmap(function)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    each = lambda rows: jax.tree.map(lambda x: x[None], function(rows[0]))  # noqa: E731
+    return jax.jit(jax.shard_map(each, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False))
+
+
+def first_state(method="step", **options):
+    tx = adamw(0.01, **options)
+
+    def state(grads):
+        state = tx.init(grads)
+        for _ in range(options.get("accumulate_steps", 1)):
+            _, state = tx.step(grads, grads, state) if method == "step" else tx.update(grads, state, grads)
+        return state
+
+    return state
+
+
+@pytest.mark.parametrize(
+    ("how", "options"),
+    [
+        ("pmap", {"clip_global_norm": 1.0}),
+        ("shard_map", {"clip_global_norm": 1.0, "accumulate_steps": 2}),
+        ("shard_map", {"clip_tensor_norm": 1.0, "backend": "jnp"}),
+        ("shard_map", {"clip_global_norm": 1.0, "clip_value": 5.0, "method": "update"}),
+    ],
+)
+def test_devices_that_may_hold_shards_raise_unless_their_norms_agree(how, options):
+    # Whichever result is used, the check is not dropped.
+    norms = over_devices(how, lambda grads: first_state(**options)(grads).grad_norm)
+    assert norms(np.float32([[3, 4], [3, 4]])).tolist() == [5, 5]
+    for rows in [[3, 0], [0, 4]], [[3, 4], [3, np.nan]]:
+        with pytest.raises(
+            (ValueError, jax.errors.JaxRuntimeError), match=r'check_vma=True.*norm_group="self"'
+        ):
+            jax.block_until_ready(norms(np.float32(rows)))
+
+
+def test_devices_that_only_skip_raise_when_their_verdicts_differ():
+    skips = over_devices("pmap", lambda grads: first_state(skip_nonfinite=True)(grads).skipped)
+    assert skips(np.float32([[1], [2]])).tolist() == [False, False]
+    assert skips(np.float32([[np.inf], [np.nan]])).tolist() == [True, True]
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="check_vma=True"):
+        jax.block_until_ready(skips(np.float32([[1], [np.inf]])))
+
+
+@pytest.mark.parametrize("how", ["pmap", "check_vma=True"])
+def test_an_ensemble_asks_for_a_norm_on_each_device(how):
+    def norm(grads):
+        return first_state(clip_global_norm=1.0, norm_group="self", accumulate_steps=2)(grads).grad_norm
+
+    if how == "pmap":
+        norms = jax.pmap(norm)
+    else:
+        norms = jax.shard_map(
+            lambda x: norm(x)[None], mesh=mesh_for("auto"), in_specs=P("x"), out_specs=P("x")
+        )
+    assert jax.jit(norms)(np.float32([[3, 0], [0, 4]])).tolist() == [3, 4]
+
+
+def test_a_partial_shard_map_that_cannot_be_checked_is_refused():
+    options = {"axis_names": {"x"}, "in_specs": P("x"), "out_specs": P(), "check_vma": False}
+    norm = jax.shard_map(
+        lambda x: first_state(clip_global_norm=1.0)(x).grad_norm, mesh=mesh_for("auto"), **options
+    )
+    with pytest.raises(ValueError, match="over some axes with check_vma=False"):
+        jax.eval_shape(norm, jnp.ones(2))
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_state_is_made_from_shapes_and_their_shardings(mode, bits):
+    tx = adamw(0.01, moment_bits=bits, clip_global_norm=1.0, accumulate_steps=2)
+    params = place(draw(KINDS, 0), mesh_for(mode))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params)
+    state, expected = tx.init(shapes), tx.init(params)
+    assert_same_trees(state, expected)
+    for ours, theirs in zip(*map(jax.tree.leaves, (state, expected)), strict=True):
+        assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
+    assert_same_trees(tx.init(jax.eval_shape(lambda: draw(KINDS, 0))), expected)
+
+
+@pytest.mark.parametrize("method", ["step", "update"])
+@pytest.mark.parametrize("sharded_grads", [False, True])
+def test_explicit_axes_cut_the_weights_to_state_that_is_split_more_finely(method, sharded_grads):
+    mesh, coarse = mesh_for("explicit"), dict.fromkeys(KINDS, P()) | {"both": P("x")}
+
+    def train(params, grads, state):
+        if method == "step":
+            return CLIPPED.step(params, grads, state)
+        updates, state = CLIPPED.update(grads, state, params)
+        if not jax.sharding.get_abstract_mesh().empty:
+            updates = jax.reshard(updates, coarse)
+        return optax.apply_updates(params, updates), state
+
+    expected = jax.jit(train)(draw(KINDS, 0), gradients(0), CLIPPED.init(draw(KINDS, 0)))
+    with jax.set_mesh(mesh):
+        state = CLIPPED.init(jax.eval_shape(lambda x: x, place(draw(KINDS, 0), mesh)))
+        params = place(draw(KINDS, 0), mesh, coarse)
+        grads = place(gradients(0), mesh, SPECS if sharded_grads else coarse)
+        stepped = jax.jit(train)(params, grads, state)
+    assert_same_trees(stepped, expected)
+    assert jax.tree.map(jax.typeof, stepped) == jax.tree.map(jax.typeof, (params, state))
+    assert not stepped[1].m["rows"].is_fully_replicated
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_conversions_and_readers_keep_the_shards(mode):
+    small = adamw(0.01, clip_global_norm=1.0, master_bits=24, moment_bits=8)
+    params, state, _ = sharded.run(mode, clip_global_norm=1.0)
+    converted = small.convert(state, params)
+    alone = small.convert(*on_one_device(clip_global_norm=1.0)[::-1])
+    assert_same_trees(converted, alone)
+    assert_same_trees(small.moments(converted), small.moments(alone))
+    for ours, first in zip(*map(jax.tree.leaves, (converted, small.init(params))), strict=True):
+        assert ours.sharding.is_equivalent_to(first.sharding, ours.ndim)
+    for tree in *small.moments(converted), small.master_weights(params, converted):
+        assert all(tree[x].sharding.is_equivalent_to(params[x].sharding, params[x].ndim) for x in KINDS)

@@ -144,21 +144,6 @@ def test_a_hundred_steps_follow_optax(backend, accumulate_steps):
     assert np.max(bound) < 1e-3  # a tenth of one step
 
 
-def test_update_gives_the_difference_of_the_visible_weights_last_in_a_chain():
-    params, grads = on_device(draw(MIXED, 0)), draw(MIXED, 1)
-    tx = adamw(0.1, clip_global_norm=1.0)
-    chain = optax.chain(optax.scale(-1.0), tx)
-    updates, (_, state) = jax.jit(chain.update)(
-        grads, chain.init(params), params, grad_multiplier=0.5, loss=1.0
-    )
-    stepped, expected_state = jax.jit(tx.step)(params, grads, tx.init(params), grad_multiplier=-0.5)
-    assert_same_trees(state, expected_state)
-    assert_same_trees(
-        updates, jax.tree.map(lambda new, old: new.astype(F32) - old.astype(F32), stepped, params)
-    )
-    assert_same_bits(optax.apply_updates(params, updates)["brain"], stepped["brain"])
-
-
 def test_injected_hyperparameters_are_traced_and_can_change():
     settings = {"b1": 0.75, "b2": 0.875, "eps": 2.0**-20, "weight_decay": 0.125, "clip_global_norm": 1.0}
     settings |= {"moment_bits": 16, "seed": 3}
@@ -244,37 +229,6 @@ def test_each_micro_batch_has_its_own_loss_scale():
     for scale in 1024.0, 4.0:
         params, state = tx.step(params, jnp.array(3 * scale, F16), state, grad_multiplier=1 / scale)
     assert state.grad_norm == 3
-
-
-@pytest.mark.parametrize("accumulate_steps", [1, 2])
-def test_a_traced_scalar_out_of_range_skips_the_step(accumulate_steps):
-    good = {"learning_rate": 0.1, "b2": 0.9, "eps": 0.1, "clip_value": 1.0, "multiplier": 1.0}
-
-    @jax.jit
-    def steps(params, multiplier, **settings):
-        tx = adamw(accumulate_steps=accumulate_steps, **settings)
-        state = tx.init(params)
-        for _ in range(accumulate_steps):
-            params, state = tx.step(params, jnp.ones(2), state, grad_multiplier=multiplier)
-        return params, state
-
-    assert not steps(jnp.ones(2), **good)[1].skipped
-    wrong = [("learning_rate", -0.1), ("learning_rate", np.nan), ("b2", 1.0), ("eps", np.inf)]
-    for name, value in [*wrong, ("clip_value", -1.0), ("multiplier", np.inf)]:
-        params, state = steps(jnp.ones(2), **good | {name: value})
-        assert (params == 1).all() and (state.m == 0).all(), name
-        assert (state.skipped, state.count, state.micro_batches) == (True, 0, 0), name
-
-
-def test_a_traced_count_of_micro_batches_below_one_skips_the_step():
-    @jax.jit
-    def step(count):
-        tx, ones = adamw(0.1, accumulate_steps=count), jnp.ones(2)
-        return tx.step(ones, ones, tx.init(ones))
-
-    for count in 1, 0, -1:
-        params, state = step(count)
-        assert state.skipped == (params == 1).all() == (count < 1)
 
 
 def test_a_checkpoint_in_mid_accumulation_resumes_with_the_same_bits():

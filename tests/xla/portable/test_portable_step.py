@@ -133,11 +133,6 @@ def test_thresholds_of_zero_and_infinity():
     assert_same_bits(after.rows[0].m, F32.type(1 - 0.9) * problem.rows[0].grad)
 
 
-def test_a_tiny_eps_does_not_turn_zero_gradients_into_nan():
-    after, _ = run(JNP, from_rest([0, 0], eps=1e-50))
-    assert np.isfinite(after.rows[0].param).all()
-
-
 def test_the_count_stops_at_its_largest_value():
     largest = np.iinfo(np.int32).max
     after, outcome = run(JNP, from_rest([1, 1], step=largest + 1))
