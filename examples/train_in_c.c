@@ -4,7 +4,7 @@
  *     cc -O2 -pthread train_in_c.c $(pkg-config --cflags --libs fusestep) -lm
  *     ./a.out [THREADS]
  *
- * With 0 threads it leaves the work to fusestep's pool, and ends with the same weights.
+ * With 0 threads it leaves the work to fusestep's pool, and ends with the same weights. It is C++20 too.
  */
 #include <fusestep.h>
 #include <inttypes.h>
@@ -31,7 +31,7 @@ typedef struct {
 } thread_pool;
 
 static void *serve(void *argument) {
-    thread_pool *pool = argument;
+    thread_pool *pool = (thread_pool *)argument;
     pthread_mutex_lock(&pool->lock);
     while (!pool->closing) {
         if (pool->next_task == pool->tasks) {
@@ -50,7 +50,7 @@ static void *serve(void *argument) {
 
 /* The hook: runs each task once, in any order, and returns when all are done. */
 static void parallel_for(void *argument, int64_t tasks, void (*run)(void *work, int64_t task), void *work) {
-    thread_pool *pool = argument;
+    thread_pool *pool = (thread_pool *)argument;
     pthread_mutex_lock(&pool->lock);
     pool->run = run;
     pool->work = work;
@@ -103,7 +103,8 @@ static void randomize(void) {
     for (int table = 0; table < TABLES; table++)
         for (int row = 0; row < ROWS; row++) {
             for (int i = 0; i < TASTES; i++) tables[table].tastes[row][i] = 2 * uniform() - 1;
-            for (int i = 0; i < WIDTH; i++) tables[table].weights[row][i] = (2 * uniform() - 1) / WIDTH;
+            for (int i = 0; i < WIDTH; i++)
+                tables[table].weights[row][i] = (2 * uniform() - 1) / (float)WIDTH;
         }
 }
 
@@ -117,7 +118,7 @@ static float error_of(int user, int item) {
 /* Adds the gradient of a random batch's squared errors, halved. */
 static void backward(void) {
     for (int sample = 0; sample < BATCH;) {
-        int user = (int)(ROWS * uniform()), item = (int)(ROWS * uniform());
+        int user = (int)((float)ROWS * uniform()), item = (int)((float)ROWS * uniform());
         if (is_held_out(user, item)) continue;
         float error = error_of(user, item);
         for (int i = 0; i < WIDTH; i++) {
@@ -152,11 +153,9 @@ static uint64_t hash_of_weights(void) {
 
 static fusestep_tensor describe(float (*matrix)[WIDTH]) {
     static const int64_t shape[] = {ROWS, WIDTH};
-    return (fusestep_tensor){.size = sizeof(fusestep_tensor),
-                             .dtype = FUSESTEP_FLOAT32,
-                             .data = matrix,
-                             .shape = shape,
-                             .ndim = 2};
+    fusestep_tensor tensor = {
+        .size = sizeof tensor, .dtype = FUSESTEP_FLOAT32, .data = matrix, .shape = shape, .ndim = 2};
+    return tensor;
 }
 
 static bool train(thread_pool *pool) {
@@ -168,17 +167,18 @@ static bool train(thread_pool *pool) {
         grads[table] = describe(tables[table].grad);
         m[table] = describe(tables[table].m);
         v[table] = describe(tables[table].v);
-        rows[table] = (fusestep_row){.size = sizeof(fusestep_row), .steps = &steps};
+        fusestep_row row = {.size = sizeof row, .steps = &steps};
+        rows[table] = row;
     }
 
     /* One call averages the gradients, clips them, updates, and clears them for the next batch. */
-    double lr, average = 1.0 / BATCH;
+    double lr, average = 1.0 / (double)BATCH;
     fusestep_group group = {
         .size = sizeof group, .lr = &lr, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8, .weight_decay = 0.01};
     fusestep_result result = {.size = sizeof result};
     fusestep_adamw_args args = {
         .size = sizeof args,
-        .flags = FUSESTEP_CLIP_GLOBAL_NORM | FUSESTEP_ZERO_GRADS,
+        .flags = (uint32_t)FUSESTEP_CLIP_GLOBAL_NORM | FUSESTEP_ZERO_GRADS,
         .count = TABLES,
         .stride = sizeof params[0],
         .params = params,
@@ -211,7 +211,7 @@ static bool train(thread_pool *pool) {
     while (steps < STEPS && result.skipped_steps == 0 && status == FUSESTEP_OK) {
         if (steps % 100 == 0) printf("step %3" PRId64 ": held-out error %.4f\n", steps, held_out_error());
         backward();
-        lr = 0.03 * (double)(STEPS - steps) / STEPS;
+        lr = 0.03 * (double)(STEPS - steps) / (double)STEPS;
         status = fusestep_adamw(&args, FUSESTEP_STEP, &context);
     }
     free(context.workspace);

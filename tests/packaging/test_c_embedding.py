@@ -80,6 +80,17 @@ def test_a_header_alone_is_enough_to_call_the_library(user, prefix, compiler, he
     user.run(user.clone / "alone", LD_LIBRARY_PATH=prefix / "lib")
 
 
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_both_examples_are_c_plus_plus_too(user, prefix, transcript, compiler):
+    # Fields that an initializer leaves out are meant to be zero.
+    command = f"{compiler} -xc++ -std=c++20 -O2 {WARNINGS} -Wno-missing-field-initializers -pthread"
+    for source, program in ("step.c", "step++"), ("examples/train_in_c.c", "train++"):
+        user.shell(f"{command} {source} $(pkg-config --cflags --libs fusestep) -o {program}")
+    assert STEP_OUTPUT in user.run(user.clone / "step++", LD_LIBRARY_PATH=prefix / "lib")
+    errors = training(user.run(user.clone / "train++", LD_LIBRARY_PATH=prefix / "lib"))[:-1]
+    assert float(errors[-1].split()[-1]) < float(errors[0].split()[-1]) / 10
+
+
 def test_the_example_learns_and_its_threads_give_the_pool_s_bits(transcript):
     lines = training(transcript)
     own, pooled = lines[: len(lines) // 2], lines[len(lines) // 2 :]
