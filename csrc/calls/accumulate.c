@@ -1,5 +1,6 @@
 /* fusestep_accumulate. */
 #include "calls/checks.h"
+#include "calls/slice_sums.h"
 #include "runtime/measure.h"
 #include "runtime/validate.h"
 #include "runtime/walk.h"
@@ -10,13 +11,29 @@ static bool overwrites(const fusestep_accumulate_args *args, int64_t row) {
     return args->terms ? args->terms[row] == 0 : args->flags & FUSESTEP_OVERWRITE;
 }
 
+static const int64_t *indices_of(const fusestep_accumulate_args *args, int64_t row) {
+    return args->grad_indices ? args->grad_indices[row] : NULL;
+}
+
+/* Adds a sparse gradient's slices to the buffer that the accumulation then reads. */
+static fs_pass adding_pass(const fs_job *job, int64_t row) {
+    const fusestep_accumulate_args *args = job->args;
+    if (!indices_of(args, row)) return (fs_pass){0};
+    return fs_adding_pass(fs_tensor(job, args->grads, row), fs_is_single(fs_tensor(job, args->sums, row)));
+}
+
 static fs_pass pass_of(const fs_job *job, int64_t row) {
     const fusestep_accumulate_args *args = job->args;
     const fusestep_tensor *sum = fs_tensor(job, args->sums, row), *grad = fs_tensor(job, args->grads, row);
-    const bool empty = overwrites(args, row);
+    const bool empty = overwrites(args, row), sparse = indices_of(args, row);
+    if (sparse) grad = adding_pass(job, row).operands[FS_SUM].tensor;
     if (grad)
         return (fs_pass){
-            FS_ACCUMULATE, fs_is_single(sum), empty, .count = 2,
+            FS_ACCUMULATE,
+            fs_is_single(sum),
+            empty,
+            .in_c_order = sparse,
+            .count = 2,
             .operands = {[FS_SUM] = {sum, empty ? FS_WRITE : FS_READ_WRITE}, [FS_TERM] = {grad, FS_READ}}};
     /* With `terms`, the caller keeps the measures of a sum that stays as it is. */
     return empty || args->terms ? (fs_pass){0} : fs_first_column_measure(job, row);
@@ -24,7 +41,13 @@ static fs_pass pass_of(const fs_job *job, int64_t row) {
 
 static void accumulate_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fusestep_accumulate_args *args = job->args;
-    const fs_pass pass = pass_of(job, chunk->row);
+    fs_pass pass = pass_of(job, chunk->row);
+    fs_dense_grad grad;
+    if (indices_of(args, chunk->row)) {
+        fs_init_dense_grad(&grad, job, fs_tensor(job, args->grads, chunk->row), indices_of(args, chunk->row),
+                           pass.single, FS_UNSCALED);
+        pass.operands[FS_TERM].producer = &grad.producer;
+    }
     if (!pass.count) {
         if (!args->terms) fs_zero_chunk(job, chunk, fs_tensor(job, args->sums, chunk->row));
         job->partials[chunk->index] = (fs_measure){0, 0};
@@ -47,6 +70,7 @@ static fusestep_status run(fs_job *job, const void *unused) {
     for (int64_t row = 0; args->terms && row < args->count; row++)
         FS_TRY(fs_require_room(job, &args->terms[row], "terms", row));
     if (fs_checks_only(job)) return FUSESTEP_OK;
+    FS_TRY(fs_require_kernels(job, adding_pass));
     FS_TRY(fs_require_kernels(job, pass_of));
     FS_TRY(fs_reserve_threads(job));
 
@@ -66,5 +90,5 @@ static fusestep_status run(fs_job *job, const void *unused) {
 }
 
 fusestep_status fusestep_accumulate(const fusestep_accumulate_args *args, const fusestep_context *context) {
-    return fs_enter(args, sizeof *args, FUSESTEP_OVERWRITE, context, run, NULL);
+    return fs_enter_accumulate(args, context, run);
 }

@@ -11,6 +11,24 @@ static fusestep_status check_one_column(fs_job *job, fs_access access) {
 
 fusestep_status fs_check_norm(fs_job *job) { return check_one_column(job, FS_READ); }
 
+fusestep_status fs_admit_sparse_grad(fs_job *job, int column, int64_t row, const int64_t *indices) {
+    FS_TRY(fs_admit_from_axis(job, column, row, FS_FLOATS, FS_READ, 1));
+    return fs_check_indices(job, indices, fs_tensor(job, job->columns[column].rows, row)->shape[0],
+                            fs_tensor(job, job->table.first_column, row)->shape[0], true, "grad_indices",
+                            row);
+}
+
+fusestep_status fs_enter_accumulate(const fusestep_accumulate_args *args, const fusestep_context *context,
+                                    fs_body *body) {
+    fusestep_accumulate_args whole = {0};
+    if (args && args->size == offsetof(fusestep_accumulate_args, grad_indices)) {
+        memcpy(&whole, args, args->size);
+        whole.size = sizeof whole;
+        args = &whole;
+    }
+    return fs_enter(args, sizeof *args, FUSESTEP_OVERWRITE, context, body, NULL);
+}
+
 fusestep_status fs_check_accumulate(fs_job *job) {
     const fusestep_accumulate_args *args = job->args;
     if (args->terms) {
@@ -22,8 +40,12 @@ fusestep_status fs_check_accumulate(fs_job *job) {
     FS_TRY(fs_make_plan(job, "sums"));
     for (int64_t row = 0; row < args->count; row++)
         FS_TRY(fs_admit(job, FS_SUM, row, FS_WIDE_FLOATS, FS_READ_WRITE));
-    for (int64_t row = 0; row < args->count; row++)
-        FS_TRY(fs_admit(job, FS_TERM, row, FS_FLOATS | FS_OPTIONAL, FS_READ));
+    for (int64_t row = 0; row < args->count; row++) {
+        if (args->grad_indices && args->grad_indices[row])
+            FS_TRY(fs_admit_sparse_grad(job, FS_TERM, row, args->grad_indices[row]));
+        else
+            FS_TRY(fs_admit(job, FS_TERM, row, FS_FLOATS | FS_OPTIONAL, FS_READ));
+    }
     return fs_check_overlap(job);
 }
 

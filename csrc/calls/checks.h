@@ -3,6 +3,13 @@
 
 #include "runtime/job.h"
 
+/* fs_enter for fusestep_accumulate, whose arguments had fewer fields in the first release. */
+fusestep_status fs_enter_accumulate(const fusestep_accumulate_args *args, const fusestep_context *context,
+                                    fs_body *body);
+
+/* Admits a gradient whose slices belong, by sorted `indices`, to those of its row's first tensor. */
+fusestep_status fs_admit_sparse_grad(fs_job *job, int column, int64_t row, const int64_t *indices);
+
 fusestep_status fs_check_norm(fs_job *job);
 fusestep_status fs_check_accumulate(fs_job *job);
 fusestep_status fs_check_accumulate_scale(const fs_job *job, double scale);

@@ -24,7 +24,7 @@ typedef struct fs_rule {
     bool has_c_kernels; /* else a step needs an fs_kernel_table with the rule's updates */
     int slot_count;
     fs_slot slots[FS_MAX_SLOTS];
-    uint32_t group_flags; /* the flags that the rule knows, beside FUSESTEP_MAXIMIZE */
+    uint32_t group_flags; /* the flags that the rule knows, beside FUSESTEP_MAXIMIZE and FUSESTEP_LAZY_ROWS */
     fusestep_status (*check_group)(const fs_job *job, const fusestep_group *group, int64_t index);
     /* Checks the group against a row's precision and formats. `has_codes` says that its slots have 8 bits. */
     fusestep_status (*check_precision)(const fs_job *job, const fusestep_group *group, int64_t index,

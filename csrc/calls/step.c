@@ -1,6 +1,7 @@
 /* Runs the phases of a step: in one call, in several, or chunk by chunk. */
 #include "calls/step.h"
 
+#include "calls/step_sparse.h"
 #include "runtime/measure.h"
 #include "runtime/stack.h"
 #include "runtime/validate.h"
@@ -28,6 +29,7 @@ fusestep_status fs_run_step(fs_job *job, uint32_t phases) {
     if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
     FS_TRY(phases & FUSESTEP_PLAN ? fs_check_step(job) : fs_resume_plan(job));
+    if (phases & FUSESTEP_PLAN) FS_TRY(fs_shorten_lazy_rows(job));
     if (!phases || !fs_phases_in_order(args, job->plan->phases, phases) || !follows_chunks(job, phases))
         return fs_fail(job, FUSESTEP_BAD_PHASE, "phases", -1);
     if (phases & FUSESTEP_DECIDE) FS_TRY(fs_check_step_scalars(job));

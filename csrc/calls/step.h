@@ -33,6 +33,11 @@ static inline const int64_t *fs_grad_indices(const fs_step_args *args, int64_t r
     return args->grad_indices ? args->grad_indices[row] : NULL;
 }
 
+/* Whether the row steps only the slices that its gradient lists. */
+static inline bool fs_row_is_lazy(const fs_step_args *args, int64_t row) {
+    return fs_grad_indices(args, row) && fs_group(args, fs_row(args, row)->group)->flags & FUSESTEP_LAZY_ROWS;
+}
+
 /* Negative if the stored value is not a count. */
 static inline int64_t fs_steps_taken(const fs_step_args *args, int64_t row) {
     if (!(args->flags & FUSESTEP_FLOAT_STEPS)) return *(const int64_t *)fs_row(args, row)->steps;

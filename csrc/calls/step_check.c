@@ -1,6 +1,7 @@
 /* What a step refuses. */
 #include "calls/step.h"
 
+#include "calls/checks.h"
 #include "runtime/validate.h"
 
 static fusestep_status check_options(const fs_job *job, const fs_step_args *args) {
@@ -19,7 +20,7 @@ static fusestep_status check_groups(const fs_job *job, const fs_step_args *args)
     for (int64_t i = 0; i < args->group_count; i++) {
         const fusestep_group *group = fs_group(args, i);
         FS_TRY(fs_check_row(job, group, sizeof *group, args->group_stride, "groups", i));
-        if (group->flags & ~(FUSESTEP_MAXIMIZE | job->rule->group_flags))
+        if (group->flags & ~(FUSESTEP_MAXIMIZE | FUSESTEP_LAZY_ROWS | job->rule->group_flags))
             return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "groups", i);
         FS_TRY(fs_require(job, group->lr, "lr", i));
         FS_TRY(job->rule->check_group(job, group, i));
@@ -71,11 +72,9 @@ static uint32_t dtypes_of(const fs_job *job, int column, int64_t row) {
     }
 }
 
-static fusestep_status admit_sparse_grad(fs_job *job, int64_t row) {
-    const fs_step_args *args = job->args;
-    FS_TRY(fs_admit_from_axis(job, FS_GRAD, row, FS_FLOATS, FS_READ, 1));
-    return fs_check_indices(job, args->grad_indices[row], fs_tensor(job, args->grads, row)->shape[0],
-                            fs_tensor(job, args->params, row)->shape[0], true, "grad_indices", row);
+static bool slices_are_whole_blocks(const fusestep_tensor *tensor) {
+    const int64_t elements = fs_elements(tensor);
+    return elements == 0 || elements / tensor->shape[0] % FS_BLOCK == 0;
 }
 
 static fusestep_status admit_scales(fs_job *job) {
@@ -90,6 +89,10 @@ static fusestep_status admit_scales(fs_job *job) {
             has_scales |= fs_operand_of(job, FS_SCALES + slot, row) != NULL;
         }
         FS_TRY(fs_require(job, !has_scales || fs_row(args, row)->offset % FS_BLOCK == 0, "offset", row));
+        /* A block that a listed slice shared with another would change the scale of both. */
+        if (has_scales && fs_row_is_lazy(args, row))
+            FS_TRY(fs_require(job, slices_are_whole_blocks(fs_operand_of(job, FS_PARAM, row)), "lazy_rows",
+                              row));
     }
     return FUSESTEP_OK;
 }
@@ -136,7 +139,7 @@ fusestep_status fs_check_step(fs_job *job) {
         for (int64_t row = 0; row < args->count; row++) {
             uint32_t dtypes = dtypes_of(job, column, row);
             if (column == FS_GRAD && fs_grad_indices(args, row))
-                FS_TRY(admit_sparse_grad(job, row));
+                FS_TRY(fs_admit_sparse_grad(job, FS_GRAD, row, args->grad_indices[row]));
             else if (job->columns[column].rows || !(dtypes & FS_OPTIONAL))
                 FS_TRY(fs_admit(job, column, row, dtypes, access));
         }

@@ -31,6 +31,12 @@ void fs_measure_grad(const fs_job *job, const fs_chunk *chunk) {
     }
 }
 
+/* Adds a sparse gradient's clipped slices to the buffer that the update then reads. */
+static fs_pass adding_pass(const fs_job *job, int64_t row) {
+    if (!fs_grad_indices(job->args, row)) return (fs_pass){0};
+    return fs_adding_pass(fs_operand_of(job, FS_GRAD, row), fs_row_is_single(job->args, row));
+}
+
 static fs_pass update_pass(const fs_job *job, int64_t row) {
     const fs_step_args *args = job->args;
     const bool compact = fs_row_is_compact(job, row), sparse = fs_grad_indices(args, row);
@@ -41,22 +47,26 @@ static fs_pass update_pass(const fs_job *job, int64_t row) {
     for (int i = 0; i < FS_MAX_OPERANDS; i++)
         pass.operands[i] = (fs_operand){fs_operand_of(job, i, row), FS_READ_WRITE};
     if (!(args->flags & FUSESTEP_ZERO_GRADS)) pass.operands[FS_GRAD].access = FS_READ;
-    if (sparse) pass.operands[FS_GRAD].tensor = fs_densifying_pass(job, row).operands[FS_SUM].tensor;
+    if (sparse) pass.operands[FS_GRAD].tensor = adding_pass(job, row).operands[FS_SUM].tensor;
     pass.operands[FS_CAST_OUT].access = FS_WRITE;
+    if (fs_row_is_lazy(args, row)) pass.operands[FS_CAST_OUT].tensor = NULL;
     return pass;
 }
 
-/* A row that is not updated is still copied out. */
+/* Copies out a row that is not updated, or is updated only in part. */
 static fs_pass copy_pass(const fs_job *job, int64_t row) {
     const fusestep_tensor *param = fs_operand_of(job, FS_PARAM, row),
                           *copy = fs_operand_of(job, FS_CAST_OUT, row);
-    return (fs_pass){FS_CAST, fs_is_single(param), .count = copy ? 2 : 0,
+    return (fs_pass){FS_CAST, fs_is_single(param), .in_c_order = fs_row_is_lazy(job->args, row),
+                     .count = copy ? 2 : 0,
                      .operands = {[FS_SOURCE] = {param, FS_READ}, [FS_TARGET] = {copy, FS_WRITE}}};
 }
 
 static void update(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, fs_update_args *args) {
+    void (*walk)(const fs_job *, const fs_chunk *, const fs_pass *, void *) =
+        fs_row_is_lazy(job->args, chunk->row) ? fs_walk_listed_slices : fs_walk;
     if (pass->kind == FS_UPDATE) {
-        fs_walk(job, chunk, pass, args);
+        walk(job, chunk, pass, args);
         return;
     }
     const fusestep_row *row = fs_row(job->args, chunk->row);
@@ -65,27 +75,35 @@ static void update(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass
     fs_compact_args compact = {args, key + (uint32_t)row->offset};
     for (int slot = 0; slot < job->rule->slot_count; slot++)
         compact.scales[FS_SLOT + slot] = fs_scales(job, job->columns[FS_SCALES + slot].rows, chunk->row);
-    fs_walk(job, chunk, pass, &compact);
+    walk(job, chunk, pass, &compact);
 }
 
 static void update_with_sparse_grad(const fs_job *job, const fs_chunk *chunk, fs_pass *pass) {
-    const fs_dense_grad grad = fs_densify(job, chunk->row);
+    fs_update_args args = job->decisions[chunk->row].update;
+    fs_dense_grad grad;
+    fs_init_dense_grad(&grad, job, fs_operand_of(job, FS_GRAD, chunk->row),
+                       fs_grad_indices(job->args, chunk->row), pass->single, args.scaling);
     pass->operands[FS_GRAD].producer = &grad.producer;
     /* The slices are clipped as they are summed, and so the update must not clip them again. */
-    fs_update_args args = job->decisions[chunk->row].update;
-    args.scaling = (fs_scaling){.multiplier = 1, .limit = INFINITY, .factor = 1};
+    args.scaling = FS_UNSCALED;
     update(job, chunk, pass, &args);
 }
 
 void fs_apply_step(const fs_job *job, const fs_chunk *chunk) {
     const int64_t row = chunk->row;
+    const bool lazy = fs_row_is_lazy(job->args, row);
+    fs_chunk share;
+    if (lazy) {
+        share = fs_lazy_share(job, chunk);
+        chunk = &share;
+    }
     if (job->decisions[row].updates) {
         fs_pass pass = update_pass(job, row);
         if (fs_grad_indices(job->args, row))
             update_with_sparse_grad(job, chunk, &pass);
         else
             update(job, chunk, &pass, &job->decisions[row].update);
-        return;
+        if (!lazy) return;
     }
     const fs_pass copy = copy_pass(job, row);
     fs_walk(job, chunk, &copy, NULL);
@@ -100,7 +118,7 @@ fusestep_status fs_require_step_kernels(const fs_job *job, uint32_t phases) {
     if (phases & FUSESTEP_MEASURE && fs_needs_measure(job->args))
         FS_TRY(fs_require_kernels(job, measure_pass));
     if (!(phases & (FUSESTEP_DECIDE | FUSESTEP_APPLY))) return FUSESTEP_OK;
-    FS_TRY(fs_require_kernels(job, fs_densifying_pass));
+    FS_TRY(fs_require_kernels(job, adding_pass));
     FS_TRY(fs_require_kernels(job, update_pass));
     return fs_require_kernels(job, copy_pass);
 }

@@ -1,24 +1,21 @@
-/* Steps with a sparse gradient, which is made dense one stage at a time. */
+/* What a step does differently for a row whose gradient is sparse. */
 #pragma once
 
+#include "calls/slice_sums.h"
 #include "calls/step.h"
-#include "runtime/route.h"
 
-/* Chunks are cut from the parameter. This gives a chunk its share of the sparse gradient to measure. */
+/* Gives a chunk its share of the sparse gradient to measure. */
 fs_chunk fs_share_of_sparse_grad(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *grad);
 
-/* The pass that adds a sparse gradient's clipped slices to a dense buffer, which is its FS_SUM operand. */
-fs_pass fs_densifying_pass(const fs_job *job, int64_t row);
+/* The plan cuts its chunks from the parameters. After the checks, this leaves each lazy row only as many
+ * chunks as its gradient needs, so that the step's cost and its threads do not follow the size of the table.
+ */
+fusestep_status fs_shorten_lazy_rows(fs_job *job);
 
-/* The producer of a row's dense, clipped gradient. */
-typedef struct {
-    fs_producer producer;
-    fs_slices values; /* unset if `count` is 0 */
-    const int64_t *indices;
-    int64_t count;
-    int32_t dtype;
-    fs_kernel *combine;
-    fs_scaling scaling;
-} fs_dense_grad;
+/* The whole slices of a lazy row's parameter that belong to a chunk. Each chunk gets about as many listed
+ * slices as the others, and together they cover the parameter. */
+fs_chunk fs_lazy_share(const fs_job *job, const fs_chunk *chunk);
 
-fs_dense_grad fs_densify(const fs_job *job, int64_t row);
+/* fs_walk for an update, over only the listed slices of an fs_lazy_share.
+ * The producer of the pass's FS_GRAD operand must be an fs_dense_grad. */
+void fs_walk_listed_slices(const fs_job *job, const fs_chunk *share, const fs_pass *pass, void *args);

@@ -30,13 +30,14 @@ static fusestep_status accumulate(fs_job *job, const void *unused) {
         .largest = args->largest,
         .norm = args->norm,
     };
+    FS_TRY(fs_require(job, !args->grad_indices, "grad_indices", -1));
     FS_TRY(fs_check_accumulate(job));
     FS_TRY(fs_check_accumulate_scale(job, work.multiplier.value));
     return fs_submit(job, &(fs_request){work, .kernels = FS_KERNEL(ACCUMULATE) | NORM_KERNELS});
 }
 
 fusestep_status fusestep_accumulate(const fusestep_accumulate_args *args, const fusestep_context *context) {
-    return fs_enter(args, sizeof *args, FUSESTEP_OVERWRITE, context, accumulate, NULL);
+    return fs_enter_accumulate(args, context, accumulate);
 }
 
 static fusestep_status clip(fs_job *job, const void *unused) {

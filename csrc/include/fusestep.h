@@ -180,6 +180,8 @@ typedef struct fusestep_accumulate_args {
     double *norm;
     int64_t *terms;   /* optional, `count` long */
     int64_t *batches; /* optional: counts the calls */
+    /* Optional, as in fusestep_adamw_args. The sums stay dense, so the whole of each is read and written. */
+    const int64_t *const *grad_indices;
 } fusestep_accumulate_args;
 
 FUSESTEP_API fusestep_status fusestep_accumulate(const fusestep_accumulate_args *args,
@@ -236,7 +238,7 @@ typedef struct fusestep_cast_args {
 
 FUSESTEP_API fusestep_status fusestep_cast(const fusestep_cast_args *args, const fusestep_context *context);
 
-/* ---- Gathers and scatters ---- */
+/* ---- Gathers, scatters and sums of slices ---- */
 
 /* These work on slices along a tensor's first axis. Each row of the table has its own array of indices, one
  * for each slice of its first column. */
@@ -280,12 +282,39 @@ typedef struct fusestep_scatter_args {
 FUSESTEP_API fusestep_status fusestep_scatter(const fusestep_scatter_args *args,
                                               const fusestep_context *context);
 
+enum fusestep_coalesce_flags { FUSESTEP_KEEP_REPEATS = 1 /* only sorts: each slice is a sum of its own */ };
+
+/* Makes a sparse gradient ready for `grad_indices` or for fusestep_norm. It sorts the slices by their
+ * indices, and sums those that share an index, in the order in which they are listed. */
+typedef struct fusestep_coalesce_args {
+    uint32_t size;
+    uint32_t flags;
+    int64_t count;
+    size_t stride;
+    const fusestep_tensor *values; /* with at least one axis */
+    /* Of the values' shapes; float32, or float64 for float64. The first `sum_counts[row]` slices are written.
+     */
+    const fusestep_tensor *sums;
+    const int64_t *const *indices; /* `count` long: from 0 to INT64_MAX - 1, in any order */
+    /* `count` long. Each has room for three numbers a slice, and overlaps nothing. The first
+     * `sum_counts[row]` receive the indices of the sums, and the sort uses the rest. */
+    int64_t *const *sum_indices;
+    int64_t *sum_counts; /* `count` long */
+} fusestep_coalesce_args;
+
+FUSESTEP_API fusestep_status fusestep_coalesce(const fusestep_coalesce_args *args,
+                                               const fusestep_context *context);
+
 /* ---- The AdamW step ---- */
 
 enum fusestep_group_flags {
     FUSESTEP_AMSGRAD = 1,
     FUSESTEP_MAXIMIZE = 2,
-    FUSESTEP_KERAS_EPS = 4 /* eps joins the root before its bias correction */
+    FUSESTEP_KERAS_EPS = 4, /* eps joins the root before its bias correction */
+    /* A sparse gradient steps only the slices that it lists. No other slice of the parameter or its state is
+     * touched, except that `cast_out` still receives them all. With 8-bit moments a slice must be whole
+     * blocks. */
+    FUSESTEP_LAZY_ROWS = 8
 };
 
 typedef struct fusestep_group {
@@ -365,7 +394,8 @@ typedef struct fusestep_adamw_args {
     fusestep_result *result;
     /* `count` long. Where not NULL, the gradient is sparse: its slice k belongs to the parameter's slice
      * grad_indices[row][k]. Indices may repeat, but not fall. Slices are measured and clipped as stored and
-     * then summed, and the rest of the parameter steps with zeros. Excludes FUSESTEP_ZERO_GRADS. */
+     * then summed, and the rest of the parameter steps with zeros, unless its group has FUSESTEP_LAZY_ROWS.
+     * After fusestep_coalesce, the norm and the clips see the sums. Excludes FUSESTEP_ZERO_GRADS. */
     const int64_t *const *grad_indices;
     const fusestep_tensor *m_scales; /* these three beside 8-bit moments only */
     const fusestep_tensor *v_scales;

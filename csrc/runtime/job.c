@@ -86,14 +86,20 @@ static fusestep_status occupy(fs_job *job, size_t chunks) {
     return FUSESTEP_OK;
 }
 
+fusestep_status fs_recount_chunks(fs_job *job) {
+    job->plan->chunks = job->first_chunk[job->table.count];
+    FS_TRY(occupy(job, (size_t)job->plan->chunks));
+    memset(job->chunk_phases, 0, (size_t)job->plan->chunks);
+    return FUSESTEP_OK;
+}
+
 fusestep_status fs_make_plan(fs_job *job, const char *first_column_name) {
     FS_TRY(occupy(job, 0));
     job->plan->magic = 0;
     job->first_chunk[0] = 0;
     fs_plan plan;
     FS_TRY(count_chunks(job, first_column_name, &plan, job->first_chunk));
-    FS_TRY(occupy(job, (size_t)plan.chunks));
-    memset(job->chunk_phases, 0, (size_t)plan.chunks);
+    FS_TRY(fs_recount_chunks(job));
     *job->plan = plan;
     return FUSESTEP_OK;
 }

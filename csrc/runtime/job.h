@@ -100,5 +100,8 @@ fusestep_status fs_enter(const void *args, size_t args_size, uint32_t known_flag
 /* Checks the first column, whose shapes cut the table into chunks, and lays out the workspace. */
 fusestep_status fs_make_plan(fs_job *job, const char *first_column_name);
 
+/* Lays out the workspace again, once a step has lowered the numbers of chunks in job->first_chunk. */
+fusestep_status fs_recount_chunks(fs_job *job);
+
 /* Takes up the plan that an earlier call left. */
 fusestep_status fs_resume_plan(fs_job *job);

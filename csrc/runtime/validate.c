@@ -8,8 +8,8 @@
 /* Far past any address space, and small enough that sums of a few extents cannot overflow. */
 #define MAX_BYTES (INT64_C(1) << 59)
 
-/* No struct has grown yet, so the size that we know is also the smallest. One that grows keeps its first
- * size as the minimum, and its new fields are read only where `size` covers them. */
+/* A struct that has grown since a release is copied into its present size before this check, as
+ * fs_enter_accumulate does. */
 fusestep_status fs_check_struct(const fs_job *job, const void *sized, size_t known_size, const char *field,
                                 int64_t index) {
     uint32_t size = 0;

@@ -37,6 +37,7 @@ abi_tests = executable(
     'test_scale.c',
     'test_sizes.c',
     'test_slices.c',
+    'test_sparse.c',
     'test_step.c',
     'test_threads.c',
     'test_update.c',

@@ -96,7 +96,7 @@ TEST(every_call_checks_its_arguments_and_context) {
     for (call c = 0; c < CALLS; c++) {
         const recipe r = full_recipe(c);
         describe_case("%s", call_name(c));
-        CHECK_MISTAKE(r, t->args.norm.size -= 8, FUSESTEP_BAD_STRUCT, "args", -1);
+        CHECK_MISTAKE(r, t->args.norm.size -= 4, FUSESTEP_BAD_STRUCT, "args", -1);
         CHECK_MISTAKE(r, t->args.norm.flags |= 1u << 31, FUSESTEP_UNKNOWN_FIELD, "flags", -1);
         CHECK_MISTAKE(r, t->args.norm.count = -1, FUSESTEP_BAD_VALUE, "count", -1);
         CHECK_MISTAKE(r, t->args.norm.count = INT64_MAX, FUSESTEP_BAD_VALUE, "count", -1);

@@ -18,6 +18,10 @@ const signature signatures[CALLS] = {
       COLUMN(cast, target_masters), COLUMN(cast, target_scales)}},
     {"gather", sizeof(fusestep_gather_args), 0, {COLUMN(gather, targets), COLUMN(gather, sources)}},
     {"scatter", sizeof(fusestep_scatter_args), 0, {COLUMN(scatter, updates), COLUMN(scatter, targets)}},
+    {"coalesce",
+     sizeof(fusestep_coalesce_args),
+     FUSESTEP_KEEP_REPEATS,
+     {COLUMN(coalesce, values), COLUMN(coalesce, sums)}},
     {"adamw",
      sizeof(fusestep_adamw_args),
      CLIPS | FUSESTEP_SKIP_NONFINITE | FUSESTEP_ZERO_GRADS | FUSESTEP_FLOAT_STEPS | FUSESTEP_COMPACT,
@@ -65,6 +69,11 @@ bool has_group(const scene *s, int64_t row) {
            stride_fits(args->group_stride, sizeof *args->groups, args->group_count);
 }
 
+static column_rule grad_rule(const scene *s, int64_t row, bool zeroed) {
+    const bool sparse = index_arrays(s) && index_arrays(s)[row];
+    return sparse ? (column_rule){FLOATS, false, SAME_SLICES} : (column_rule){FLOATS | NONE, zeroed};
+}
+
 static column_rule step_rule(const scene *s, int column, int64_t row) {
     const fusestep_adamw_args *args = &s->args->adamw;
     const int32_t param = dtype_at(s, PARAMS, row), m = dtype_at(s, M, row);
@@ -72,11 +81,7 @@ static column_rule step_rule(const scene *s, int column, int64_t row) {
     const uint32_t full = BIT(arithmetic_of(param)), second = compact ? only(m == I8 ? U8 : m) : full;
     switch (column) {
     case PARAMS: return (column_rule){FLOATS, true};
-    case GRADS: {
-        bool zeroed = args->flags & FUSESTEP_ZERO_GRADS,
-             sparse = args->grad_indices && args->grad_indices[row];
-        return sparse ? (column_rule){FLOATS, false, SAME_SLICES} : (column_rule){FLOATS | NONE, zeroed};
-    }
+    case GRADS: return grad_rule(s, row, args->flags & FUSESTEP_ZERO_GRADS);
     case M: return (column_rule){full | (compact ? BIT(BF16) | BIT(I8) : 0), true};
     case V: return (column_rule){second, true};
     case V_MAX: {
@@ -92,12 +97,14 @@ static column_rule step_rule(const scene *s, int column, int64_t row) {
 
 column_rule rule_for(const scene *s, int column, int64_t row) {
     switch (s->call) {
-    case ACCUMULATE: return column ? (column_rule){FLOATS | NONE} : (column_rule){WIDE, true};
+    case ACCUMULATE: return column ? grad_rule(s, row, false) : (column_rule){WIDE, true};
     case CAST: return cast_rule(s, column, row);
     case GATHER: return column ? (column_rule){FLOATS, false, SAME_SLICES} : (column_rule){FLOATS, true};
     case SCATTER:
         return column ? (column_rule){FLOATS & only(dtype_at(s, 0, row)), true, SAME_SLICES}
                       : (column_rule){FLOATS};
+    case COALESCE:
+        return column ? (column_rule){BIT(arithmetic_of(dtype_at(s, 0, row))), true} : (column_rule){FLOATS};
     case ADAMW: return step_rule(s, column, row);
     default: return (column_rule){FLOATS, s->call != NORM};
     }

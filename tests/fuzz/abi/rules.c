@@ -30,7 +30,7 @@ verdict judge_entry(const scene *s, uint32_t supported_isas) {
     const fusestep_norm_args *table = &s->args->norm;
     verdict found = {0}, *v = &found;
     judge_struct(context, sizeof *context, SIZE_MAX, v);
-    judge_struct(table, signatures[s->call].args_size, SIZE_MAX, v);
+    if (!has_first_size(s)) judge_struct(table, signatures[s->call].args_size, SIZE_MAX, v);
     require(v, !context->fault || context->fault->size >= sizeof *context->fault, FUSESTEP_BAD_STRUCT);
     require(v, !(table->flags & ~signatures[s->call].known_flags), FUSESTEP_UNKNOWN_FIELD);
     require(v, !(context->flags & ~(uint32_t)FUSESTEP_CHECK_ONLY), FUSESTEP_UNKNOWN_FIELD);
@@ -125,14 +125,16 @@ static void judge_tensor(const scene *s, int column, int row, footprint *f, verd
 }
 
 static bool judge_indices(const scene *s, int64_t row, verdict *v) {
-    const bool sorted = s->call == ADAMW;
+    const bool sorted = indexes_grads(s);
     const int64_t *indices = index_arrays(s)[row];
-    const fusestep_tensor *counted = tensor_at(s, sorted, row), *indexed = tensor_at(s, !sorted, row);
+    const fusestep_tensor *counted = tensor_at(s, sorted, row),
+                          *indexed = s->call == COALESCE ? counted : tensor_at(s, !sorted, row);
     if (elements_of(counted) < 0 || elements_of(indexed) < 0 || !counted->ndim || !indexed->ndim) return true;
     VALUE(indices || sorted || counted->shape[0] == 0);
     if (indices && counted->shape[0] > s->index_counts[row]) return false;
+    const int64_t limit = s->call == COALESCE ? INT64_MAX : indexed->shape[0];
     for (int64_t k = 0; indices && k < counted->shape[0]; k++) {
-        require(v, indices[k] >= 0 && indices[k] < indexed->shape[0], FUSESTEP_BAD_INDEX);
+        require(v, indices[k] >= 0 && indices[k] < limit, FUSESTEP_BAD_INDEX);
         require(v, !sorted || k == 0 || indices[k] >= indices[k - 1], FUSESTEP_BAD_INDEX);
     }
     return true;
@@ -170,6 +172,15 @@ static void judge_accumulate(const scene *s, const fusestep_accumulate_args *arg
     }
 }
 
+static void judge_coalesce(const scene *s, const fusestep_coalesce_args *args, verdict *v) {
+    for (int64_t row = 0; row < args->count; row++) {
+        const fusestep_tensor *values = tensor_at(s, 0, row);
+        VALUE(args->indices && args->sum_indices && args->sum_counts);
+        if (elements_of(values) < 0) continue;
+        VALUE(values->ndim > 0 && (!args->sum_indices || args->sum_indices[row] || values->shape[0] == 0));
+    }
+}
+
 static void judge_groups(const scene *s, const fusestep_adamw_args *args, verdict *v) {
     VALUE(args->group_count >= 0 && (args->groups || args->group_count == 0));
     if (args->group_count < 0) return;
@@ -178,7 +189,7 @@ static void judge_groups(const scene *s, const fusestep_adamw_args *args, verdic
     for (int64_t i = 0; fits && args->groups && i < args->group_count; i++) {
         const fusestep_group *group = group_at(s, i);
         judge_struct(group, sizeof *group, args->group_stride, v);
-        require(v, group->flags < 2 * FUSESTEP_KERAS_EPS, FUSESTEP_UNKNOWN_FIELD);
+        require(v, group->flags < 2 * FUSESTEP_LAZY_ROWS, FUSESTEP_UNKNOWN_FIELD);
         VALUE(group->lr && group->beta1 >= 0 && group->beta1 < 1 && group->beta2 >= 0 && group->beta2 < 1);
         VALUE(group->eps >= 0 && isfinite(group->eps) && is_rate_in(F64, group->weight_decay));
     }
@@ -189,6 +200,14 @@ static void judge_precision(const scene *s, const fusestep_group *group, int64_t
     const bool is_enough = dtype == F64 ? group->eps >= 1e-150 : (float)group->eps >= 1e-15f;
     VALUE(group->eps == 0 ? dtype_at(s, M, row) != I8 : is_enough && is_finite_in(dtype, group->eps));
     VALUE(is_rate_in(dtype, group->weight_decay));
+}
+
+static void judge_lazy_rows(const scene *s, int64_t row, verdict *v) {
+    const fusestep_tensor *param = tensor_at(s, PARAMS, row);
+    const bool lazy = index_arrays(s) && index_arrays(s)[row] &&
+                      group_at(s, row_at(s, row)->group)->flags & FUSESTEP_LAZY_ROWS;
+    if (lazy && dtype_at(s, M, row) == I8 && elements_of(param) > 0 && param->ndim > 0)
+        VALUE(elements_of(param) / param->shape[0] % FUSESTEP_BLOCK == 0);
 }
 
 static void judge_step(const scene *s, const fusestep_adamw_args *args, verdict *v) {
@@ -208,9 +227,9 @@ static void judge_step(const scene *s, const fusestep_adamw_args *args, verdict 
         VALUE(row->group >= 0 && row->group < args->group_count && row->steps);
         VALUE(row->position >= 0 && row->offset >= 0);
         VALUE(dtype_at(s, M, i) != I8 || row->offset % FUSESTEP_BLOCK == 0);
-        if (args->groups && row->group >= 0 && row->group < args->group_count &&
-            stride_fits(args->group_stride, sizeof(fusestep_group), args->group_count))
-            judge_precision(s, group_at(s, row->group), i, v);
+        if (!has_group(s, i)) continue;
+        judge_precision(s, group_at(s, row->group), i, v);
+        judge_lazy_rows(s, i, v);
     }
 }
 
@@ -220,6 +239,7 @@ static void judge_options(const scene *s, const arguments *args, verdict *v) {
     if (s->call == SCALE) VALUE(args->scale.factor);
     if (s->call == GATHER || s->call == SCATTER) VALUE(index_arrays(s) || args->norm.count == 0);
     if (s->call == SCATTER) VALUE(args->scatter.op >= 0 && args->scatter.op <= FUSESTEP_SCATTER_MAX);
+    if (s->call == COALESCE) judge_coalesce(s, &args->coalesce, v);
     if (s->call == ADAMW) judge_step(s, &args->adamw, v);
 }
 

@@ -44,7 +44,7 @@ static void build_groups(scene *s, input *in, fusestep_adamw_args *args) {
     for (int64_t i = 0; i < args->group_count; i++) {
         fusestep_group *group = group_at(s, i);
         offer_struct(ROW_SIZE, group, sizeof *group, s->growth);
-        SET(FLAGS, group->flags, (uint32_t)below(in, 8));
+        SET(FLAGS, group->flags, (uint32_t)below(in, 16));
         SET(POINTER, group->lr, real(s, 0.01));
         SET(REAL, group->beta1, 0.9);
         SET(REAL, group->beta2, 0.999);
@@ -108,6 +108,7 @@ static void build_accumulate(scene *s, input *in, fusestep_accumulate_args *args
     if (args->terms || below(in, 2)) SET(POINTER, args->sum_squares, measures(s));
     if (args->terms || below(in, 2)) SET(POINTER, args->largest, measures(s));
     if (!args->terms) args->flags = (uint32_t)below(in, 2);
+    if (one_in(in, 3)) args->grad_indices = index_places(s, in, false);
 }
 
 static void build_options(scene *s, input *in, arguments *args) {
@@ -128,6 +129,12 @@ static void build_options(scene *s, input *in, arguments *args) {
     case SCATTER:
         SET(POINTER, args->scatter.indices, index_places(s, in, true));
         SET(INTEGER, args->scatter.op, below(in, FUSESTEP_SCATTER_MAX + 1));
+        break;
+    case COALESCE:
+        args->coalesce.flags = (uint32_t)below(in, 2);
+        SET(POINTER, args->coalesce.indices, index_places(s, in, true));
+        SET(POINTER, args->coalesce.sum_indices, (int64_t *const *)index_places(s, in, true));
+        SET(POINTER, args->coalesce.sum_counts, integers(s, in, args->coalesce.count));
         break;
     case ADAMW: build_step(s, in, &args->adamw); break;
     default: break;
@@ -153,8 +160,8 @@ static void build_context(scene *s, input *in) {
 }
 
 void build_scene(scene *s, input *in) {
-    static const call calls[] = {NORM,    ACCUMULATE, CLIP,  SCALE, CAST,  GATHER,
-                                 SCATTER, ADAMW,      ADAMW, ADAMW, ADAMW, CAST};
+    static const call calls[] = {NORM,  ACCUMULATE, CLIP,  SCALE, CAST, GATHER,  SCATTER,
+                                 ADAMW, ADAMW,      ADAMW, ADAMW, CAST, COALESCE};
     *s = (scene){.records = s->records, .data = s->data};
     arena_clear(&s->records, "records");
     arena_clear(&s->data, "tensors");

@@ -5,7 +5,7 @@
 #include "input.h"
 #include "support/formats.h"
 
-typedef enum { NORM, ACCUMULATE, CLIP, SCALE, CAST, GATHER, SCATTER, ADAMW, CALLS } call;
+typedef enum { NORM, ACCUMULATE, CLIP, SCALE, CAST, GATHER, SCATTER, COALESCE, ADAMW, CALLS } call;
 
 /* A call's columns, in an order in which each one's dtypes follow from those before it. */
 enum { SOURCES, SOURCE_MASTERS, SOURCE_SCALES, TARGETS, TARGET_MASTERS, TARGET_SCALES };
@@ -21,6 +21,7 @@ typedef union {
     fusestep_cast_args cast;
     fusestep_gather_args gather;
     fusestep_scatter_args scatter;
+    fusestep_coalesce_args coalesce;
     fusestep_adamw_args adamw;
 } arguments;
 
@@ -75,12 +76,24 @@ static inline fusestep_group *group_at(const scene *s, int64_t group) {
     return nth(s->args->adamw.groups, s->args->adamw.group_stride, group);
 }
 
+/* The first release's arguments of fusestep_accumulate ended before `grad_indices`. */
+static inline bool has_first_size(const scene *s) {
+    return s->call == ACCUMULATE && s->args->norm.size == offsetof(fusestep_accumulate_args, grad_indices);
+}
+
+/* Whether the indices are `grad_indices`: sorted, optional, and one for each slice of the second column. */
+static inline bool indexes_grads(const scene *s) { return s->call == ADAMW || s->call == ACCUMULATE; }
+
 /* The call's `indices` or `grad_indices`, or NULL. */
 static inline const int64_t *const *index_arrays(const scene *s) {
-    return s->call == GATHER    ? s->args->gather.indices
-           : s->call == SCATTER ? s->args->scatter.indices
-           : s->call == ADAMW   ? s->args->adamw.grad_indices
-                                : NULL;
+    switch (s->call) {
+    case ACCUMULATE: return has_first_size(s) ? NULL : s->args->accumulate.grad_indices;
+    case GATHER: return s->args->gather.indices;
+    case SCATTER: return s->args->scatter.indices;
+    case COALESCE: return s->args->coalesce.indices;
+    case ADAMW: return s->args->adamw.grad_indices;
+    default: return NULL;
+    }
 }
 
 /* Makes a call that is valid, but for a rare overlap or read-only output, and offers its fields to spoil().

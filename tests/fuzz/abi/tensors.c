@@ -113,7 +113,7 @@ static int32_t choose_dtype(input *in, uint32_t dtypes) {
 static void build_indices(scene *s, input *in, int64_t row) {
     const int64_t **arrays = (const int64_t **)index_arrays(s);
     if (!arrays || !arrays[row]) return;
-    const bool sorted = s->call == ADAMW;
+    const bool sorted = indexes_grads(s);
     fusestep_tensor *counted = tensor_at(s, sorted, row);
     const int64_t count = counted->shape[0], limit = tensor_at(s, !sorted, row)->shape[0];
     int64_t *indices = arena_record(&s->records, (size_t)count * sizeof *indices);
@@ -125,6 +125,10 @@ static void build_indices(scene *s, input *in, int64_t row) {
     arrays[row] = indices;
     s->index_counts[row] = count;
     offer(POINTER, &arrays[row]);
+    if (s->call != COALESCE) return;
+    int64_t **outputs = (int64_t **)s->args->coalesce.sum_indices;
+    outputs[row] = arena_record(&s->records, 3 * (size_t)count * sizeof *indices);
+    offer(POINTER, &outputs[row]);
 }
 
 static void build_row(scene *s, input *in, int64_t row) {

@@ -34,6 +34,7 @@ static fusestep_status call_library(call c, const void *args, const fusestep_con
     case CAST: return fusestep_cast(args, context);
     case GATHER: return fusestep_gather(args, context);
     case SCATTER: return fusestep_scatter(args, context);
+    case COALESCE: return fusestep_coalesce(args, context);
     default:
         return r.by_chunks ? fusestep_adamw_chunks(args, r.phases, r.first, r.end, context)
                            : fusestep_adamw(args, r.phases, context);
@@ -67,6 +68,11 @@ static void allow_records(scene *s, const arguments *args, request r) {
         ALLOW(args->norm.sum_squares, count), ALLOW(args->norm.largest, count), ALLOW(args->norm.norm, 1);
     if (s->call == CLIP && args->clip.flags != FUSESTEP_CLIP_VALUE) ALLOW(args->clip.norm, 1);
     if (s->call == ADAMW && !r.by_chunks) allow_step_records(s, &args->adamw, r.phases);
+    if (s->call == COALESCE) {
+        ALLOW(args->coalesce.sum_counts, count);
+        for (int64_t row = 0; row < count; row++)
+            ALLOW(args->coalesce.sum_indices[row], 3 * tensor_at(s, 0, row)->shape[0]);
+    }
     if (s->call == ACCUMULATE) {
         const fusestep_accumulate_args *sum = &args->accumulate;
         ALLOW(sum->sum_squares, count), ALLOW(sum->largest, count), ALLOW(sum->terms, count);
