@@ -11,18 +11,20 @@ static fs_scalar rate_of(const fs_job *job, int64_t row) {
 
 /* The common kernels have no strides, clamp, AMSGrad, copy out or zeroing. */
 static uint8_t update_variant(const fusestep_adamw_args *args, const fs_device_row *row) {
-#define LISTED(param, master, grad, m) {FUSESTEP_##param, FUSESTEP_##master, FUSESTEP_##grad, FUSESTEP_##m},
+#define LISTED(param, master, m) {FUSESTEP_##param, FUSESTEP_##master, FUSESTEP_##m},
     static const struct {
-        int32_t param, master, grad, m;
+        int32_t param, master, m;
     } common[] = {FS_COMMON_DTYPES(LISTED)};
     const fs_device_tensor *t = row->tensors;
     if (!row->packed || t[FS_V_MAX].dtype || t[FS_CAST_OUT].dtype ||
         args->flags & (FUSESTEP_CLIP_VALUE | FUSESTEP_ZERO_GRADS))
         return row->variant;
     /* A row with no gradient has no work, and so can go with the others. */
+    const int32_t grad = t[FS_GRAD].dtype;
+    if (grad != FUSESTEP_ABSENT && grad != FUSESTEP_FLOAT32 && grad != t[FS_PARAM].dtype) return row->variant;
     for (int i = 0; i < FS_VARIANTS - FS_FIRST_COMMON; i++)
         if (t[FS_PARAM].dtype == common[i].param && t[FS_MASTER].dtype == common[i].master &&
-            t[FS_M].dtype == common[i].m && (t[FS_GRAD].dtype == common[i].grad || !t[FS_GRAD].dtype))
+            t[FS_M].dtype == common[i].m)
             return (uint8_t)(FS_FIRST_COMMON + i);
     return row->variant;
 }
@@ -59,6 +61,7 @@ static fs_work work_of(const fs_job *job) {
         .known_norm = fs_scalar_at(job, args->known_norm, FUSESTEP_HOST_KNOWN_NORM, 0),
         .knows_norm = args->known_norm,
         .host_skips = skip_on_host && args->skip && *args->skip,
+        .takes_any_rate = job->context->device->flags & FUSESTEP_ANY_RATE,
         .skip = skip_on_host ? NULL : args->skip,
         .clamps = args->flags & FUSESTEP_CLIP_VALUE,
         .limit = fs_limit(args),

@@ -1,19 +1,33 @@
-/* The kernels for tensors of any dtype and layout, a block for each chunk. Compiled once for each precision.
- */
+/* The kernels for tensors of any dtype and layout, with a thread block for each chunk. This file is compiled
+ * once for each precision. */
 #include "cuda/update.cuh"
 #include "math/clip.h"
 
-constexpr int BLOCKS = SINGLE ? 4 : 2;
+constexpr int BLOCKS = SINGLE ? 3 : 2;
 
-/* Calls body(tensor, place) over the chunk. If `plain`, the usual dtypes get loops of their own, which keep
- * packets in registers. */
-template <int UNROLL, typename Body>
-FS_DEVICE void each_packet(walk &w, const fs_device_tensor &tensor, bool plain, Body body) {
-    if (SINGLE && plain && tensor.dtype == FUSESTEP_FLOAT32)
-        w.whole_packets<UNROLL>([&](place at) { body(typed(FUSESTEP_FLOAT32, tensor), at); });
-    if (SINGLE && plain && tensor.dtype == FUSESTEP_BFLOAT16)
-        w.whole_packets<UNROLL>([&](place at) { body(typed(FUSESTEP_BFLOAT16, tensor), at); });
-    w.the_rest([&](place at) { body(tensor, at); });
+/* Calls use(tensor, place, fetch(tensor, place)) over the chunk. If `plain`, the usual dtypes get fast loops
+ * of their own, with DEPTH packets of float32 in flight, or as many bytes of bfloat16. */
+template <int DEPTH, typename Fetch, typename Use>
+FS_DEVICE void each_packet(const walk &w, const fs_device_tensor &tensor, bool plain, Fetch fetch, Use use) {
+    const bool fast = SINGLE && plain && w.is_whole();
+    const fs_device_tensor wide = typed(FUSESTEP_FLOAT32, tensor), narrow = typed(FUSESTEP_BFLOAT16, tensor);
+    if (fast && tensor.dtype == wide.dtype)
+        w.whole_chunk<DEPTH>([&](place at) { return fetch(wide, at); },
+                             [&](place at, auto &fetched) { use(wide, at, fetched); });
+    else if (fast && tensor.dtype == narrow.dtype)
+        w.whole_chunk<2 * DEPTH>([&](place at) { return fetch(narrow, at); },
+                                 [&](place at, auto &fetched) { use(narrow, at, fetched); });
+    else
+        w.any_chunk([&](place at) {
+            auto fetched = fetch(tensor, at);
+            use(tensor, at, fetched);
+        });
+}
+
+template <int DEPTH, typename Use>
+FS_DEVICE void each_packet(const walk &w, const fs_device_tensor &tensor, bool plain, Use use) {
+    each_packet<DEPTH>(
+        w, tensor, plain, [](const fs_device_tensor &t, place at) { return fetch(t, at); }, use);
 }
 
 /* ---- Measuring ---- */
@@ -24,8 +38,11 @@ struct squares {
 };
 
 FS_DEVICE void add_square(squares &s, real stored, real measured) {
-    s.largest = vmax(s.largest, vabs(stored));
-    s.sum += (double)measured * (double)measured;
+    s.largest = fmax(s.largest, fabs(stored));
+    /* A float32's square is exact in float64, so fusing changes no bit. It halves the float64 instructions,
+     * which bound this kernel on consumer GPUs. */
+    const double x = measured;
+    s.sum = SINGLE ? fma(x, x, s.sum) : s.sum + x * x;
 }
 
 FS_DEVICE void finish_chunk(const fs_work &work, const walk &w, squares s) {
@@ -34,9 +51,8 @@ FS_DEVICE void finish_chunk(const fs_work &work, const walk &w, squares s) {
     if (threadIdx.x == 0) work.partials[work.first_chunk[w.index] + w.chunk] = fs_measure{sum, largest};
 }
 
-FS_DEVICE void measure_packet(const fs_device_tensor &tensor, place at, squares &s, const fs_scaling &scaling,
+FS_DEVICE void measure_packet(const fs_device_tensor &tensor, packet p, squares &s, const fs_scaling &scaling,
                               bool clamps) {
-    packet p = fetch(tensor, at);
     FS_EACH_ITEM(k) {
         const real x = item(p, tensor, k);
         add_square(s, x, clamps ? fs_unscale(x, &scaling, true) : x);
@@ -49,18 +65,23 @@ FS_KERNEL_OF(BLOCKS) measure(const fs_work work) {
     const fs_scaling scaling = fs_make_scaling(SINGLE, fs_value_of(work.multiplier), work.limit, 0, 1);
     squares s = {};
     if (tensor.dtype != FUSESTEP_ABSENT && !(work.terms && work.terms[w.index] == 0))
-        each_packet<4>(w, tensor, tensor.packed && !work.clamps, [&](const fs_device_tensor &t, place at) {
-            /* Only the plain loops are `packed`, and so know that there is no clamp. */
-            measure_packet(t, at, s, scaling, !at.packed && work.clamps);
-        });
+        each_packet<4>(w, tensor, tensor.packed && !work.clamps,
+                       [&](const fs_device_tensor &t, place at, packet &p) {
+                           /* Only the plain loops are `packed`, and so know that there is no clamp. */
+                           measure_packet(t, p, s, scaling, !at.packed && work.clamps);
+                       });
     finish_chunk(work, w, s);
 }
 
 /* ---- Accumulating ---- */
 
+struct summands {
+    packet terms, sums;
+};
+
 FS_DEVICE void accumulate_packet(const fs_device_tensor &sum, const fs_device_tensor &term, place at,
-                                 squares &s, real scale, bool overwrites) {
-    packet terms = fetch(term, at), sums = overwrites ? packet{} : fetch(sum, at);
+                                 summands &fetched, squares &s, real scale, bool overwrites) {
+    packet &terms = fetched.terms, &sums = fetched.sums;
     FS_EACH_ITEM(k) {
         real x = item(terms, term, k) * scale;
         if (!overwrites) x += item(sums, sum, k);
@@ -78,13 +99,18 @@ FS_KERNEL_OF(BLOCKS) accumulate(const fs_work work) {
     const real scale = (real)fs_value_of(work.multiplier);
     squares s = {};
     if (term.dtype != FUSESTEP_ABSENT) {
-        each_packet<1>(w, term, w.row->packed, [&](const fs_device_tensor &t, place at) {
-            accumulate_packet(sum, t, at, s, scale, overwrites);
-        });
+        each_packet<2>(
+            w, term, w.row->packed,
+            [&](const fs_device_tensor &t, place at) {
+                return summands{fetch(t, at), overwrites ? packet{} : fetch(sum, at)};
+            },
+            [&](const fs_device_tensor &t, place at, summands &fetched) {
+                accumulate_packet(sum, t, at, fetched, s, scale, overwrites);
+            });
     } else if (!work.terms && overwrites) {
-        w.the_rest([&](place at) { deposit(sum, at, packet{}); });
+        w.any_chunk([&](place at) { deposit(sum, at, packet{}); });
     } else if (!work.terms) {
-        w.the_rest([&](place at) { measure_packet(sum, at, s, fs_scaling{}, false); });
+        w.any_chunk([&](place at) { measure_packet(sum, fetch(sum, at), s, fs_scaling{}, false); });
     }
     finish_chunk(work, w, s);
 }
@@ -104,8 +130,7 @@ FS_KERNEL_OF(BLOCKS) clip(const fs_work work) {
     const fs_device_tensor tensor = w.row->tensors[0];
     const fs_scaling scaling = clip_scaling(work, w.index);
     if (scaling.factor == 1 && scaling.multiplier == 1 && !isfinite(scaling.limit)) return;
-    each_packet<4>(w, tensor, tensor.packed, [&](const fs_device_tensor &t, place at) {
-        packet p = fetch(t, at);
+    each_packet<4>(w, tensor, tensor.packed, [&](const fs_device_tensor &t, place at, packet &p) {
         FS_EACH_ITEM(k) set_item(p, t, k, fs_clip(item(p, t, k), &scaling, true));
         deposit(t, at, p);
     });
@@ -116,15 +141,13 @@ FS_KERNEL_OF(BLOCKS) cast(const fs_work work) {
     const fs_device_tensor *t = w.row->tensors;
     const fs_device_tensor source = t[FS_SOURCE], source_master = t[FS_SOURCE_MASTER];
     const fs_device_tensor target = t[FS_TARGET], target_master = t[FS_TARGET_MASTER];
-    w.the_rest([&](place at) {
+    w.any_chunk([&](place at) {
         moments stored = fetch_moments(source, at);
-        weights from = {stored.codes, fetch(source_master, at)}, to = {};
-        values x;
-        FS_EACH_ITEM(k)
-        x.of[k] = has_codes(source) ? decode(stored, source, k) : weight_of(from, source, source_master, k);
-        if (has_codes(target))
-            return deposit_codes(target, at, x, noise{{FS_NO_NOISE, FS_NO_NOISE, FS_NO_NOISE, FS_NO_NOISE}});
-        FS_EACH_ITEM(k) set_weight(to, target, target_master, k, x.of[k], FS_NO_NOISE);
+        weights from = {stored.codes, fetch(source_master, at)};
+        const values x = has_codes(source) ? decode(stored, source) : values_of(from, source, source_master);
+        const noise nearest = {{FS_NO_NOISE, FS_NO_NOISE, FS_NO_NOISE, FS_NO_NOISE}};
+        if (has_codes(target)) return deposit_codes(target, at, x, nearest);
+        const weights to = weights_of(x, target, target_master, nearest);
         deposit(target, at, to.visible);
         deposit(target_master, at, to.master);
     });
@@ -141,13 +164,13 @@ FS_KERNEL_OF(2) update(const fs_work work) {
     if (!updates && !casts && !zeroes) return;
     const fs_device_update args = decision.update;
     const uint32_t counter = first_counter(*w.row, decision);
-    w.the_rest([&](place at) {
+    w.any_chunk([&](place at) {
         /* Read afresh from the table, since holding them all would take too many registers. */
         const update_tensors t = tensors_for_update(
             *w.row, SINGLE ? all[FS_PARAM].dtype : FUSESTEP_FLOAT64,
             SINGLE ? all[FS_MASTER].dtype : FUSESTEP_ABSENT, all[FS_GRAD].dtype,
             SINGLE ? all[FS_M].dtype : FUSESTEP_FLOAT64, all[FS_V_MAX].dtype != FUSESTEP_ABSENT);
-        packet param = updates ? update_packet(t, at, args, counter, true)
+        packet param = updates ? update_packet(t, at, fetch_operands(t, at), args, counter, true)
                        : casts ? fetch(t.param, at)
                                : packet{};
         if (casts) {

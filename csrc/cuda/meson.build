@@ -19,15 +19,16 @@ cuda_host_sources = files(
   '../runtime/validate.c',
   'adamw.c',
   'calls.c',
+  'driver.c',
   'planner.c',
   'staging.c',
   'submit.c',
 )
-scalar_isa = '-DFS_ISA_HEADER="simd/scalar.h"'
+cuda_isa = '-DFS_ISA_HEADER="simd/cuda.h"'
 cuda_kernels = {
-  'chunk_kernels_f32': [files('chunk_kernels.cu'), [scalar_isa, '-DFS_BITS=32', '-DFS_VARIANT=f32']],
-  'chunk_kernels_f64': [files('chunk_kernels.cu'), [scalar_isa, '-DFS_BITS=64', '-DFS_VARIANT=f64']],
-  'common_kernels': [files('common_kernels.cu'), [scalar_isa, '-DFS_BITS=32']],
+  'chunk_kernels_f32': [files('chunk_kernels.cu'), [cuda_isa, '-DFS_BITS=32', '-DFS_VARIANT=f32']],
+  'chunk_kernels_f64': [files('chunk_kernels.cu'), [cuda_isa, '-DFS_BITS=64', '-DFS_VARIANT=f64']],
+  'common_kernels': [files('common_kernels.cu'), [cuda_isa, '-DFS_BITS=32']],
   'row_kernels': [files('row_kernels.cu'), []],
 }
 
@@ -62,9 +63,20 @@ if has_cuda
 endif
 
 if has_cuda
-  # One PTX gives both machine codes. The rest keeps the arithmetic IEEE, as on the CPU.
+  # The oldest architecture's PTX gives every machine code, and is shipped too, for GPUs that come later.
+  known_codes = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
+  codes = []
+  foreach code : get_option('gpu_architectures')
+    if code in known_codes
+      codes += code
+    else
+      message('this nvcc has no', code, 'so the driver of such a GPU will compile the PTX')
+    endif
+  endforeach
   nvcc_args = [
-    '-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]',
+    '-gencode=arch=compute_75,code=[@0@]'.format(','.join(codes + 'compute_75')),
+    '-Xfatbin=-compress-all',
+    # These four keep the arithmetic IEEE, as on the CPU.
     '-fmad=false',
     '-ftz=false',
     '-prec-div=true',

@@ -3,7 +3,7 @@
 #include "runtime/layout.h"
 #include "runtime/route.h"
 
-static int64_t chunks_in(int64_t elements) { return (elements + FS_BLOCK_CHUNK - 1) / FS_BLOCK_CHUNK; }
+static int64_t chunks_in(int64_t elements) { return (elements + FS_DEVICE_CHUNK - 1) / FS_DEVICE_CHUNK; }
 
 bool fs_lay_out_device(const fusestep_tensor *tensors, int64_t count, size_t stride,
                        fs_device_layout *layout) {

@@ -14,8 +14,8 @@ typedef struct {
     bool (*is_compact)(const fs_job *job, int64_t index); /* optional: such a row is walked in C order */
 } fs_request;
 
-/* The device's workspace: scratch, then the table. Routes and lists of first blocks follow each other from
- * `routes` on, as far as they are needed. */
+/* The device's workspace: scratch, then the table. Routes and lists of first thread blocks follow each other
+ * from `routes` on, as far as they are needed. */
 typedef struct {
     size_t sum_squares, largest, norm, decisions, partials, rows, first_chunk, routes, end; /* offsets */
 } fs_device_layout;

@@ -1,4 +1,4 @@
-/* Reductions over a block, in an order that is fixed, so that the bits are too. */
+/* Reductions over a thread block, in an order that is fixed, so that the bits are too. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,13 +7,13 @@
 
 #define FS_DEVICE static __device__ __forceinline__
 
-/* `blocks` of it must fit on a multiprocessor, which caps its registers. With four, a kernel that has one
- * packet of each operand in flight asks for more than its share of the bus. */
+/* Declares a kernel of which `blocks` thread blocks must fit on a multiprocessor, which caps its registers.
+ */
 #define FS_KERNEL_OF(blocks) static __global__ __launch_bounds__(FS_THREADS, blocks) void
 
 enum { WARP = 32 };
 
-/* Every thread of the block must call it, and each gets the result. `combine` is commutative. */
+/* Every thread of the thread block must call it, and each gets the result. `combine` is commutative. */
 template <typename T, typename Combine> FS_DEVICE T reduce(T value, Combine combine) {
     __shared__ T of_warp[FS_THREADS / WARP];
     for (int distance = WARP / 2; distance > 0; distance /= 2)

@@ -47,7 +47,7 @@ FS_DEVICE int late_fault(const fs_work &work, const fs_policy &policy, const fs_
     const int64_t steps = steps_taken(work, row);
     if (steps < 0 || steps == INT64_MAX) return FUSESTEP_BAD_STEPS;
     if (!fs_is_multiplier(row.single, policy.multiplier)) return FUSESTEP_BAD_MULTIPLIER;
-    return fs_is_rate(row.single, rate_of(row)) ? 0 : FUSESTEP_BAD_LR;
+    return work.takes_any_rate || fs_is_rate(row.single, rate_of(row)) ? 0 : FUSESTEP_BAD_LR;
 }
 
 FS_DEVICE fs_policy policy_of(const fs_work &work) {

@@ -18,7 +18,8 @@ struct fs_staging {
     _Atomic staging_state state; /* a graph's buffer stays CLAIMED for as long as the graph lives */
     char *memory;
     size_t bytes;
-    int ordinal;
+    /* The memory and the event die with this context, and an event serves only that context's streams. */
+    unsigned long long cuda_context;
     cudaStream_t stream; /* of the last copy */
     cudaEvent_t copied;  /* made at the first */
     cudaGraph_t graph;   /* being captured, if any */
@@ -29,23 +30,13 @@ struct fs_staging {
 static TAILQ_HEAD(, fs_staging) pool = TAILQ_HEAD_INITIALIZER(pool);
 static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
 
-fusestep_status fs_check_cuda(fusestep_fault *fault, const char *call, cudaError_t error) {
-    if (error == cudaSuccess) return FUSESTEP_OK;
-    bool missing = error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver ||
-                   error == cudaErrorStubLibrary || error == cudaErrorInvalidDevice ||
-                   error == cudaErrorNoKernelImageForDevice;
-    fusestep_status status =
-        fs_report(fault, missing ? FUSESTEP_NO_DEVICE : FUSESTEP_DEVICE_FAILED, call, error);
-    if (fault) fault->other_field = cudaGetErrorString(error);
-    return status;
-}
-
-/* One whose copy is done, if there is one: that leaves the idle ones for captures, which query nothing. */
-static fs_staging *take_from_pool(const fusestep_device *device, size_t bytes, bool may_query) {
+/* Prefers a buffer whose copy is done. That leaves the idle buffers for captures, which may query nothing. */
+static fs_staging *take_from_pool(cudaStream_t stream, unsigned long long cuda_context, size_t bytes,
+                                  bool may_query) {
     fs_staging *staging, *taken = NULL;
     pthread_mutex_lock(&pool_lock);
     TAILQ_FOREACH(staging, &pool, link) {
-        if (staging->bytes != bytes || staging->ordinal != device->ordinal) continue;
+        if (staging->bytes != bytes || staging->cuda_context != cuda_context) continue;
         staging_state state = staging->state;
         if (state == IDLE) taken = staging;
         if (state != QUEUED || !may_query) continue;
@@ -54,7 +45,7 @@ static fs_staging *take_from_pool(const fusestep_device *device, size_t bytes, b
             break;
         }
         /* The stream's later copies cannot be done either. */
-        may_query = staging->stream != device->stream;
+        may_query = staging->stream != stream;
     }
     if (taken) {
         taken->state = CLAIMED;
@@ -65,7 +56,8 @@ static fs_staging *take_from_pool(const fusestep_device *device, size_t bytes, b
     return taken;
 }
 
-static fusestep_status add_to_pool(const fusestep_context *context, size_t bytes) {
+static fusestep_status add_to_pool(const fusestep_context *context, unsigned long long cuda_context,
+                                   size_t bytes) {
     size_t count = BUFFERS_AT_ONCE;
     while (count > 1 && count * bytes > BYTES_AT_ONCE) count /= 2;
     fs_staging *added = malloc(count * sizeof *added);
@@ -82,7 +74,7 @@ static fusestep_status add_to_pool(const fusestep_context *context, size_t bytes
         added[i] = (fs_staging){.state = IDLE,
                                 .memory = (char *)memory + i * bytes,
                                 .bytes = bytes,
-                                .ordinal = context->device->ordinal};
+                                .cuda_context = cuda_context};
         TAILQ_INSERT_TAIL(&pool, &added[i], link);
     }
     pthread_mutex_unlock(&pool_lock);
@@ -102,13 +94,14 @@ static fusestep_status find_graph(const fusestep_context *context, cudaGraph_t *
     return FUSESTEP_OK;
 }
 
-fusestep_status fs_claim_staging(const fusestep_context *context, size_t bytes, fs_staging **claimed) {
+fusestep_status fs_claim_staging(const fusestep_context *context, unsigned long long cuda_context,
+                                 size_t bytes, fs_staging **claimed) {
     cudaGraph_t graph;
     FS_TRY(find_graph(context, &graph));
     size_t rounded = SMALLEST_BUFFER;
     while (rounded < bytes) rounded *= 2;
-    while (!(*claimed = take_from_pool(context->device, rounded, !graph)))
-        FS_TRY(add_to_pool(context, rounded));
+    while (!(*claimed = take_from_pool(context->device->stream, cuda_context, rounded, !graph)))
+        FS_TRY(add_to_pool(context, cuda_context, rounded));
     (*claimed)->graph = graph;
     return FUSESTEP_OK;
 }

@@ -5,9 +5,9 @@
 
 #define KNOWN_DEVICE_FLAGS                                                                                   \
     (FUSESTEP_HOST_RATES | FUSESTEP_HOST_MULTIPLIER | FUSESTEP_HOST_KNOWN_NORM | FUSESTEP_HOST_SKIP |        \
-     FUSESTEP_HOST_STEPS)
+     FUSESTEP_HOST_STEPS | FUSESTEP_ANY_RATE)
 
-enum { OLDEST_MAJOR = 8 }; /* of the compute capability that meson.build compiles for */
+enum { OLDEST_CAPABILITY = 75 }; /* sm_75, the oldest that meson.build compiles for */
 
 fusestep_status fs_choose_target(fs_job *job) {
     const fusestep_device *device = job->context->device;
@@ -30,9 +30,10 @@ fusestep_status fusestep_device_count(int32_t *count, fusestep_fault *fault) {
     if (!count) return fs_report(fault, FUSESTEP_BAD_VALUE, "count", -1);
     *count = 0;
     FS_TRY(FS_CUDA(fault, cudaGetDeviceCount, count));
-    for (int ordinal = 0, major; ordinal < *count; ordinal++) {
+    for (int ordinal = 0, major, minor; ordinal < *count; ordinal++) {
         FS_TRY(FS_CUDA(fault, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, ordinal));
-        if (major >= OLDEST_MAJOR) return FUSESTEP_OK;
+        FS_TRY(FS_CUDA(fault, cudaDeviceGetAttribute, &minor, cudaDevAttrComputeCapabilityMinor, ordinal));
+        if (10 * major + minor >= OLDEST_CAPABILITY) return FUSESTEP_OK;
     }
     return fs_check_cuda(fault, "cudaGetDeviceCount", cudaErrorNoKernelImageForDevice);
 }
@@ -60,35 +61,30 @@ static fusestep_status launch_all(const fusestep_context *context, fs_schedule *
     return FUSESTEP_OK;
 }
 
-static fusestep_status enqueue(const fs_job *job, const fs_request *request, const fs_device_layout *layout) {
+static fusestep_status enqueue(const fs_job *job, const fs_request *request, const fs_device_layout *layout,
+                               unsigned long long cuda_context) {
     fs_staging *staging;
     fs_schedule schedule;
-    FS_TRY(fs_claim_staging(job->context, fs_image_bytes(layout), &staging));
+    FS_TRY(fs_claim_staging(job->context, cuda_context, fs_image_bytes(layout), &staging));
     fs_plan_launches(job, request, layout, fs_staging_memory(staging), &schedule);
     FS_TRY(fs_upload(job->context, staging, schedule.table, schedule.table_bytes));
     return launch_all(job->context, &schedule);
 }
 
-/* While any thread captures, CUDA forbids pinning memory and querying events, unless this one opts out. */
-static fusestep_status enqueue_relaxed(const fs_job *job, const fs_request *request,
-                                       const fs_device_layout *layout) {
+/* The context comes first, since any call of the runtime may start one on the current device. */
+static fusestep_status enqueue_in_context(const fs_job *job, const fs_request *request,
+                                          const fs_device_layout *layout) {
+    fs_context_switch entered;
+    FS_TRY(fs_enter_stream_context(job->context, &entered));
+    /* While any thread captures, CUDA forbids pinning memory and querying events, unless this thread opts
+     * out. */
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    FS_TRY(FS_CUDA(job->context->fault, cudaThreadExchangeStreamCaptureMode, &mode));
-    fusestep_status status = enqueue(job, request, layout);
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    return status;
-}
-
-/* The device comes first, since any other call may start a context on the one that is current. */
-static fusestep_status enqueue_on_device(const fs_job *job, const fs_request *request,
-                                         const fs_device_layout *layout) {
-    fusestep_fault *fault = job->context->fault;
-    int ordinal = job->context->device->ordinal, callers_ordinal;
-    FS_TRY(FS_CUDA(fault, cudaGetDevice, &callers_ordinal));
-    if (ordinal == callers_ordinal) return enqueue_relaxed(job, request, layout);
-    FS_TRY(FS_CUDA(fault, cudaSetDevice, ordinal));
-    fusestep_status status = enqueue_relaxed(job, request, layout);
-    cudaSetDevice(callers_ordinal);
+    fusestep_status status = FS_CUDA(job->context->fault, cudaThreadExchangeStreamCaptureMode, &mode);
+    if (!status) {
+        status = enqueue(job, request, layout, entered.id);
+        cudaThreadExchangeStreamCaptureMode(&mode);
+    }
+    fs_restore_context(&entered);
     return status;
 }
 
@@ -100,5 +96,5 @@ fusestep_status fs_submit(const fs_job *job, const fs_request *request) {
     if (!device->workspace || device->workspace_bytes < layout.end)
         return fs_fail(job, FUSESTEP_SMALL_WORKSPACE, "device.workspace_bytes", -1);
     if (fs_checks_only(job) || !request->kernels) return FUSESTEP_OK;
-    return enqueue_on_device(job, request, &layout);
+    return enqueue_in_context(job, request, &layout);
 }

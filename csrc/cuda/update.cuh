@@ -28,43 +28,61 @@ FS_DEVICE real flushed_for(const fs_device_tensor &tensor, real moment) {
     return has_codes(tensor) ? moment : fs_flush(moment);
 }
 
+struct update_operands {
+    weights weight;
+    packet grad;
+    moments m, v, v_max;
+};
+
+FS_DEVICE update_operands fetch_operands(const update_tensors &t, place at) {
+    return {{fetch(t.param, at), fetch(t.master, at)},
+            fetch(t.grad, at),
+            fetch_moments(t.m, at),
+            fetch_moments(t.v, at),
+            fetch_moments(t.v_max, at)};
+}
+
+FS_DEVICE weights new_weights(const update_tensors &t, weights w, const values &m, const values &v,
+                              const noise &words, const fs_coefficients *c) {
+    values p = values_of(w, t.param, t.master);
+    FS_EACH_ITEM(k) p.of[k] = fs_new_weight(p.of[k], m.of[k], v.of[k], c);
+    if (t.param.dtype != FUSESTEP_BFLOAT16 || t.master.dtype != FUSESTEP_ABSENT)
+        return weights_of(p, t.param, t.master, words);
+    FS_EACH_ITEM(k) set_random_bfloat16(w.visible, t.param, k, p.of[k], words.of[k]);
+    return w;
+}
+
 /* Returns the parameter as it is now stored. */
-FS_DEVICE packet update_packet(const update_tensors &t, place at, const fs_device_update &args,
-                               uint32_t counter, bool clamps) {
+FS_DEVICE packet update_packet(const update_tensors &t, place at, update_operands old,
+                               const fs_device_update &args, uint32_t counter, bool clamps) {
     const fs_coefficients *c = &args.coefficients;
     const bool amsgrad = t.v_max.dtype != FUSESTEP_ABSENT;
-    weights w = {fetch(t.param, at), fetch(t.master, at)};
-    packet grad = fetch(t.grad, at);
-    moments old_m = fetch_moments(t.m, at), old_v = fetch_moments(t.v, at),
-            old_max = fetch_moments(t.v_max, at);
-    values m, v;
+    values m = values_of(old.m, t.m), v = values_of(old.v, t.v);
     noise words;
     FS_EACH_ITEM(k) {
-        const real g = fs_clip(item(grad, t.grad, k), &args.scaling, clamps);
-        m.of[k] = flushed_for(t.m, fs_raw_first_moment(moment_of(old_m, t.m, k), g, c));
-        v.of[k] = flushed_for(t.v, fs_raw_second_moment(moment_of(old_v, t.v, k), g, c));
+        const real g = fs_clip(item(old.grad, t.grad, k), &args.scaling, clamps);
+        m.of[k] = flushed_for(t.m, fs_raw_first_moment(m.of[k], g, c));
+        v.of[k] = flushed_for(t.v, fs_raw_second_moment(v.of[k], g, c));
         words.of[k] = fs_noise(counter + (uint32_t)at.first + k);
     }
-    values kept_m = m, kept_v = v;
-    if (has_codes(t.v)) drop_outliers(kept_m, kept_v);
-    deposit_moments(t.m, at, kept_m, words);
-    deposit_moments(t.v, at, kept_v, words);
+    values v_max = v;
     if (amsgrad) {
-        FS_EACH_ITEM(k)
-        v.of[k] = flushed_for(t.v_max, fs_raw_running_max(moment_of(old_max, t.v_max, k), v.of[k]));
-        kept_m = m, kept_v = v;
-        if (has_codes(t.v_max)) drop_outliers(kept_m, kept_v);
-        deposit_moments(t.v_max, at, kept_v, words);
+        v_max = values_of(old.v_max, t.v_max);
+        FS_EACH_ITEM(k) v_max.of[k] = flushed_for(t.v_max, fs_raw_running_max(v_max.of[k], v.of[k]));
     }
-    if (!c->moves_weights) return w.visible;
-    FS_EACH_ITEM(k) {
-        const real p = fs_new_weight(weight_of(w, t.param, t.master, k), m.of[k], v.of[k], c);
-        if (t.param.dtype == FUSESTEP_BFLOAT16 && t.master.dtype == FUSESTEP_ABSENT)
-            set_random_bfloat16(w.visible, t.param, k, p, words.of[k]);
-        else
-            set_weight(w, t.param, t.master, k, p, words.of[k]);
-    }
+    /* The weights come first, since they take the moments before any outlier is dropped. Those that do not
+     * move are written back as they were: otherwise the compiler delays their loads until it knows that they
+     * are needed. */
+    const weights w = c->moves_weights ? new_weights(t, old.weight, m, v_max, words, c) : old.weight;
     deposit(t.param, at, w.visible);
     deposit(t.master, at, w.master);
+    if (amsgrad) {
+        values unstored_m = m;
+        if (has_codes(t.v_max)) drop_outliers(unstored_m, v_max);
+        deposit_moments(t.v_max, at, v_max, words);
+    }
+    if (has_codes(t.v)) drop_outliers(m, v);
+    deposit_moments(t.m, at, m, words);
+    deposit_moments(t.v, at, v, words);
     return w.visible;
 }

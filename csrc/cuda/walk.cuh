@@ -10,49 +10,64 @@ struct place {
     bool packed;
 };
 
-/* One thread's way through its block's chunk. It takes the same elements in the same order whichever loop
- * it is in, so a norm does not depend on alignment. A warp stays together, with a count of 0 for threads past
- * the end, so that a loop's body may shuffle. */
+/* The last row that starts at or before this thread block: a row without thread blocks starts where the next
+ * does. Each lane of a warp probes one row, so 1,024 rows cost two trips to memory where bisection takes ten.
+ */
+FS_DEVICE int row_of_thread_block(const fs_work &work) {
+    int first = 0;
+    for (uint32_t span = (uint32_t)work.count; span > 1;) {
+        span = (span + WARP - 1) / WARP;
+        const int64_t probe = first + (int64_t)(threadIdx.x % WARP) * span;
+        const bool starts_before = probe < work.count && work.first_block[probe] <= blockIdx.x;
+        first += (__popc(__ballot_sync(~0u, starts_before)) - 1) * span;
+    }
+    return first;
+}
+
+/* One thread's way through its thread block's chunk. The thread takes the same elements in the same order in
+ * either loop, so a norm does not depend on alignment. */
 struct walk {
-    static constexpr int WARP_SPAN = WARP * FS_PACKET, BLOCK_SPAN = FS_THREADS * FS_PACKET;
+    static constexpr int WARP_SPAN = WARP * FS_PACKET, SWEEP = FS_THREADS * FS_PACKET;
 
-    int64_t index; /* of the row */
+    int index; /* of the row */
     const fs_device_row *row;
-    int64_t chunk;    /* in the row */
-    int next, length; /* within the chunk */
+    int64_t chunk; /* in the row */
+    int length;    /* of the chunk */
 
-    /* The last row that starts at or before this block: one without blocks starts where the next does. */
-    __device__ __forceinline__ explicit walk(const fs_work &work)
-        : index(0), next((int)threadIdx.x * FS_PACKET) {
-        for (int64_t end = work.count; end - index > 1;) {
-            const int64_t middle = index + (end - index) / 2;
-            if (work.first_block[middle] <= blockIdx.x)
-                index = middle;
-            else
-                end = middle;
-        }
+    __device__ __forceinline__ explicit walk(const fs_work &work) : index(row_of_thread_block(work)) {
         row = &work.rows[index];
         chunk = blockIdx.x - work.first_block[index];
-        const int64_t left = row->elements - chunk * FS_BLOCK_CHUNK;
-        length = left < FS_BLOCK_CHUNK ? (int)left : FS_BLOCK_CHUNK;
+        const int64_t left = row->elements - chunk * FS_DEVICE_CHUNK;
+        length = left < FS_DEVICE_CHUNK ? (int)left : FS_DEVICE_CHUNK;
     }
 
-    /* For tensors that are packed. It leaves the last warp's share, if that is short. */
-    template <int UNROLL, typename Body> __device__ __forceinline__ void whole_packets(Body body) {
-#pragma unroll UNROLL
-        for (const int end = length / WARP_SPAN * WARP_SPAN; next < end; next += BLOCK_SPAN)
-            body(place{chunk * FS_BLOCK_CHUNK + next, FS_PACKET, true});
-    }
+    __device__ __forceinline__ bool is_whole() const { return length == FS_DEVICE_CHUNK; }
 
-    template <bool PACKED = false, typename Body> __device__ __forceinline__ void the_rest(Body body) {
+    /* The fast loop, for a whole chunk of packed tensors. It calls use(place, fetch(place)), with DEPTH
+     * fetches in flight. The compiler cannot arrange that by itself, since a store might overlap the next
+     * load. */
+    template <int DEPTH, typename Fetch, typename Use>
+    __device__ __forceinline__ void whole_chunk(Fetch fetch, Use use) const {
+        static_assert(FS_DEVICE_CHUNK % (DEPTH * SWEEP) == 0);
+        int64_t first = chunk * FS_DEVICE_CHUNK + threadIdx.x * FS_PACKET;
 #pragma unroll 1
-        for (; next / WARP_SPAN * WARP_SPAN < length; next += BLOCK_SPAN) {
+        for (int round = 0; round < FS_DEVICE_CHUNK / (DEPTH * SWEEP); round++, first += DEPTH * SWEEP) {
+            decltype(fetch(place{})) fetched[DEPTH];
+#pragma unroll
+            for (int k = 0; k < DEPTH; k++) fetched[k] = fetch(place{first + k * SWEEP, FS_PACKET, true});
+#pragma unroll
+            for (int k = 0; k < DEPTH; k++) use(place{first + k * SWEEP, FS_PACKET, true}, fetched[k]);
+        }
+    }
+
+    /* The loop for any chunk. A warp stays together, with a count of 0 for threads past the end, so that
+     * `body` may shuffle. */
+    template <bool PACKED = false, typename Body> __device__ __forceinline__ void any_chunk(Body body) const {
+#pragma unroll 1
+        for (int next = threadIdx.x * FS_PACKET; next / WARP_SPAN * WARP_SPAN < length; next += SWEEP) {
             const int left = length - next;
-            body(place{chunk * FS_BLOCK_CHUNK + next,
-                       left < 0           ? 0
-                       : left < FS_PACKET ? left
-                                          : FS_PACKET,
-                       PACKED});
+            const int count = left < 0 ? 0 : left < FS_PACKET ? left : FS_PACKET;
+            body(place{chunk * FS_DEVICE_CHUNK + next, count, PACKED});
         }
     }
 };

@@ -7,18 +7,18 @@
 #include "runtime/job.h"
 
 enum {
-    FS_THREADS = 256,        /* in every block */
-    FS_PACKET = 4,           /* elements that a thread moves at once: 16 bytes of float32 */
-    FS_BLOCK_CHUNK = 1 << 14 /* elements for one block: short enough that a grid's last wave costs little */
+    FS_THREADS = 256,         /* in every thread block */
+    FS_PACKET = 4,            /* elements that a thread moves at once: 16 bytes of float32 */
+    FS_DEVICE_CHUNK = 1 << 14 /* elements for a thread block: few, so that a grid's last wave is short */
 };
 
 /* In the order in which a call launches them. */
 typedef enum {
     FS_MEASURE_KERNEL,
     FS_ACCUMULATE_KERNEL,
-    FS_COLLECT_KERNEL, /* a block for each row */
-    FS_TOTAL_KERNEL,   /* one block */
-    FS_DECIDE_KERNEL,  /* one block */
+    FS_COLLECT_KERNEL, /* a thread block for each row */
+    FS_TOTAL_KERNEL,   /* one thread block */
+    FS_DECIDE_KERNEL,  /* one thread block */
     FS_CLIP_KERNEL,
     FS_CAST_KERNEL,
     FS_UPDATE_KERNEL,
@@ -27,19 +27,22 @@ typedef enum {
 
 #define FS_KERNEL(name) (1u << FS_##name##_KERNEL)
 
-/* The dtypes of the parameter, its master, the gradient and `m` that get an update kernel of their own. */
+/* The dtypes of the parameter, its master and `m` that get an update kernel of their own: every format of
+ * weights with every format of moments. Each kernel takes gradients of the parameter's dtype or float32. */
+#define FS_WITH_EACH_MOMENT(X, param, master)                                                                \
+    X(param, master, FLOAT32) X(param, master, BFLOAT16) X(param, master, INT8)
 #define FS_COMMON_DTYPES(X)                                                                                  \
-    X(FLOAT32, ABSENT, FLOAT32, FLOAT32)                                                                     \
-    X(BFLOAT16, INT16, BFLOAT16, FLOAT32)                                                                    \
-    X(BFLOAT16, INT16, FLOAT32, FLOAT32)                                                                     \
-    X(BFLOAT16, INT16, BFLOAT16, INT8)                                                                       \
-    X(BFLOAT16, INT8, BFLOAT16, INT8)
+    FS_WITH_EACH_MOMENT(X, FLOAT32, ABSENT)                                                                  \
+    FS_WITH_EACH_MOMENT(X, BFLOAT16, INT16)                                                                  \
+    FS_WITH_EACH_MOMENT(X, BFLOAT16, INT8)                                                                   \
+    FS_WITH_EACH_MOMENT(X, BFLOAT16, ABSENT)                                                                 \
+    FS_WITH_EACH_MOMENT(X, FLOAT16, FLOAT32)
 
 /* Which copy of a kernel takes a row: that of its precision, or one of those above. */
 #define FS_COUNT_ONE(...) +1
 enum { FS_DOUBLE, FS_SINGLE, FS_FIRST_COMMON, FS_VARIANTS = FS_FIRST_COMMON FS_COMMON_DTYPES(FS_COUNT_ONE) };
 
-/* These come in variants, and take a block for each chunk of their rows. */
+/* These come in variants, and take a thread block for each chunk of their rows. */
 static inline bool fs_takes_chunks(fs_kernel_id id) {
     return id < FS_COLLECT_KERNEL || id > FS_DECIDE_KERNEL;
 }
@@ -97,7 +100,7 @@ typedef struct {
     int64_t count;
     fs_scalar multiplier; /* also an accumulation's scale, and a scaling's factor */
     fs_scalar known_norm;
-    bool knows_norm, host_skips;
+    bool knows_norm, host_skips, takes_any_rate;
     bool clamps;      /* measure what the multiplier and `limit` leave */
     bool accumulates; /* collecting also counts the terms */
     double limit, max_norm;
@@ -113,8 +116,6 @@ typedef struct {
     fs_measure *partials;       /* one for each chunk */
     fs_device_decision *decisions;
 } fs_work;
-
-/* What the CPU library refuses in a scalar, for the host and the device to judge alike. */
 
 #ifdef __cplusplus
 extern "C" {

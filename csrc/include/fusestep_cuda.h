@@ -18,20 +18,22 @@
 extern "C" {
 #endif
 
-/* Scalars that lie in host memory after all. They are checked and copied during the call. */
+/* A FUSESTEP_HOST_ flag names scalars that lie in host memory, to be checked and copied during the call. */
 enum fusestep_device_flags {
     FUSESTEP_HOST_RATES = 1,      /* every group's lr */
     FUSESTEP_HOST_MULTIPLIER = 2, /* grad_multiplier, scale or factor */
     FUSESTEP_HOST_KNOWN_NORM = 4,
     FUSESTEP_HOST_SKIP = 8,
-    FUSESTEP_HOST_STEPS = 16 /* every row's count, which then does not advance */
+    FUSESTEP_HOST_STEPS = 16, /* every row's count, which then does not advance */
+    /* For a host that reads no result: a rate in device memory is used as it is, even if negative or NaN. */
+    FUSESTEP_ANY_RATE = 32
 };
 
 /* What fusestep_context.device points to. The phases of a step share its workspace too. */
 typedef struct fusestep_device {
     uint32_t size;
     int32_t ordinal;
-    void *stream;    /* a cudaStream_t */
+    void *stream;    /* a cudaStream_t of that device; the call runs in the stream's context */
     void *workspace; /* device memory, aligned to 16 bytes, in use until the queued work is done */
     size_t workspace_bytes;
     uint32_t flags;
@@ -50,7 +52,7 @@ enum fusestep_late_fault {
 FUSESTEP_API size_t fusestep_device_workspace_bytes(const fusestep_tensor *tensors, int64_t count,
                                                     size_t stride);
 
-/* FUSESTEP_NO_DEVICE if there is no driver, or no device of sm_80 or newer. `fault` is optional. */
+/* FUSESTEP_NO_DEVICE if there is no driver, or no device of sm_75 or newer. `fault` is optional. */
 FUSESTEP_API fusestep_status fusestep_device_count(int32_t *count, fusestep_fault *fault);
 
 #ifdef __cplusplus

@@ -30,7 +30,7 @@ def _library() -> Any:
     fault = abi.new_struct("fusestep_fault")
     if status := library.fusestep_device_count(ffi.new("int32_t *"), fault):
         reason = abi.refusal(status, fault).other_field
-        return f"there is no GPU of sm_80 or newer, or no driver for the CUDA that built fusestep ({reason})"
+        return f"there is no GPU of sm_75 or newer, or no driver for the CUDA that built fusestep ({reason})"
     return library
 
 

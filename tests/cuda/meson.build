@@ -18,7 +18,7 @@ endforeach
 libfusestep_cuda_emulated = shared_library(
   'fusestep_cuda_emulated',
   cuda_host_sources,
-  files('emulator/runtime.cc', 'emulator/threads.cc'),
+  files('emulator/contexts.cc', 'emulator/runtime.cc', 'emulator/threads.cc'),
   objects: emulated_kernels,
   c_args: common_args + runtime_args,
   cpp_args: emulator_args,

@@ -32,10 +32,22 @@ TEST(compact_state_has_the_cpu_s_bits_in_any_layout) {
 }
 
 TEST(the_common_compact_kernels_have_the_cpu_s_bits_at_every_kind_of_end) {
-    const int64_t lengths[] = {1, 33, 128, 1187, FS_BLOCK_CHUNK + 38};
+    const int64_t lengths[] = {1, 33, 128, 1187};
     for (int i = 0; i < LENGTH_OF(lengths); i++) {
         describe_case("length %ld", lengths[i]);
         check_steps((compact_recipe){BF16, I8, I8, .grad = BF16}, flat(lengths[i]), NULL, NONFINITE);
         check_steps((compact_recipe){BF16, I16, I8, .grad = BF16}, flat(lengths[i]), NULL, ORDINARY);
+    }
+}
+
+TEST(every_common_kernel_has_the_cpu_s_bits_in_both_loops_and_with_both_gradients) {
+#define LISTED(param, master, m)                                                                             \
+    {FUSESTEP_##param, FUSESTEP_##master, FUSESTEP_##m, .grad = FUSESTEP_##param},
+    compact_recipe recipes[] = {FS_COMMON_DTYPES(LISTED)};
+    for (int i = 0; i < LENGTH_OF(recipes); i++) {
+        describe_case("kernel %d", i);
+        check_steps(recipes[i], flat(FS_DEVICE_CHUNK + 38), NULL, NONFINITE);
+        recipes[i].grad = F32;
+        check_steps(recipes[i], flat(FS_DEVICE_CHUNK + 38), NULL, ORDINARY);
     }
 }

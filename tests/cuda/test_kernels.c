@@ -82,7 +82,7 @@ TEST(every_call_and_dtype_gives_the_cpu_s_bits) {
 }
 
 TEST(lengths_around_packets_blocks_and_chunks_give_the_cpu_s_bits) {
-    const int64_t sweep = FS_THREADS * FS_PACKET, chunk = FS_BLOCK_CHUNK;
+    const int64_t sweep = FS_THREADS * FS_PACKET, chunk = FS_DEVICE_CHUNK;
     const int64_t lengths[] = {
         0, 1, 2, 3, 4, 5, 0, 0, sweep - 1, sweep, sweep + 1, chunk - 1, chunk, 2 * chunk + 3, 0};
     const uint32_t clip = FUSESTEP_CLIP_GLOBAL_NORM;
@@ -126,7 +126,7 @@ TEST(a_table_of_many_kinds_of_row_gives_the_cpu_s_bits) {
 }
 
 TEST(a_tensor_of_more_chunks_than_a_block_has_threads_is_measured_whole) {
-    const int64_t length = (FS_THREADS + 1) * (int64_t)FS_BLOCK_CHUNK + 1;
+    const int64_t length = (FS_THREADS + 1) * (int64_t)FS_DEVICE_CHUNK + 1;
     table *actual = TABLE(full_recipe(NORM), DYADIC, length),
           *expected = TABLE(full_recipe(NORM), DYADIC, length);
     run_both(actual, expected, 0);

@@ -57,14 +57,14 @@ TEST(launches_do_not_grow_with_the_number_of_tensors) {
 }
 
 TEST(chunks_cover_empty_tensors_and_those_past_four_billion_elements) {
-    const int64_t lengths[] = {0, (INT64_C(1) << 32) + 1, 0, FS_BLOCK_CHUNK, 1, 0};
+    const int64_t lengths[] = {0, (INT64_C(1) << 32) + 1, 0, FS_DEVICE_CHUNK, 1, 0};
     fusestep_tensor tensors[LENGTH_OF(lengths)];
     for (int i = 0; i < LENGTH_OF(lengths); i++) tensors[i] = vector(FUSESTEP_BFLOAT16, 256, &lengths[i]);
     plan p = plan_for(tensors, NULL, LENGTH_OF(lengths));
     const int64_t *first_chunk = IN_IMAGE(p, p.schedule.work.first_chunk);
     for (int i = 0; i < LENGTH_OF(lengths); i++) {
-        int64_t covered = (first_chunk[i + 1] - first_chunk[i]) * FS_BLOCK_CHUNK;
-        CHECK(covered >= lengths[i] && covered < lengths[i] + FS_BLOCK_CHUNK);
+        int64_t covered = (first_chunk[i + 1] - first_chunk[i]) * FS_DEVICE_CHUNK;
+        CHECK(covered >= lengths[i] && covered < lengths[i] + FS_DEVICE_CHUNK);
         CHECK_EQUAL(IN_IMAGE(p, p.schedule.work.rows)[i].elements, lengths[i]);
     }
     const fs_launch *last = &p.schedule.launches[p.schedule.launch_count - 1];
@@ -73,7 +73,7 @@ TEST(chunks_cover_empty_tensors_and_those_past_four_billion_elements) {
 }
 
 TEST(a_table_too_large_for_a_grid_is_refused) {
-    const int64_t length = (INT64_C(1) << 31) * FS_BLOCK_CHUNK;
+    const int64_t length = (INT64_C(1) << 31) * FS_DEVICE_CHUNK;
     const fusestep_tensor tensor = vector(FUSESTEP_FLOAT32, 256, &length);
     CHECK(!fs_lay_out_device(&tensor, 1, sizeof tensor, &(fs_device_layout){0}));
 }

@@ -81,14 +81,40 @@ TEST(phases_run_one_call_at_a_time_and_in_order) {
     finish(actual, expected, device);
 }
 
-TEST(a_call_runs_on_its_device_and_restores_the_caller_s) {
+TEST(a_call_runs_on_its_device_and_starts_no_context_on_another) {
     table *actual = small_step(), *expected = small_step();
     fusestep_device device = device_for(actual);
     device.ordinal = 2;
     CHECK_EQUAL(queue(actual, &device, FUSESTEP_STEP), FUSESTEP_NO_DEVICE);
     device.ordinal = 1;
     CHECK(!queue(actual, &device, FUSESTEP_STEP) && !run(expected));
-    CHECK(EMULATED(emulator_launch_ordinal)() == 1 && EMULATED(emulator_current_ordinal)() == 0);
+    CHECK(EMULATED(emulator_launch_ordinal)() == 1 && EMULATED(emulator_current_ordinal)() == -1);
+    CHECK(!EMULATED(emulator_has_started)(0));
+    finish(actual, expected, device);
+}
+
+TEST(a_call_runs_in_its_stream_s_context_and_with_that_context_s_events) {
+    table *actual = small_step(), *expected = small_step();
+    fusestep_device device = device_for(actual);
+    EMULATED(emulator_place_stream)(STREAM, 0, true);
+    for (int step = 0; step < 4; step++) {
+        device.stream = step % 2 ? STREAM : NULL;
+        CHECK(!queue(actual, &device, FUSESTEP_STEP) && !run(expected));
+        EMULATED(emulator_wait)(device.stream);
+    }
+    EMULATED(emulator_place_stream)(STREAM, 1, false);
+    CHECK_REFUSED(actual, queue(actual, &device, FUSESTEP_STEP), FUSESTEP_BAD_VALUE, "device.stream", -1);
+    CHECK_EQUAL(EMULATED(emulator_current_ordinal)(), -1);
+    finish(actual, expected, device);
+}
+
+TEST(buffers_and_events_are_not_used_after_their_device_was_reset) {
+    table *actual = small_step(), *expected = small_step();
+    CHECK(!run_on_device(actual, 0) && !run(expected));
+    EMULATED(emulator_reset_device)(0);
+    fusestep_device device = device_for(actual);
+    CHECK(!queue(actual, &device, FUSESTEP_STEP) && !run(expected));
+    CHECK_EQUAL(pinnings(), 2);
     finish(actual, expected, device);
 }
 
@@ -119,10 +145,10 @@ TEST(a_step_whose_last_kernel_does_not_load_counts_nothing) {
 
 TEST(there_is_no_device_unless_one_is_new_enough) {
     int32_t count;
-    EMULATED(emulator_set_major)(0, 7);
-    EMULATED(emulator_set_major)(1, 8);
+    EMULATED(emulator_set_capability)(0, 70);
+    EMULATED(emulator_set_capability)(1, 75);
     CHECK(!EMULATED(fusestep_device_count)(&count, NULL) && count == 2);
-    EMULATED(emulator_set_major)(1, 7);
+    EMULATED(emulator_set_capability)(1, 72);
     CHECK_EQUAL(EMULATED(fusestep_device_count)(&count, NULL), FUSESTEP_NO_DEVICE);
 }
 

@@ -9,6 +9,7 @@
 #define STREAM ((void *)0x51)
 
 static XLA_FFI_Error *get_stream(XLA_FFI_Stream_Get_Args *args) {
+    emulator_place_stream(STREAM, 1, false);
     args->stream = STREAM;
     return NULL;
 }

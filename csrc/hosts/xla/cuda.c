@@ -27,7 +27,8 @@ XLA_FFI_Error *fs_xla_launch(fs_xla_call *call, fs_xla_kernel *kernel) {
                                     .ordinal = ordinal.device_ordinal,
                                     .stream = stream.stream,
                                     .workspace = scratch.data,
-                                    .workspace_bytes = scratch.size};
+                                    .workspace_bytes = scratch.size,
+                                    .flags = FUSESTEP_ANY_RATE};
     call->context.device = &device;
     fusestep_status status = kernel(call);
     /* XLA hands memory out again in the stream's order, so it may go back while the work is still queued. */

@@ -1,6 +1,8 @@
 /* What tests can do to the emulated device, beyond fusestep.h. It has two ordinals. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "fusestep_cuda.h"
 
 #ifdef __cplusplus
@@ -27,10 +29,20 @@ FUSESTEP_API void emulator_fail(const char *function);
 /* Loading any more than this fails for lack of memory. */
 FUSESTEP_API void emulator_set_room_for_kernels(size_t count);
 
-/* Of a device's compute capability. */
-FUSESTEP_API void emulator_set_major(int ordinal, int major);
+/* A device's compute capability, as 75 for sm_75. */
+FUSESTEP_API void emulator_set_capability(int ordinal, int capability);
 
-/* The one that was current at the last launch, and the one that is now. */
+/* Streams belong to device 0's primary context until this moves them. */
+FUSESTEP_API void emulator_place_stream(void *stream, int ordinal, bool in_a_new_context);
+
+/* What cudaDeviceReset and then an allocation do: the events and pinned memory of the old context are gone.
+ */
+FUSESTEP_API void emulator_reset_device(int ordinal);
+
+/* Whether the device's primary context exists. */
+FUSESTEP_API bool emulator_has_started(int ordinal);
+
+/* The device of the last launch, and that of the thread's current context, or -1 if it has none. */
 FUSESTEP_API int emulator_launch_ordinal(void);
 FUSESTEP_API int emulator_current_ordinal(void);
 

@@ -36,10 +36,11 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
     return value;
 }
 
-inline int __any_sync(unsigned mask, int holds) {
-    for (int distance = 1; distance < 32; distance *= 2) holds |= __shfl_xor_sync(mask, holds, distance);
-    return holds;
-}
+unsigned __ballot_sync(unsigned mask, bool vote);
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+
+#define __popc __builtin_popcount
 
 inline void __syncwarp() { exchange_in_warp(~0u, 0, 0); }
 

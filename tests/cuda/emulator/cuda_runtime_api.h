@@ -17,6 +17,7 @@ typedef enum {
     cudaErrorNoDevice,
     cudaErrorInvalidDevice,
     cudaErrorNoKernelImageForDevice,
+    cudaErrorInvalidResourceHandle,
     cudaErrorNotReady,
     cudaErrorLaunchFailure,
     cudaErrorStreamCaptureUnsupported
@@ -26,6 +27,8 @@ enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureSta
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 enum {
     cudaDevAttrComputeCapabilityMajor,
+    cudaDevAttrComputeCapabilityMinor,
+    cudaEnableDefault,
     cudaHostAllocDefault,
     cudaEventDisableTiming,
     cudaMemcpyHostToDevice,
@@ -34,6 +37,8 @@ enum {
 };
 
 typedef struct emulated_stream *cudaStream_t; /* any number */
+#define cudaStreamLegacy ((cudaStream_t)1)
+#define cudaStreamPerThread ((cudaStream_t)2)
 typedef struct emulated_event *cudaEvent_t;
 typedef struct emulated_graph *cudaGraph_t;
 typedef struct emulated_owner *cudaUserObject_t;
@@ -53,7 +58,8 @@ extern "C" {
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int ordinal);
-cudaError_t cudaGetDevice(int *ordinal);
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, int flags,
+                                             void *found);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode);
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, void *id,

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "contexts.h"
 #include "controls.h"
 #include "cuda/work.h"
 #include "cuda_runtime.h"
@@ -14,6 +15,7 @@
 using operations = std::vector<std::function<void()>>;
 
 struct emulated_event {
+    unsigned long long context = current_context()->id;
     bool done = true;
 };
 
@@ -31,11 +33,11 @@ static std::recursive_mutex lock;
 static std::map<void *, operations> queues;
 static std::map<void *, cudaGraph_t> captures;
 static std::map<std::string, int64_t> calls;
+static std::map<const void *, unsigned long long> pinned_in; /* from an allocation to its context */
 static std::set<std::string> failing;
 static std::set<const void *> loaded;
-static int launch_ordinal, majors[] = {9, 9};
+static int launch_ordinal, capabilities[] = {90, 90};
 static size_t room_for_kernels = SIZE_MAX;
-static thread_local int current_ordinal;
 static thread_local cudaStreamCaptureMode capture_mode;
 
 #define LOCKED const std::lock_guard<std::recursive_mutex> held(lock)
@@ -61,21 +63,10 @@ cudaError_t cudaGetDeviceCount(int *count) {
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int *major, int, int ordinal) {
+cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int ordinal) {
     MAY_FAIL_WITH(cudaErrorInvalidValue);
-    *major = majors[ordinal];
-    return cudaSuccess;
-}
-
-cudaError_t cudaGetDevice(int *ordinal) {
-    MAY_FAIL_WITH(cudaErrorInsufficientDriver);
-    *ordinal = current_ordinal;
-    return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int ordinal) {
-    if (ordinal > 1) return cudaErrorInvalidDevice;
-    current_ordinal = ordinal;
+    *value = attribute == cudaDevAttrComputeCapabilityMajor ? capabilities[ordinal] / 10
+                                                            : capabilities[ordinal] % 10;
     return cudaSuccess;
 }
 
@@ -96,6 +87,7 @@ cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned) {
     MAY_FAIL_WITH(cudaErrorMemoryAllocation);
     if (capture_forbids()) return cudaErrorStreamCaptureUnsupported;
     *memory = memset(malloc(bytes), 0xFF, bytes);
+    pinned_in[*memory] = current_context()->id;
     return cudaSuccess;
 }
 
@@ -107,6 +99,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     MAY_FAIL_WITH(cudaErrorInvalidValue);
+    if (event->context != context_of(stream)->id) return cudaErrorInvalidResourceHandle;
     event->done = false;
     return enqueue(stream, [=] { event->done = true; });
 }
@@ -114,11 +107,13 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventQuery(cudaEvent_t event) {
     MAY_FAIL_WITH(cudaErrorInvalidValue);
     if (capture_forbids()) return cudaErrorStreamCaptureUnsupported;
+    if (!is_alive(event->context)) abort(); /* as the driver may, on a handle that it has freed */
     return event->done ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int, cudaStream_t stream) {
     MAY_FAIL_WITH(cudaErrorInvalidValue);
+    if (!is_alive(std::prev(pinned_in.upper_bound(from))->second)) abort();
     return enqueue(stream, [=] { memcpy(to, from, bytes); });
 }
 
@@ -139,7 +134,8 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
     MAY_FAIL_WITH(cudaErrorLaunchFailure);
     if (grid.x == 0 || grid.x > INT32_MAX) return cudaErrorInvalidConfiguration;
     if (cudaError_t error = load(kernel)) return error;
-    launch_ordinal = current_ordinal;
+    if (context_of(stream) != current_context()) return cudaErrorInvalidResourceHandle;
+    launch_ordinal = current_context()->ordinal;
     struct launch {
         void (*kernel)(fs_work);
         fs_work work;
@@ -215,7 +211,6 @@ void emulator_fail(const char *function) {
 }
 
 void emulator_set_room_for_kernels(size_t count) { room_for_kernels = count; }
-void emulator_set_major(int ordinal, int major) { majors[ordinal] = major; }
+void emulator_set_capability(int ordinal, int capability) { capabilities[ordinal] = capability; }
 
 int emulator_launch_ordinal(void) { return launch_ordinal; }
-int emulator_current_ordinal(void) { return current_ordinal; }

@@ -77,6 +77,15 @@ uint64_t exchange_in_warp(unsigned mask, uint64_t value, int distance) {
     return warp[lane ^ distance].offered[turn % 2];
 }
 
+unsigned __ballot_sync(unsigned mask, bool vote) {
+    exchange_in_warp(mask, vote, 0);
+    const fiber *self = &fibers[threadIdx.x], *warp = self - threadIdx.x % WARP;
+    unsigned votes = 0;
+    for (unsigned lane = 0; lane < WARP; lane++)
+        votes |= (unsigned)warp[lane].offered[self->shuffles % 2] << lane;
+    return votes & mask;
+}
+
 void run_block(void (*body)(void *), void *argument, unsigned threads) {
     static bool backwards;
     if (threads > MAX_THREADS) die("too many threads");
