@@ -201,6 +201,15 @@ def test_a_bad_scalar_on_the_device_skips_the_step_and_is_reported(gpu):
         opt.step(put(gpu, dyadic(1)), grad_multiplier=gpu.put(np.ones(2)))
 
 
+def test_a_bad_rate_on_the_device_raises_though_no_result_is_read(gpu):
+    param, grad = gpu.put(np.ones(3, F32)), gpu.put(np.ones(3, F32))
+    opt = fs.AdamW(param, lr=gpu.put(np.float32(-1)))
+    with pytest.raises(ValueError, match="a recent step was skipped, because on the device lr was negative"):
+        for _ in range(40):
+            opt.step(grad)
+            assert opt.steps == 0  # waits, so that the sample arrives
+
+
 def test_endless_skips_warn_once_though_no_result_is_read(gpu):
     param, grad = gpu.put(np.ones(3, F32)), gpu.put(np.full(3, np.nan, F32))
     opt = fs.AdamW(param, skip_nonfinite=True)

@@ -7,7 +7,6 @@ from ..kernels.native.cuda import Receipt
 from ..kernels.tables import RESULT, Array
 
 SKIPS_BEFORE_WARNING = 32
-_NOT_FINITE = "the gradients are not finite"
 # By fusestep_late_fault.
 _LATE_FAULTS = {
     2: "lr was negative or not finite",
@@ -45,6 +44,11 @@ class StepResult:
         return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"
 
 
+def _raise_late_fault(record: Array, which_step: str) -> None:
+    if fault := _LATE_FAULTS.get(int(record["skipped"][0])):
+        raise ValueError(f"{which_step} was skipped, because on the device {fault}")
+
+
 class DeviceStepResult(StepResult):
     __slots__ = ("_captured", "_fetched", "_receipt")
 
@@ -55,8 +59,7 @@ class DeviceStepResult(StepResult):
     def _fetch(self) -> StepResult:
         if self._fetched is None or self._captured:
             record = self._receipt.device.read(self._receipt.vector, "uint8").view(RESULT)
-            if fault := _LATE_FAULTS.get(int(record["skipped"][0])):
-                raise ValueError(f"the step was skipped, because on the device {fault}")
+            _raise_late_fault(record, "the step")
             self._fetched = StepResult(record)
         return self._fetched
 
@@ -69,9 +72,10 @@ class DeviceStepResult(StepResult):
         return self._fetch().skipped
 
 
-def warn_of_skips(stacklevel: int, cause: str = _NOT_FINITE) -> None:
+def warn_of_skips(stacklevel: int) -> None:
     warnings.warn(
-        f"AdamW skipped {SKIPS_BEFORE_WARNING} steps in a row: {cause}, and nothing is being learned",
+        f"AdamW skipped {SKIPS_BEFORE_WARNING} steps in a row: the gradients are not finite, and nothing is "
+        "being learned",
         RuntimeWarning,
         stacklevel=stacklevel + 1,
     )
@@ -84,7 +88,10 @@ def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
 
 
 class SkipWatch:
-    """Gives that warning for any step. On a GPU it samples results without waiting, and so comes late."""
+    """Gives that warning for any step, and raises if a GPU found a bad scalar whose result nobody read.
+
+    On a GPU it samples results without waiting, so both come some steps late.
+    """
 
     def __init__(self) -> None:
         self._steps = 0
@@ -105,7 +112,8 @@ class SkipWatch:
         if self._sample is None or (values := self._sample()) is None:
             return
         self._sample, record = None, values.view(RESULT)
+        _raise_late_fault(record, "a recent step")
         # No step is counted during a run of skips, so the count tells runs apart.
         if record["skips_in_a_row"][0] >= SKIPS_BEFORE_WARNING and record["steps"][0] != self._warned_after:
             self._warned_after = int(record["steps"][0])
-            warn_of_skips(stacklevel + 1, _LATE_FAULTS.get(int(record["skipped"][0]), _NOT_FINITE))
+            warn_of_skips(stacklevel + 1)
