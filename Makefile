@@ -13,7 +13,7 @@ SOURCES := meson.build meson.options pyproject.toml $(shell find csrc kernels py
 # The XLA handlers are built if jaxlib is there. The demo alone does not need that download.
 XLA := $(if $(filter-out demo,$(or $(MAKECMDGOALS),install)),.venv/group-xla)
 
-.PHONY: install demo test test-c test-hosts check-c check-package check-newest check-tpu fuzz gpu bench lint clean
+.PHONY: install demo test test-c test-hosts check-c check-cuda check-package check-newest check-tpu fuzz gpu bench lint clean
 .PRECIOUS: .venv/group-%
 
 install: .venv/installed
@@ -37,6 +37,10 @@ test-hosts: install .venv/group-hosts
 check-c: .venv/group-build
 	tests/c/check.sh $(ARGS)
 
+# Fails if a usual CUDA kernel spills registers. Needs nvcc, and no GPU.
+check-cuda: .venv/group-build
+	python tests/cuda/check_spills.py
+
 # Builds and installs each kind of package, in environments of its own.
 check-package: .venv/group-test
 	python -m pytest --confcutdir=tests/packaging tests/packaging --numprocesses $(JOBS) --dist loadfile $(ARGS)
@@ -49,7 +53,7 @@ check-newest: .venv/created
 fuzz: install .venv/group-test
 	tests/fuzz/run.sh $(ARGS)
 
-# Installs nothing, as a GPU machine brings its own PyTorch, CuPy and JAX.
+# Uses the PyTorch, CuPy and JAX that $(PYTHON) has. With no GPU, it downloads wheels for an offline GPU machine.
 gpu:
 	$(PYTHON) tests/cuda/run_on_gpu.py $(ARGS)
 

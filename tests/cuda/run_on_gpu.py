@@ -1,86 +1,170 @@
-"""Builds fusestep for this Python, and runs all that needs a GPU. Other options go to bench/gpu.py.
+"""Builds fusestep, runs all that needs a GPU, and writes build/gpu/report.md. Other options go to bench/gpu.
 
-It downloads nothing, and starts by naming whatever is missing of PROGRAMS and MODULES.
+The cheapest and most telling stages come first, and a failed one does not stop the rest. On a machine with no
+GPU, this downloads the wheels that a GPU machine without a network will need.
 """
 
 import argparse
 import glob
-import importlib.util
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[2]
-SITE = ROOT / "build/gpu/site"
-PROGRAMS = ("nvcc", "compute-sanitizer", "meson", "ninja")
-# fusestep's own requirements, those of its build and its tests, and the frameworks.
-MODULES = ("numpy", "ml_dtypes", "cffi", "numba", "safetensors", "pip", "mesonpy", "pytest", "hypothesis")
-MODULES += ("torch", "cupy", "jax", "optax")
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+import gpu_environment as environment
+from gpu_environment import PYTHON, ROOT
+
+REPORT = ROOT / "build/gpu/report.md"
+PYTEST = [
+    PYTHON,
+    "-m",
+    "pytest",
+    "-q",
+    "--tb=short",
+    "-p",
+    "no:cacheprovider",
+    "--continue-on-collection-errors",
+]
+WORKERS = ["--numprocesses", str(min(8, len(os.sched_getaffinity(0))))]
+LINES_OF_A_FAILURE, LINES_OF_A_SUCCESS = 200, 60
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    output: str
+
+
+def run(*command, seconds=600, **variables):
+    """A command that hangs or is missing is a failure like any other."""
+    limited = ["timeout", "--verbose", "--kill-after=10", str(seconds), *command]
+    done = subprocess.run(
+        limited,
+        cwd=ROOT,
+        env=environment.variables() | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    return Outcome(done.returncode == 0, done.stdout)
+
+
+def machine(_):
+    yield run("nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv")
+    yield run("nvcc", "--version")
+
+
+def packages(_):
+    environment.create()
+    installed = run(*environment.install_command())
+    cure = "\nIf this machine has no network, run `make gpu` on one that has, and copy wheelhouse/gpu here.\n"
+    yield Outcome(installed.passed, "" if installed.passed else installed.output + cure)
 
 
 def build(_):
-    options = ["--no-build-isolation", "--no-deps", "--no-index", "--upgrade", "--quiet", "--target", SITE]
-    settings = ["-Cbuild-dir=build/gpu/meson", "-Csetup-args=-Dcuda=enabled"]
-    yield [sys.executable, "-m", "pip", "install", *options, *settings, "."], {}
+    """Compiles for this machine's GPUs alone, which is several times quicker."""
+    capabilities = run("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").output
+    codes = ",".join(
+        sorted({f"sm_{major}{minor}" for major, minor in re.findall(r"(\d+)\.(\d)", capabilities)})
+    )
+    options = ["--no-build-isolation", "--no-deps", "--no-index", "--force-reinstall", "--quiet"]
+    settings = [
+        "-Cbuild-dir=build/gpu/meson",
+        "-Csetup-args=-Dcuda=enabled",
+        f"-Csetup-args=-Dgpu_architectures={codes}",
+    ]
+    yield run(PYTHON, "-m", "pip", "install", *options, *settings, ".")
     probe = (
         "import fusestep, sys; sys.exit(None if (cuda := fusestep.info()['cuda']) == 'available' else cuda)"
     )
-    yield [sys.executable, "-c", probe], {}
+    yield run(PYTHON, "-c", probe)
+
+
+def first(_):
+    """Whether the kernels give the CPU's bits at all."""
+    yield run(*PYTEST, "tests/cuda/test_cuda_arrays.py", "-k", "gpu-torch and bits", seconds=120)
 
 
 def tests(_):
-    """Those with a GPU among their parameters. The other folders test front ends that need no CUDA."""
-    shared = [
-        path
-        for folder in ("backends", "checkpoints", "inputs", "kit", "optimizer")
-        for path in sorted(glob.glob(f"tests/{folder}/test_*.py", root_dir=ROOT))
-        if "backend" in (ROOT / path).read_text()
-    ]
-    yield [*PYTEST, "-k", "gpu-", "tests/cuda", *shared], {}
+    """Every test with a GPU among its parameters, which those of the CPU's back ends gain here."""
+    folders = [f"tests/{name}" for name in ("cuda", "backends", "optimizer", "inputs", "checkpoints")]
+    yield run(*PYTEST, *WORKERS, *folders, "-k", "gpu-")
 
 
 def sanitizer(_):
-    """Our kernels alone. Our calls of the runtime are all checked, and the frameworks' fail on purpose."""
+    """Watches our kernels alone, and no API calls: the frameworks make some that fail on purpose."""
     options = ["--error-exitcode", "1", "--kernel-name", "kns=fs_work", "--report-api-errors", "no"]
-    files = [f"tests/cuda/test_cuda_{name}.py" for name in ("arrays", "torch", "layouts")]
-    for tool in ("memcheck", "racecheck", "synccheck"):
+    files = [f"tests/cuda/test_cuda_{name}.py" for name in ("arrays", "torch", "layouts", "formats")]
+
+    def under(tool):
         command = ["compute-sanitizer", "--tool", tool, *options, *PYTEST, *files, "-k", "gpu- and bits"]
         # Without its pool PyTorch gives every tensor bounds of its own, but waits and cannot capture.
-        yield command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        return run(*command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(under, ("memcheck", "racecheck", "synccheck"))
 
 
 def bench(options):
-    yield [sys.executable, "-m", "bench.gpu", *options], {}
+    yield run(PYTHON, "-m", "bench.gpu", "--out", REPORT.parent, *options, seconds=1200)
 
 
-STAGES = {stage.__name__: stage for stage in (tests, sanitizer, bench)}
+SET_UP = {stage.__name__: stage for stage in (machine, packages, build)}
+CHECKS = {stage.__name__: stage for stage in (first, tests, sanitizer, bench)}
 
 
-def passes(stage, options):
-    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
-    print(f"== {stage.__name__}", flush=True)
-    environment = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-    statuses = [subprocess.call(line, cwd=ROOT, env=environment | more) for line, more in stage(options)]
-    return not any(statuses)
+class Report:
+    """Rewritten after each stage, so that a run that is cut short leaves what it had found."""
+
+    def __init__(self):
+        self.failed, self._rows, self._sections = [], [], []
+
+    def add(self, name, outcomes, seconds):
+        passed = all(outcome.passed for outcome in outcomes)
+        self.failed += [name] * (not passed)
+        self._rows.append(f"| {name} | {'passed' if passed else 'FAILED'} | {seconds:.0f} |")
+        lines = []
+        for outcome in outcomes:
+            lines += outcome.output.splitlines()[
+                -(LINES_OF_A_SUCCESS if outcome.passed else LINES_OF_A_FAILURE) :
+            ]
+        # Indented, so that no output can be taken for Markdown.
+        self._sections.append(f"## {name}\n\n" + "".join(f"    {line}\n" for line in lines))
+        table = "\n".join(["| Stage | Result | Seconds |", "|---|---|---|", *self._rows])
+        REPORT.write_text("\n".join(["# fusestep on a GPU\n", f"{table}\n", *self._sections]))
+        print(self._rows[-1], flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=STAGES, default=list(STAGES), help="after the build")
+    parser.add_argument("--only", nargs="*", choices=CHECKS, default=list(CHECKS), help="after the build")
+    parser.add_argument(
+        "--python", default=platform.python_version(), help="the GPU machine's, for the wheels"
+    )
+    parser.add_argument(
+        "--machine", default=platform.machine(), help="the GPU machine's `uname -m`, for the wheels"
+    )
     args, options = parser.parse_known_args()
-    # Where the build looks for nvcc, and where pip puts programs.
-    os.environ["PATH"] += f"{os.pathsep}/usr/local/cuda/bin{os.pathsep}{Path(sys.executable).parent}"
-    missing = [name for name in PROGRAMS if not shutil.which(name)]
-    missing += [f"the module {name}" for name in MODULES if not importlib.util.find_spec(name)]
-    if missing:
-        return f"Missing: {', '.join(missing)}"
-    if not passes(build, options):
-        return "The build failed, or found no GPU"
-    failed = [name for name in args.only if not passes(STAGES[name], options)]
-    return f"Failed: {', '.join(failed)}" if failed else 0
+    if not glob.glob("/dev/nvidia[0-9]*") and not shutil.which("nvidia-smi"):
+        environment.download_wheels(args.python, args.machine)
+        return (
+            "There is no NVIDIA GPU here, so nothing was tested. wheelhouse/gpu now has the wheels for "
+            f"Python {args.python}: copy the project with it to a GPU machine, and run `make gpu` there."
+        )
+    REPORT.parent.mkdir(parents=True, exist_ok=True)
+    report = Report()
+    for name, stage in (SET_UP | {name: CHECKS[name] for name in args.only}).items():
+        start = time.monotonic()
+        report.add(name, list(stage(options)), time.monotonic() - start)
+        if "build" in report.failed:  # every later stage needs the library
+            break
+    print(f"The report is {REPORT}")
+    return f"Failed: {', '.join(report.failed)}" if report.failed else 0
 
 
 if __name__ == "__main__":

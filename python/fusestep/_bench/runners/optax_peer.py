@@ -10,7 +10,7 @@ import optax
 
 from fusestep._bench.inputs import Array, StepInputs
 from fusestep._bench.runner import Contender, State, StepRunner
-from fusestep._bench.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY
+from fusestep._bench.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY, StepWorkload
 
 Tree = list[jax.Array]
 
@@ -30,6 +30,23 @@ def _add(sums: Tree, grads: Tree) -> Tree:
     return [total + grad for total, grad in zip(sums, _widened(grads), strict=True)]
 
 
+def optimizer_for(workload: StepWorkload) -> Any:
+    optimizer = optax.adamw(LR, *BETAS, EPS, weight_decay=WEIGHT_DECAY)
+    if workload.clipped:
+        optimizer = optax.chain(optax.clip_by_global_norm(MAX_NORM), optimizer)
+    # optax's remedy for many small tensors; without it, XLA compiles for minutes.
+    return optax.flatten(optimizer) if workload.many_small else optimizer
+
+
+def traced_step(
+    workload: StepWorkload, optimizer: Any, masters: Tree, narrow_params: Tree, state: Any, grads: Tree
+) -> tuple[Tree, Tree, Any]:
+    mean_grads = [grad / workload.micro_batches for grad in _widened(grads)]
+    updates, state = optimizer.update(mean_grads, state, masters)
+    masters = optax.apply_updates(masters, updates)
+    return masters, [master.astype(jnp.bfloat16) for master in masters if narrow_params], state
+
+
 class OptaxStep(StepRunner[jax.Array]):
     def __init__(self, inputs: StepInputs) -> None:
         super().__init__(inputs)
@@ -38,14 +55,10 @@ class OptaxStep(StepRunner[jax.Array]):
         self._narrow_params = [self.copy_in(weight) for weight in weights] if self.workload.mixed else []
         self._sums = self._zeros_like(self._masters) if self.workload.micro_batches > 1 else []
 
-        self._optimizer = optax.adamw(LR, *BETAS, EPS, weight_decay=WEIGHT_DECAY)
-        if self.workload.clipped:
-            self._optimizer = optax.chain(optax.clip_by_global_norm(MAX_NORM), self._optimizer)
-        if self.workload.many_small:
-            # optax's remedy for many small tensors; without it, XLA compiles for minutes.
-            self._optimizer = optax.flatten(self._optimizer)
-        self._state = self._zeros_like(jax.eval_shape(self._optimizer.init, self._masters))
-        self._step = jax.jit(self._traced_step, donate_argnums=(0, 1, 2), keep_unused=True)
+        optimizer = optimizer_for(self.workload)
+        self._state = self._zeros_like(jax.eval_shape(optimizer.init, self._masters))
+        step = partial(traced_step, self.workload, optimizer)
+        self._step = jax.jit(step, donate_argnums=(0, 1, 2), keep_unused=True)
 
     def copy_in(self, array: Array) -> jax.Array:
         copy: jax.Array = jax.device_put(array, may_alias=False)
@@ -73,14 +86,6 @@ class OptaxStep(StepRunner[jax.Array]):
 
     def _zeros_like(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: self.copy_in(np.zeros(leaf.shape, leaf.dtype)), tree)
-
-    def _traced_step(
-        self, masters: Tree, narrow_params: Tree, state: Any, grads: Tree
-    ) -> tuple[Tree, Tree, Any]:
-        mean_grads = [grad / self.workload.micro_batches for grad in _widened(grads)]
-        updates, state = self._optimizer.update(mean_grads, state, masters)
-        masters = optax.apply_updates(masters, updates)
-        return masters, [master.astype(jnp.bfloat16) for master in masters if narrow_params], state
 
 
 def _wait(tree: Any) -> Any:

@@ -30,7 +30,7 @@ class Uploads:
         return self._pools[id(pool)][1][start : start + window.size].view(window.shape).clone()
 
 
-def _to_arrays(tensors: list[torch.Tensor]) -> list[Array]:
+def to_arrays(tensors: list[torch.Tensor]) -> list[Array]:
     return [to_array(tensor.cpu()) for tensor in tensors]
 
 
@@ -68,7 +68,7 @@ class Fusestep(GpuStep):
         self._optimizer.step(grads)
 
     def state(self) -> State:
-        return State(_to_arrays(self.params), self._optimizer.master_weights(), *self._optimizer.moments())
+        return State(to_arrays(self.params), self._optimizer.master_weights(), *self._optimizer.moments())
 
 
 class TorchFused(GpuStep):
@@ -80,7 +80,7 @@ class TorchFused(GpuStep):
         self._masters = [param.float() for param in self.params] if self._widens else self.params
         self._wide_grads = [torch.zeros_like(master) for master in self._masters if self._widens]
         self._optimizer = self.make_optimizer(self._masters)
-        self._update: Callable[[list[torch.Tensor]], None] = self._clip_and_update
+        self._update: Callable[[list[torch.Tensor]], None] = self._whole_step
 
     def keeps_no_master(self) -> bool:
         return True
@@ -98,12 +98,17 @@ class TorchFused(GpuStep):
         for master in self._masters:
             master.grad = None
 
-    def _clip_and_update(self, grads: list[torch.Tensor]) -> None:
+    def _clip_and_step(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self._masters, MAX_NORM, foreach=True)
+        self._optimizer.step()
+
+    def _whole_step(self, grads: list[torch.Tensor]) -> None:
         if self._widens:
             torch._foreach_copy_(self._wide_grads, grads)
         if self.workload.clipped:
-            torch.nn.utils.clip_grad_norm_(self._masters, MAX_NORM, foreach=True)
-        self._optimizer.step()
+            self._clip_and_step()
+        else:
+            self._optimizer.step()
         if self._widens:
             torch._foreach_copy_(self.params, self._masters)
 
@@ -112,7 +117,16 @@ class TorchFused(GpuStep):
 
     def state(self) -> State:
         m, v = ([self._optimizer.state[p][key] for p in self._masters] for key in ("exp_avg", "exp_avg_sq"))
-        return State(*map(_to_arrays, (self.params, self._masters, m, v)))
+        return State(*map(to_arrays, (self.params, self._masters, m, v)))
+
+
+class TorchGradScale(TorchFused):
+    """Hands the clip's factor to the fused kernel through its private `grad_scale`, which saves a pass."""
+
+    def _clip_and_step(self) -> None:
+        norm = torch.nn.utils.get_total_norm([master.grad for master in self._masters], foreach=True)  # type: ignore[misc]
+        self._optimizer.grad_scale = (norm / MAX_NORM).clamp(min=1)  # type: ignore[attr-defined]
+        self._optimizer.step()
 
 
 class TorchCompiled(TorchFused):
@@ -120,7 +134,7 @@ class TorchCompiled(TorchFused):
         super().__init__(inputs, steps)
         # Past a few recompilations it would fall back on eager code.
         torch.compiler.reset()
-        self._update = torch.compile(self._clip_and_update, dynamic=False)
+        self._update = torch.compile(self._whole_step, dynamic=False)
 
     def make_optimizer(self, masters: list[torch.Tensor]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(masters, LR, BETAS, EPS, WEIGHT_DECAY, foreach=True)
@@ -138,28 +152,6 @@ class FlashOptim(TorchFused):
         trainable = [master.requires_grad_() for master in masters]
         optimizer: torch.optim.Optimizer = FlashAdamW(trainable, LR, BETAS, EPS, WEIGHT_DECAY)
         return optimizer
-
-
-def optax_step(inputs: StepInputs, steps: int) -> Runner:
-    import jax
-
-    from fusestep._bench.runners.optax_peer import OptaxStep
-
-    upload = Uploads()
-
-    class QueuedOptaxStep(OptaxStep):
-        def fresh_gradients(self, sources: list[Array]) -> list[jax.Array]:
-            tensors = list(map(upload, sources))
-            torch.cuda.synchronize()
-            return list(map(jax.dlpack.from_dlpack, tensors))
-
-        def run(self) -> None:
-            kept = self._masters, self._narrow_params, self._state
-            for _ in range(steps):
-                kept = self._step(*kept, self.micro_batches[0])
-            self._masters, self._narrow_params, self._state = jax.block_until_ready(kept)  # type: ignore[no-untyped-call]
-
-    return QueuedOptaxStep(inputs)
 
 
 class Copy(Runner):
