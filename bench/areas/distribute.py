@@ -27,7 +27,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 _REPLICAS = 4
 # Too small to matter, since Keras and optax add it at different points.
-_EPS = 1e-20
+_EPS = 1e-15
 _AXIS = "replica"
 
 
@@ -42,7 +42,7 @@ def _wait(tree: Any) -> Any:
 
 class _Run(Runner):
     def __init__(self, strategy: fusestep.distribute.MirroredStrategy, shapes: Shapes) -> None:
-        self._strategy = strategy
+        self._traced_once = strategy.function(self._step)
         with strategy.scope():
             self._variables = [fs.Variable(weight) for weight in _draw(shapes, 0)]
             self._optimizer = fs.AdamWeightDecay(
@@ -54,7 +54,7 @@ class _Run(Runner):
         self._optimizer.apply_gradients(zip(grads, self._variables, strict=True))
 
     def run(self) -> None:
-        self._strategy.run(self._step, args=(self._grads,))
+        self._traced_once(self._grads)
         _wait(self._variables[-1]._array)  # a program's results are ready together
 
     def weights(self) -> list[Any]:

@@ -77,7 +77,7 @@ class Variables:
         return dict(sorted(safetensors.numpy.load_file(self.scratch).items()))
 
     def snapshot(self):
-        slots = [entry.by_name for entry in self.optimizer._slots.values()]
+        slots = [slots for v in self.variables if (slots := self.optimizer._slots.get(v))]
         return snapshot([self.variables, self.optimizer.iterations, slots])
 
     def save(self, path):

@@ -106,7 +106,13 @@ class Variables:
     def __init__(self, weights):
         self.variables = {name: fs.Variable(weights[name], name=name) for name in sorted(weights)}
         self.optimizer = fs.create_optimizer(
-            0.01, 20, 2, amsgrad=True, global_clipnorm=1.0, exclude_from_weight_decay=["64"]
+            0.01,
+            20,
+            2,
+            offset_decay=False,
+            amsgrad=True,
+            global_clipnorm=1.0,
+            exclude_from_weight_decay=["64"],
         )
 
     @property

@@ -70,13 +70,14 @@ def assert_close(actual, expected, tolerance, name="result"):
 def _from_factory(version, args):
     """Says in our arguments what `create_optimizer` of that release does."""
     args = dict(args)
-    if version != "2.9.1":
-        args["exclude_from_weight_decay"] = ["LayerNorm", "layer_norm", "bias"]
+    args["offset_decay"] = version == "4.35.2"
+    if version == "2.9.1":
+        args["exclude_from_weight_decay"] = ["layer_norm", "bias"]
     if version == "4.35.2":
         renamed = {"adam_beta1": "beta_1", "adam_beta2": "beta_2"}
         args = {renamed.get(key, key.removeprefix("adam_")): value for key, value in args.items()}
         args["end_lr"] = args["init_lr"] * args.pop("min_lr_ratio", 0.0)
-        args = {"offset_decay": True, "epsilon": 1e-8, "weight_decay_rate": 0.0, **args}
+        args = {"epsilon": 1e-8, "weight_decay_rate": 0.0, **args}
     return fs.create_optimizer(**args)
 
 

@@ -170,6 +170,12 @@ def test_a_bad_rate_or_count_changes_nothing(rate, count, fragment):
         ("beta_1", 1, ValueError),
         ("beta_2", np.nan, ValueError),
         ("epsilon", -1e-7, ValueError),
+        ("epsilon", 0, ValueError),
+        ("decay", 1e39, ValueError),
+        ("skip_nonfinite", "no", TypeError),
+        ("exclude_from_weight_decay", [""], ValueError),
+        ("include_in_weight_decay", "", ValueError),
+        ("exclude_from_weight_decay", iter([]), ValueError),
         ("weight_decay_rate", np.inf, ValueError),
         ("decay", -0.1, ValueError),
         ("global_clipnorm", np.nan, ValueError),
@@ -208,9 +214,7 @@ def test_patterns_that_match_nothing_give_one_warning(argument, rate, patterns, 
     assert [argument in message for message in messages] == [True] * warns
 
 
-def test_replacing_an_argument_and_endless_skips_give_warnings():
-    assert "becomes 1e-07" in warnings_of(lambda: fs.AdamWeightDecay(epsilon=0))[0]
-    assert "'lamb' is ignored" in warnings_of(lambda: fs.create_optimizer(1, 2, 1, 0, "lamb"))[0]
+def test_endless_skips_give_one_warning():
     optimizer, pairs = fs.AdamWeightDecay(clipnorm=1), [(ONES * np.inf, variable())]
     (message,) = warnings_of(lambda: [optimizer.apply_gradients(pairs) for _ in range(40)])
     assert "32 steps in a row" in message
@@ -238,7 +242,6 @@ def test_a_config_survives_json_with_its_patterns_and_nested_schedules():
         np.float32(0.5),
         np.int64(20),
         5,
-        offset_decay=True,
         power=2,
         include_in_weight_decay="head",
         clipvalue=0,
@@ -271,7 +274,7 @@ def test_a_config_survives_json_with_its_patterns_and_nested_schedules():
         "amsgrad": False,
         "weight_decay_rate": 0.01,
         "include_in_weight_decay": ["head"],
-        "exclude_from_weight_decay": ["layer_norm", "bias"],
+        "exclude_from_weight_decay": ["LayerNorm", "layer_norm", "bias"],
         "clipvalue": 0,
     }
     again = fs.AdamWeightDecay.from_config(config)

@@ -32,10 +32,22 @@ def test_a_sum_in_a_scope_rounds_once(dtype):
         assert total.dtype == dtype and total.tolist() == [4096, 4096] and np.sum(w) == 8192
 
 
-def test_a_pattern_that_needs_tensorflows_suffix_is_reported():
-    opt = fs.AdamWeightDecay(weight_decay_rate=0.1, exclude_from_weight_decay=["bias", "gamma:0", "absent"])
-    with pytest.warns(UserWarning, match=r"\['gamma:0'\]"):
-        opt.apply_gradients([([1.0], fs.Variable([1.0], name=name)) for name in ("bias", "ln/gamma")])
+@pytest.mark.parametrize(
+    ("pattern", "excluded"),
+    [
+        ("bias:0", ["dense/bias", "old/bias:0"]),
+        ("(?:bias|gamma):0$", ["dense/bias", "old/bias:0", "ln/gamma"]),
+        (r"gamma:\d+", ["ln/gamma"]),
+        ("bias$", ["dense/bias"]),
+        (r"(?:0|1)$", ["old/bias:0", "layer_1"]),
+    ],
+)
+def test_a_pattern_with_tensorflows_suffix_matches_as_it_does_there(pattern, excluded):
+    names = ["dense/bias", "old/bias:0", "bias/kernel", "ln/gamma", "layer_1"]
+    variables = [fs.Variable(1.0, name=name) for name in names]
+    opt = fs.AdamWeightDecay(0.5, weight_decay_rate=1, exclude_from_weight_decay=[pattern])
+    opt.apply_gradients([(0.0, v) for v in variables])
+    assert [float(v) for v in variables] == [1 if name in excluded else 0.5 for name in names]
 
 
 def test_a_copy_of_a_wrapper_has_its_own_storage():

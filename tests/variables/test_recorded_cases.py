@@ -12,8 +12,6 @@ from support import recorded
 from support.recorded import CLIPPED, ERRORS, EXACT, RATES, SUMS, WEIGHTS, assert_close, cases, decode
 from support.snapshots import refused
 
-pytestmark = pytest.mark.filterwarnings("ignore:an epsilon of 0")
-
 
 def _first_step(case, optimizer, variables):
     return optimizer.apply_gradients(zip(decode(case["steps"][0]["grads"][0]), variables, strict=True))
@@ -63,17 +61,23 @@ def test_adam_weight_decay(case, backend):
         with pytest.raises(ERRORS[case["error"]]):
             recorded.make_optimizer(case)
         return
+    if case["args"].get("epsilon") == 0:
+        with refused(ValueError, "epsilon", "1e-07"):
+            recorded.make_optimizer(case)
+        case = case | {"args": case["args"] | {"epsilon": 1e-7}}
     check = _OPTIMIZER_QUIRKS[case["id"]] if case["quirk"] else _as_recorded
     check(case, recorded.make_optimizer(case, backend=backend), recorded.make_variables(case))
 
 
 @cases("schedules")
 def test_schedules(case):
-    if case["quirk"]:
+    if case["quirk"] and case["schedule"]["type"] != "create_optimizer":
         with pytest.raises(ValueError, match="steps must be"):
             recorded.make_schedule(case["schedule"])
         return
     schedule, expected = recorded.make_schedule(case["schedule"]), decode(case["lr"])
+    if case["quirk"]:  # after a warm-up as long as the run, the end rate takes the place of NaN
+        expected = np.nan_to_num(expected, nan=0)
     assert_close(np.array([schedule(step) for step in case["steps"]]), expected, RATES)
     assert_close(schedule(np.array(case["steps"])), expected, RATES)
 

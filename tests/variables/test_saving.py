@@ -33,7 +33,7 @@ def make_optimizer(**options):
 
 
 def state(optimizer, variables):
-    slots = [entry.by_name for entry in optimizer._slots.values()]
+    slots = [slots for v in variables if (slots := optimizer._slots.get(v._unwrapped))]
     return [variables, optimizer.iterations, slots]
 
 

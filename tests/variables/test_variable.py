@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import pickle
 import tracemalloc
 
@@ -159,10 +160,11 @@ def test_assignments_return_the_variable_or_a_new_wrapper_and_scatters_the_same(
     assert (wrapper.numpy(), plain.numpy()) == (-2, 7)
 
 
-def test_an_augmented_assignment_only_rebinds_the_name():
-    name = variable = wrapped([1.0])
-    name += 1
-    assert type(name) is np.ndarray and (name, variable.numpy()) == (2, 1)
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"])
+def test_an_augmented_assignment_is_refused_since_it_would_write_nothing(name):
+    for variable in fs.Variable([[2.0]]), wrapped([[2.0]]):
+        with refused(TypeError, "v.assign", unchanged=variable):
+            getattr(operator, f"i{name}")(variable, np.ones((1, 1)))
 
 
 def test_the_most_negative_integer_divides_toward_zero():

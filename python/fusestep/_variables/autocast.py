@@ -7,19 +7,20 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from . import values
+from . import narrow, replicas, values
+from .replicas import Write
 from .values import DType
 from .variable import Variable
-from .writes import Write
 
-# All are fixed when a variable is made.
+# A wrapper copies these attributes, which are fixed when a float variable is made.
 _SHARED = (
     "_aggregation",
     "_backend",
     "_dtype",
     "_name",
+    "_placement",
+    "_serial",
     "_shape",
-    "_strategy",
     "_synchronization",
     "_trainable",
 )
@@ -28,15 +29,21 @@ _SHARED = (
 class _Scopes(threading.local):
     def __init__(self) -> None:
         self.dtypes: list[DType | None] = [None]
+        self.exits: list[contextlib.ExitStack] = []
 
 
 _scopes = _Scopes()
 
 
+def scope_dtype() -> DType | None:
+    """What this thread reads wrapped variables as, or None if it does not cast them."""
+    return _scopes.dtypes[-1]
+
+
 class enable_auto_cast_variables(contextlib.ContextDecorator):
     """A scope in which this thread reads every `AutoCastVariable` as `dtype`.
 
-    The innermost scope wins. None, or a dtype that is not a float, switches casting off.
+    The innermost scope decides. None, or a dtype that is not a float, switches casting off.
     """
 
     def __init__(self, dtype: Any) -> None:
@@ -46,10 +53,15 @@ class enable_auto_cast_variables(contextlib.ContextDecorator):
         self._dtype = named if named is not None and values.is_float(named) else None
 
     def __enter__(self) -> None:
+        _scopes.exits.append(exits := contextlib.ExitStack())
+        if (trace := replicas.current.trace) is not None:
+            # JAX does not know of this scope, and would reuse a helper that was traced with another dtype.
+            exits.enter_context(trace.retracing())
         _scopes.dtypes.append(self._dtype)
 
     def __exit__(self, *_: object) -> None:
         _scopes.dtypes.pop()
+        _scopes.exits.pop().close()
 
 
 class AutoCastVariable(Variable):
@@ -78,17 +90,30 @@ class AutoCastVariable(Variable):
 
     @property
     def _read_dtype(self) -> DType:
-        dtype = _scopes.dtypes[-1]
+        dtype = scope_dtype()
         return self._dtype if dtype is None else dtype
 
+    @property
+    def _sources(self) -> narrow.Sources | None:
+        return self._sources_as(self._read_dtype)
+
+    def _sources_as(self, dtype: DType) -> narrow.Sources | None:
+        """What a read as `dtype` is marked with, or None if that read rounds nothing."""
+        rounds = dtype != self._dtype and dtype.itemsize <= self._dtype.itemsize
+        return frozenset([self._serial]) if rounds else None
+
+    def _marked(self, array: Any) -> Any:
+        sources = self._sources_as(array.dtype)
+        return array if sources is None else narrow.marked(array, sources)
+
     def _read(self, dtype: DType) -> Any:
-        return self._variable._read(dtype)
+        return self._marked(self._variable._read(dtype))
 
     def _read_slice(self, key: Any, dtype: DType) -> Any:
-        return self._variable._read_slice(key, dtype)
+        return self._marked(self._variable._read_slice(key, dtype))
 
     def _gather(self, coordinates: Any, dtype: DType) -> Any:
-        return self._variable._gather(coordinates, dtype)
+        return self._marked(self._variable._gather(coordinates, dtype))
 
     def _write(self, write: Write) -> None:
         self._variable._write(write)
@@ -102,7 +127,7 @@ class AutoCastVariable(Variable):
 
     @property
     def device(self) -> Any:
-        """That of the wrapped variable."""
+        """The device of the wrapped variable."""
         return self._variable.device
 
     @property
@@ -116,9 +141,12 @@ class AutoCastVariable(Variable):
     def __copy__(self) -> Variable:
         return AutoCastVariable(copy.copy(self._variable))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
+        return AutoCastVariable(copy.deepcopy(self._variable, memo))
+
     def __repr__(self) -> str:
         dtypes = f"dtype={self._dtype} dtype_to_cast_to={self._read_dtype}"
-        if self._strategy is not None:
+        if self._placement is not None:
             return f"<AutoCastDistributedVariable {dtypes} inner_variable={self._variable!r}>"
         return f"<AutoCastVariable {self._name!r} shape={self._shape} {dtypes}, numpy={self.value()!r}>"
 
@@ -129,7 +157,7 @@ def _forward(wrapper: AutoCastVariable, name: str) -> Any:
 
 @functools.cache
 def _wrapper_class(wrapped: type[Variable]) -> Any:
-    """A wrapper remains an instance of a subclass that it wraps, whose methods find their state in it."""
+    """A wrapper remains an instance of the subclass that it wraps, and forwards that subclass's attributes."""
     return type(f"AutoCast{wrapped.__name__}", (AutoCastVariable, wrapped), {"__getattr__": _forward})
 
 

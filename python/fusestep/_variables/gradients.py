@@ -16,7 +16,7 @@ Transform = Callable[[Iterable[Pair]], Iterable[Pair]]
 
 
 def as_pairs(grads_and_vars: Iterable[Pair]) -> list[Pair]:
-    pairs = list(grads_and_vars)
+    pairs = values.as_list("grads_and_vars", grads_and_vars)
     for position, pair in enumerate(pairs):
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
@@ -26,7 +26,7 @@ def as_pairs(grads_and_vars: Iterable[Pair]) -> list[Pair]:
 
 
 def threshold(name: str, value: Any) -> float | None:
-    """Unlike the other front ends, this one takes 0 at its word, as TensorFlow does."""
+    """Unlike the other front ends, this one accepts a threshold of 0, as TensorFlow does."""
     if value is None:
         return None
     if not (number := _options.real(name, value)) >= 0:
@@ -35,7 +35,7 @@ def threshold(name: str, value: Any) -> float | None:
 
 
 def filter_empty_gradients(grads_and_vars: Iterable[Pair]) -> tuple[Pair, ...]:
-    """The pairs that have a gradient. It logs a warning about the others, and raises if all are None."""
+    """The pairs that have a gradient. Logs a warning about the others, and raises if all are None."""
     pairs = as_pairs(grads_and_vars)
     missing = [getattr(variable, "name", variable) for grad, variable in pairs if grad is None]
     if pairs and len(missing) == len(pairs):
@@ -57,8 +57,9 @@ def all_reduce_sum_gradients(grads_and_vars: Iterable[Pair]) -> list[Pair]:
     """Sums each gradient over the replicas, if there are any. None stays in place, unless all are None."""
     pairs = as_pairs(grads_and_vars)
     grads = [grad for grad, _ in filter_empty_gradients(pairs)]
-    strategy = replicas.current.strategy
-    return _with_gradients(pairs, strategy._all_reduce_sum(grads)) if strategy and grads else pairs
+    if replicas.current.placement is None or not grads:
+        return pairs
+    return _with_gradients(pairs, replicas.require_replica("all_reduce_sum_gradients").sum_gradients(grads))
 
 
 def _copy_of_stored_values(label: str, grad: Any, backend: str | None) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from . import values
+from . import narrow, values
 from .slices import coordinates_in
 from .values import DType, Shape
 
-# `array + variable` arrives as one of these.
+# `array + variable` reaches the variable as one of these ufuncs.
 _OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -29,7 +29,6 @@ _OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.equal: operator.eq,
     np.not_equal: operator.ne,
 }
-_SUMS = (np.add, np.multiply)
 
 
 def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -37,6 +36,19 @@ def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -
         return self._operate(function, other, reflected)
 
     return method
+
+
+def _refusal(symbol: str, method: str | None = None) -> Callable[[Any, Any], Any]:
+    """Python would otherwise take `v -= x` for `v = v - x`, which writes nothing and loses the variable."""
+    cure = f"v.{method}(x)" if method else f"v.assign(v {symbol} x)"
+
+    def refuse(self: "Reads", other: Any) -> Any:
+        raise TypeError(
+            f"`v {symbol}= x` is not supported for {self._label}: write to it with {cure}, or get a new "
+            f"array with `v = v {symbol} x`"
+        )
+
+    return refuse
 
 
 def read_if_variable(value: Any) -> Any:
@@ -73,7 +85,7 @@ class Reads(abc.ABC):
 
     @property
     def name(self) -> str:
-        """As it was given. It need not be unique."""
+        """The name as it was given, which need not be unique."""
         return self._name
 
     @property
@@ -109,7 +121,7 @@ class Reads(abc.ABC):
         return self.value()
 
     def numpy(self) -> Any:
-        """A snapshot as it is stored, whatever the scope."""
+        """A snapshot in the storage dtype, whatever the autocast scope."""
         return np.require(np.asarray(self._read(self._dtype)), requirements="W")
 
     def gather_nd(self, indices: Any, name: str | None = None) -> Any:
@@ -166,12 +178,10 @@ class Reads(abc.ABC):
             reflected = inputs[0] is not self
             return self._operate(_OPERATORS[ufunc], inputs[0 if reflected else 1], reflected)
         options = {name: read_if_variable(option) for name, option in options.items()}
-        arrays, dtype = [read_if_variable(x) for x in inputs], self._read_dtype
-        chose_dtype = options.get("dtype") is not None or "out" in options
-        if method in ("reduce", "accumulate") and ufunc in _SUMS and _is_narrow(dtype) and not chose_dtype:
-            # In 16 bits a running sum soon stops growing: at 256 for ones in bfloat16.
-            return getattr(ufunc, method)(*arrays, **options | {"dtype": np.float32}).astype(dtype)
-        return getattr(ufunc, method)(*arrays, **options)
+        return narrow.call_ufunc(ufunc, method, [read_if_variable(x) for x in inputs], options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return narrow.call_function(function, types, args, kwargs)
 
     def _operate(self, function: Callable[[Any, Any], Any], other: Any, reflected: bool) -> Any:
         other, dtype = read_if_variable(other), self._read_dtype
@@ -189,10 +199,14 @@ class Reads(abc.ABC):
         elif isinstance(other, int | float | complex):
             operand = other  # NumPy keeps the variable's width for a Python number
         operands = (operand, self.value()) if reflected else (self.value(), operand)
-        if function is operator.matmul and _is_narrow(dtype) and all(_is_numpy(x, dtype) for x in operands):
+        if (
+            function is operator.matmul
+            and narrow.is_narrow(dtype)
+            and all(_is_numpy(x, dtype) for x in operands)
+        ):
             # NumPy has no fast product of float16 matrices, and one of bfloat16 would be float32.
-            left, right = (values.copy_as(x, np.dtype(np.float32), self._backend) for x in operands)
-            return values.copy_as(left @ right, dtype, self._backend)
+            left, right = (values.copy_as(np.asarray(x), np.dtype("f4"), self._backend) for x in operands)
+            return narrow.marked(values.copy_as(left @ right, dtype, self._backend), frozenset())
         return function(*operands)
 
     def __neg__(self) -> Any:
@@ -212,14 +226,13 @@ class Reads(abc.ABC):
     __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, reflected=True)
     __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
     __matmul__, __rmatmul__ = _operator(operator.matmul), _operator(operator.matmul, reflected=True)
+    __iadd__, __isub__ = _refusal("+", "assign_add"), _refusal("-", "assign_sub")
+    __imul__, __itruediv__, __ifloordiv__ = _refusal("*"), _refusal("/"), _refusal("//")
+    __imod__, __ipow__, __imatmul__ = _refusal("%"), _refusal("**"), _refusal("@")
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     # Comparing element by element also makes variables unhashable.
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-
-
-def _is_narrow(dtype: DType) -> bool:
-    return values.is_float(dtype) and dtype.itemsize == 2
 
 
 def _is_numpy(array: Any, dtype: DType) -> bool:

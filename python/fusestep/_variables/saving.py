@@ -1,5 +1,7 @@
 """Private: the checkpoints of AdamWeightDecay. docs/variables.md gives the format."""
 
+import collections
+import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,7 +11,7 @@ from .._checkpoints import file as _checkpoint
 from .._checkpoints.entries import Format, Unread, read_array, read_count
 from ..kernels.tables import Array
 from . import values
-from .slots import Slots, new_slots, slot_dtypes
+from .slots import SlotStore, slot_dtypes
 from .values import DType, Shape
 from .variable import Variable
 
@@ -32,7 +34,7 @@ def _form_in_file(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
 
 
 def _encode(variable: Variable) -> Array:
-    array: Array = variable._array if variable._strategy is None else variable.numpy()
+    array: Array = variable._array if variable._placement is None else variable.numpy()
     dtype, shape = _form_in_file(variable.dtype, variable.shape)
     return array.reshape(-1).view(dtype).reshape(shape)
 
@@ -41,12 +43,11 @@ def _decode(entries: Mapping[str, Unread], key: str, dtype: DType, shape: Shape)
     return read_array(entries, key, *_form_in_file(dtype, shape)).reshape(-1).view(dtype).reshape(shape)
 
 
-def save(path: str, variables: Sequence[Variable], slots: Mapping[int, Slots], iterations: Variable) -> None:
+def save(path: str, variables: Sequence[Variable], slots: SlotStore, iterations: Variable) -> None:
     entries = {"iterations": np.asarray(iterations, np.int64)}
     for position, variable in enumerate(variables):
         entries[_value_key(position, variable)] = _encode(variable)
-        if id(variable) in slots:
-            entries |= {f"{name}/{position}": _encode(x) for name, x in slots[id(variable)].by_name.items()}
+        entries |= {f"{name}/{position}": _encode(x) for name, x in (slots.get(variable) or {}).items()}
     with _checkpoint.errors_naming("save", path):
         _checkpoint.write(path, entries, _FORMAT)
 
@@ -72,31 +73,17 @@ def _read(path: str, variables: Sequence[Variable], amsgrad: bool) -> dict[str, 
     return _checkpoint.read(path, _FORMAT, [variable.name for variable in variables], restore)
 
 
-def load(
-    path: str, variables: Sequence[Variable], slots: dict[int, Slots], iterations: Variable, amsgrad: bool
-) -> None:
+def load(path: str, variables: Sequence[Variable], slots: SlotStore, iterations: Variable) -> None:
     """Writes in place, once the whole file has been verified, so that every reference stays good."""
     with _checkpoint.errors_naming("load", path):
-        entries = _read(path, variables, amsgrad)
+        entries = _read(path, variables, slots.amsgrad)
         count = values.convert("its 'iterations'", entries["iterations"], iterations.dtype, None)
-    unseen = [v for at, v in enumerate(variables) if f"m/{at}" in entries and id(v) not in slots]
-    made = new_slots(unseen, amsgrad)
-    writes = [(iterations, count)]
+    unseen = slots.unseen([v for at, v in enumerate(variables) if f"m/{at}" in entries])
+    made = dict(zip(map(id, unseen), slots.new(unseen), strict=True))
+    writes = [slots.keeping(unseen, list(made.values())), iterations._staged(count)]
     for position, variable in enumerate(variables):
-        writes.append((variable, entries[_value_key(position, variable)]))
-        if (found := slots.get(id(variable), made.get(id(variable)))) is not None:
-            for name, slot in found.by_name.items():
-                zeros = np.broadcast_to(np.zeros((), slot.dtype), slot.shape)
-                writes.append((slot, entries.get(f"{name}/{position}", zeros)))
-
-    def commit() -> None:
-        slots.update(made)
-        for target, value in writes:
-            target.load(value)
-
-    try:
-        commit()
-    except KeyboardInterrupt:
-        # Half a checkpoint is of no use, and writing twice does no harm.
-        commit()
-        raise
+        writes.append(variable._staged(entries[_value_key(position, variable)]))
+        for name, slot in (slots.get(variable) or made.get(id(variable), {})).items():
+            zeros = np.broadcast_to(np.zeros((), slot.dtype), slot.shape)
+            writes.append(slot._staged(entries.get(f"{name}/{position}", zeros)))
+    collections.deque(map(operator.call, writes), 0)  # one C call, which no signal handler can split

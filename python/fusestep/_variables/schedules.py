@@ -45,9 +45,15 @@ def _as_steps(step: Any) -> Any:
 
 
 def step_count(name: str, value: Any) -> float:
-    """It stays an integer if it is one."""
+    """A number of steps, which stays an integer if it is one."""
     count = _options.non_negative(name, value)
     return int(count) if isinstance(_options.unwrap(value), numbers.Integral) else count
+
+
+def _rate(name: str, value: Any) -> float:
+    if (rate := _options.non_negative(name, value)) > float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} is too large for float32, in which schedules compute: {rate}")
+    return rate
 
 
 def _optional_name(name: str, value: Any) -> str | None:
@@ -77,9 +83,9 @@ class PolynomialDecay:
     def __post_init__(self) -> None:
         _normalize(
             self,
-            initial_learning_rate=_options.non_negative,
+            initial_learning_rate=_rate,
             decay_steps=step_count,
-            end_learning_rate=_options.non_negative,
+            end_learning_rate=_rate,
             power=_options.non_negative,
             cycle=_options.flag,
             name=_optional_name,
@@ -112,7 +118,7 @@ class PolynomialDecay:
 class WarmUp:
     """Rises from 0 toward `initial_learning_rate` for `warmup_steps`, then follows `decay_schedule_fn`.
 
-    That gets the step itself, as in transformers 2.9.1, or with `offset_decay` the steps since the warm-up.
+    `decay_schedule_fn` is given the step itself, or with `offset_decay` the steps since the warm-up ended.
     """
 
     __module__ = "fusestep"  # what pickles name, so that this file may move
@@ -126,7 +132,7 @@ class WarmUp:
     def __post_init__(self) -> None:
         _normalize(
             self,
-            initial_learning_rate=_options.non_negative,
+            initial_learning_rate=_rate,
             warmup_steps=step_count,
             power=_options.non_negative,
             name=_optional_name,
@@ -167,3 +173,10 @@ class WarmUp:
         """The schedule that gave `config`. `custom_objects` has your own schedules' classes, by name."""
         inner = deserialize(config.get("decay_schedule_fn"), custom_objects)
         return cls(**{**config, "decay_schedule_fn": inner})
+
+
+def is_built_in(schedule: Schedule) -> bool:
+    """Whether it is made of the classes above alone. Its rates then never change, and are always in range."""
+    if type(schedule) is WarmUp:
+        return is_built_in(schedule.decay_schedule_fn)
+    return type(schedule) is PolynomialDecay

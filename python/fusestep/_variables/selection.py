@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from . import values
+
 
 def patterns(name: str, value: Any) -> tuple[str, ...] | None:
     if value is None:
         return None
-    listed = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    is_many = isinstance(value, Iterable) and not isinstance(value, str)
+    listed = tuple(values.as_list(name, value)) if is_many else (value,)
     for pattern in listed:
         if not isinstance(pattern, str):
             raise TypeError(f"{name} must hold strings, not {type(pattern).__name__}")
+        if not pattern:
+            raise ValueError(
+                f"{name} holds an empty pattern, which would match every variable; pass an empty list to "
+                'match none, or "." to match all'
+            )
         try:
             re.compile(pattern)
         except re.error as error:
@@ -19,8 +27,14 @@ def patterns(name: str, value: Any) -> tuple[str, ...] | None:
     return listed
 
 
+def _finds(pattern: str, name: str) -> bool:
+    """TensorFlow's names end in ":0", and ours do not, so a pattern with a colon is tried on both."""
+    has_colon = ":" in re.sub(r"\(\?[-a-zA-Z]*:", "", pattern)  # a group's "(?:" is not one
+    return bool(re.search(pattern, name) or (has_colon and re.search(pattern, f"{name}:0")))
+
+
 def _matches(listed: tuple[str, ...] | None, name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in listed or ())
+    return any(_finds(pattern, name) for pattern in listed or ())
 
 
 class Selection(NamedTuple):
@@ -37,20 +51,12 @@ class Selection(NamedTuple):
         )
 
     def unmatched(self, names: list[str]) -> list[str]:
-        """The lists and patterns that should have an effect but match none of `names`, in words."""
-
-        def finds_any(listed: tuple[str, ...], suffix: str = "") -> bool:
-            return any(_matches(listed, name + suffix) for name in names)
-
-        found = []
-        for field, listed in zip(self._fields[1:], self[1:], strict=True):
-            if not (self.weight_decay_rate and listed):
-                continue
-            if not finds_any(listed):
-                found.append(f"{field}={list(listed)}")
-            elif ported := [p for p in listed if finds_any((p,), ":0") and not finds_any((p,))]:
-                found.append(f"{ported} in {field}, as names have no ':0' here")
-        return found
+        """The lists of patterns that should have an effect but match none of `names`, in words."""
+        return [
+            f"{field}={list(listed)}"
+            for field, listed in zip(self._fields[1:], self[1:], strict=True)
+            if self.weight_decay_rate and listed and not any(_matches(listed, name) for name in names)
+        ]
 
     def config(self) -> dict[str, Any]:
         return {key: list(x) if isinstance(x, tuple) else x for key, x in self._asdict().items()}

@@ -1,7 +1,8 @@
 """Private: AdamWeightDecay's fixed hyper-parameters, checked, for a step on the host or on replicas."""
 
-import warnings
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._engine import options as _options
 from ..kernels.protocol import Clipping
@@ -13,14 +14,19 @@ DEFAULT_EPSILON = 1e-7
 _CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
 
 
-class Settings(NamedTuple):
+class AdamSettings(NamedTuple):
     group: Group  # without weight decay, which `selection` gives each variable
     selection: Selection
     clipping: Clipping
     decay: float
+    skip_nonfinite: bool
+
+    @property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.clipping.max_norm is not None
 
     def decayed(self, rate: Any, step: Any) -> Any:
-        """Both may be traced."""
+        """The rate under Keras's `decay`. The rate and the step may be traced."""
         return rate / (1 + self.decay * step) if self.decay else rate
 
     def config(self) -> dict[str, Any]:
@@ -33,6 +39,7 @@ class Settings(NamedTuple):
             "amsgrad": self.group.amsgrad,
             **self.selection.config(),
             **{name: limit for name, limit in zip(_CLIPS, self.clipping, strict=True) if limit is not None},
+            **({"skip_nonfinite": True} if self.skip_nonfinite else {}),
         }
 
 
@@ -49,19 +56,26 @@ def read_settings(
     clipvalue: Any,
     clipnorm: Any,
     global_clipnorm: Any,
-) -> Settings:
+    skip_nonfinite: Any,
+) -> AdamSettings:
     if not (eps := _options.non_negative("epsilon", epsilon)):
-        warnings.warn(f"an epsilon of 0 becomes {DEFAULT_EPSILON}, as in Keras", stacklevel=3)
+        raise ValueError(
+            "epsilon must be positive: with 0, an element whose gradient is zero becomes NaN. Keras "
+            f"replaces 0 by {DEFAULT_EPSILON}, so pass that to get its results"
+        )
+    if (decay := _options.non_negative("decay", decay)) > float(np.finfo(np.float32).max):
+        raise ValueError(f"decay is too large for float32: {decay}")
     if clipnorm is not None and global_clipnorm is not None:
         raise ValueError("clipnorm and global_clipnorm exclude each other")
     betas = _options.beta("beta_1", beta_1), _options.beta("beta_2", beta_2)
-    return Settings(
-        Group(*betas, eps or DEFAULT_EPSILON, 0.0, keras_eps=True, amsgrad=_options.flag("amsgrad", amsgrad)),
+    return AdamSettings(
+        Group(*betas, eps, 0.0, keras_eps=True, amsgrad=_options.flag("amsgrad", amsgrad)),
         Selection(
             _options.non_negative("weight_decay_rate", weight_decay_rate),
             patterns("include_in_weight_decay", include_in_weight_decay),
             patterns("exclude_from_weight_decay", exclude_from_weight_decay),
         ),
         Clipping(*map(threshold, _CLIPS, (clipvalue, clipnorm, global_clipnorm))),
-        _options.non_negative("decay", decay),
+        decay,
+        _options.flag("skip_nonfinite", skip_nonfinite),
     )

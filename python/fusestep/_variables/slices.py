@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._engine.indices import check_range
-from . import storage, values
+from . import narrow, storage, values
 from .values import DType, Shape, is_python
 
 
@@ -45,7 +45,7 @@ class IndexedSlices:
 
     @property
     def dtype(self) -> DType:
-        """That of `values`."""
+        """The dtype of `values`."""
         dtype: DType = self._values.dtype
         return dtype
 
@@ -71,11 +71,13 @@ def _parts(rows: Any, indices: Any, dense_shape: Any) -> tuple[Any, Any, Shape |
     shape = None if dense_shape is None else tuple(map(operator.index, dense_shape))
     if shape is not None and (not shape or min(shape) < 0):
         raise ValueError(f"dense_shape must have an axis, and no negative length, but is {shape}")
-    return values.as_array("values", rows), values.as_indices(indices), shape
+    # A scatter must be able to tell that the rows hold a variable's rounded values.
+    rows = rows if isinstance(rows, narrow.CastArray) else values.as_array("values", rows)
+    return rows, values.as_indices(indices), shape
 
 
 def unchecked_slices(dense_shape: Shape | None, parts: Iterable[Any]) -> IndexedSlices:
-    """From values and indices that may be anything, as JAX needs of a pytree."""
+    """IndexedSlices from values and indices that may be any objects, as JAX needs of a pytree."""
     slices = object.__new__(IndexedSlices)
     slices._values, slices._indices = parts
     slices._dense_shape, slices._from_python = dense_shape, False
@@ -99,7 +101,7 @@ def one_row_each(rows: Any, indices: Any) -> Any:
 def coordinates_in(label: str, indices: Any, shape: Shape) -> Any:
     """`indices`, whose last axis holds leading coordinates in `shape`, as a matrix with one entry a row.
 
-    Traced ones cannot be checked here, and are left to the variable that uses them.
+    Traced indices cannot be checked here, and are left to the variable that uses them.
     """
     if not indices.ndim:
         raise ValueError(f"the indices into {label} need a last axis, which holds the coordinates")

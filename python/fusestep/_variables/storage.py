@@ -7,7 +7,8 @@ import numpy as np
 
 from .._engine.engine import Engine
 from ..kernels.tables import Array
-from .values import DType, column, is_float
+from .replicas import Write
+from .values import DType, column, has_wrapped, is_float, overflow
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -39,7 +40,7 @@ def gather(array: Array, coordinates: Array, dtype: DType, backend: str | None) 
 
 
 @np.errstate(all="ignore")
-def assign(array: Array, value: Array, op: str) -> None:
+def _assign(array: Array, value: Array, op: str) -> None:
     if op == "update":
         np.copyto(array, value)
     else:
@@ -76,3 +77,36 @@ def scatter(array: Array, coordinates: Array, updates: Array, op: Any, backend: 
         Engine(backend).scatter(column("variable", rows), indices, column("updates", updates), op)
     else:
         _scatter_with_numpy(rows, indices, updates, op)
+
+
+def may_wrap(dtype: DType, op: str) -> bool:
+    return dtype.kind in "iu" and op in ("add", "sub", "mul", "div")
+
+
+def _write_unchecked(array: Array, write: Write, backend: str | None) -> None:
+    if write.coordinates is None:
+        _assign(array, write.updates, write.op)
+    else:
+        scatter(array, write.coordinates, write.updates, write.op, backend)
+
+
+def _write_integers(label: str, array: Array, write: Write) -> None:
+    """Computes on a copy of the part concerned, and again in floats, to see whether a result wraps around."""
+    part: Any = ...
+    if write.coordinates is not None:
+        array, indices = _as_rows(array, write.coordinates)
+        part, positions = np.unique(indices, return_inverse=True)
+        write = write._replace(coordinates=positions[:, None])
+    result, estimate = array[part].copy(), array[part].astype(np.float64)
+    _write_unchecked(result, write, None)
+    _write_unchecked(estimate, write._replace(updates=write.updates.astype(np.float64)), None)
+    if has_wrapped(result, estimate).any():
+        raise overflow(f"the new value of {label}", array.dtype)
+    array[part] = result
+
+
+def write(label: str, array: Array, write: Write, backend: str | None) -> None:
+    if may_wrap(array.dtype, write.op):
+        _write_integers(label, array, write)
+    else:
+        _write_unchecked(array, write, backend)

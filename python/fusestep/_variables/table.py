@@ -1,5 +1,6 @@
-"""Private: one list of variables as the engine's table, which serves for as long as the list repeats."""
+"""Private: one list of host variables as the engine's table, which serves for as long as the list repeats."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 from .. import _arrays
 from .._arrays.structure import Structure
 from .._engine import options as _options
-from .._engine.engine import StepColumns
+from .._engine.engine import Engine, StepColumns
+from .._engine.results import StepResult
 from ..kernels.tables import Array, Rows
-from . import values
+from . import jitted, locks, values
 from .reads import read_if_variable
-from .settings import Settings
+from .settings import AdamSettings
 from .slices import IndexedSlices, rows_in, with_float_rows
-from .slots import Slots
+from .slots import NamedSlots, kernel_operands
 from .variable import Variable
 
 
@@ -23,21 +25,32 @@ class _Pairs(Structure):
         return f"the {name} of {self.entry_names()[index]}"
 
 
-class Table:
-    """A variable's storage never moves, so only the gradients are read at each step."""
+class VariableTable:
+    """A variable's storage never moves, so each step reads only the gradients. It keeps no variable alive.
+
+    Args:
+        positions: Where each variable stands among the caller's pairs, for messages.
+    """
 
     def __init__(
-        self, slots: Sequence[Slots], positions: Sequence[int], settings: Settings, count: Variable
+        self,
+        variables: Sequence[Variable],
+        slots: Sequence[NamedSlots],
+        positions: Sequence[int],
+        settings: AdamSettings,
+        count: Variable,
     ) -> None:
-        self._variables = [entry.variable for entry in slots]
-        names = (f"pair {at} ({v.name!r})" for at, v in zip(positions, self._variables, strict=True))
+        self._settings, self._forms = settings, [(v._label, v.shape) for v in variables]
+        names = (f"pair {at} ({v.name!r})" for at, v in zip(positions, variables, strict=True))
         self._structure = _Pairs("grads_and_vars", len(slots), tuple(names))
-        state = zip(*(entry.state() for entry in slots), strict=True)
-        m, v, v_max, master = map(self._storage, ("m", "v", "vhat", "master"), state)
-        self._columns = StepColumns(self._storage("variable", self._variables), None, m, v, v_max, master)
-        decays = [settings.selection.rate_for(variable.name) for variable in self._variables]
+        operands = zip(*map(kernel_operands, variables, slots), strict=True)
+        params, *state = map(self._storage, ("variable", "m", "v", "vhat", "master"), operands)
+        self._columns = StepColumns(params, None, *state)
+        decays = [settings.selection.rate_for(variable.name) for variable in variables]
         groups, _ = _options.make_groups(settings.group, [1.0] * len(slots), decays)
-        self.rows = Rows(groups, count._array.reshape(1), np.zeros(len(slots), np.int64))
+        self._rows = Rows(groups, count._array.reshape(1), np.zeros(len(slots), np.int64))
+        self._locks = locks.locks_of([*variables, count])
+        self._written = [weakref.ref(v) for v in (*variables, count, *(x for s in slots for x in s.values()))]
 
     def _column(self, name: str, arrays: Sequence[Any]) -> _arrays.Column:
         return _arrays.read_entries(name, self._structure, tuple(arrays))
@@ -45,15 +58,36 @@ class Table:
     def _storage(self, name: str, variables: Sequence[Variable | None]) -> _arrays.Column:
         return self._column(name, [None if variable is None else variable._array for variable in variables])
 
-    def with_gradients(self, grads: Sequence[Any]) -> tuple[StepColumns, dict[int, Array]]:
-        """The columns of a step, and the indices of its sparse rows."""
+    def _read_gradients(self, grads: Sequence[Any]) -> tuple[_arrays.Column, dict[int, Array]]:
+        """The gradients' column, and the indices of those that are sparse, by row."""
         arrays, indices = list(grads), {}
         for row, grad in enumerate(grads):
             if type(grad) is np.ndarray:
                 continue
-            label, variable = self._structure.label("gradient", row), self._variables[row]
+            label, (variable_label, shape) = self._structure.label("gradient", row), self._forms[row]
             if isinstance(grad, IndexedSlices):
-                coordinates, grad = rows_in(variable._label, with_float_rows(grad), variable.shape)
+                coordinates, grad = rows_in(variable_label, with_float_rows(grad), shape)
                 indices[row] = values.on_host(label, coordinates)[:, 0]
             arrays[row] = values.on_host(label, values.as_gradient(label, read_if_variable(grad)))
-        return self._columns._replace(grads=self._column("gradient", arrays)), indices
+        return self._column("gradient", arrays), indices
+
+    def step(
+        self, engine: Engine, grads: Sequence[Any], rate: float, multiplier: float, record: Array
+    ) -> StepResult:
+        """`record` receives the result, and carries the count of skips from one step to the next."""
+        column, indices = self._read_gradients(grads)
+        jitted.refuse_if_compiling("apply_gradients")
+        jitted.before_write(reference() for reference in self._written)
+        self._rows.groups.rates.fill(rate)
+        return locks.holding_locks(
+            self._locks,
+            lambda: engine.step(
+                self._columns._replace(grads=column),
+                rows=self._rows,
+                result=record,
+                clipping=self._settings.clipping,
+                skip_nonfinite=self._settings.skip_nonfinite,
+                grad_multiplier=multiplier,
+                grad_indices=indices,
+            ),
+        )

@@ -1,6 +1,7 @@
 """Private: turns what a user passes into arrays. All become NumPy's, except those that JAX is tracing."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from .. import _arrays
 from .._arrays import torch_tensors
 from .._arrays.numpy_arrays import is_masked
-from .._arrays.structure import Structure
+from .._arrays.structure import Structure, refuse_used_up
 from .._engine.indices import as_integers
 from .._optim import functions as _functions
 from ..kernels import tables
@@ -18,7 +19,7 @@ from . import replicas
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
-# Bytes. NumPy has copied fewer before the engine has read its arguments.
+# Below this many bytes, NumPy has finished a copy before the engine has read its arguments.
 _WORTH_THREADS = 256 * 1024
 
 
@@ -33,7 +34,7 @@ def namespace(value: Any) -> Any:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether it is one of the four formats that the kernels know."""
+    """Whether `dtype` is one of the four formats that the kernels know."""
     return dtype.char in "fde" or dtype.type.__name__ == "bfloat16"
 
 
@@ -87,7 +88,7 @@ def on_host(label: str, array: Any) -> Any:
 
 
 def is_python(value: object) -> bool:
-    """Whether it is a Python number or a nest of them, which has no dtype of its own."""
+    """Whether `value` is a Python number or a nest of them, which has no dtype of its own."""
     while isinstance(value, list | tuple | range) and value:
         value = value[0]
     return not hasattr(value, "dtype")
@@ -98,12 +99,12 @@ def default_dtype(value: object, array: Any) -> DType:
     dtype: DType = array.dtype
     if is_python(value) and dtype == np.float64:
         return np.dtype(np.float32)
-    if is_python(value) and dtype == np.int64 and _fits(array, np.dtype(np.int32)):
+    if is_python(value) and dtype == np.int64 and fits(array, np.dtype(np.int32)):
         return np.dtype(np.int32)
     return dtype
 
 
-def _fits(integers: Any, dtype: DType) -> bool:
+def fits(integers: Any, dtype: DType) -> bool:
     limits = np.iinfo(dtype)
     return not integers.size or limits.min <= int(integers.min()) <= int(integers.max()) <= limits.max
 
@@ -126,15 +127,15 @@ def _check_range(label: str, integers: Any, dtype: DType) -> None:
         return
     error = ValueError(f"{label} is out of range for {dtype}")
     if not is_traced(integers):
-        if not _fits(integers, dtype):
+        if not fits(integers, dtype):
             raise error
-    elif (trace := replicas.current.trace) is not None and trace.is_run:
+    elif (replica := replicas.replica()) is not None:
         stored = integers.astype(dtype)
-        trace.flag((stored.astype(integers.dtype) != integers) | ((stored < 0) != (integers < 0)), error)
+        replica.flag((stored.astype(integers.dtype) != integers) | ((stored < 0) != (integers < 0)), error)
 
 
 def convert(label: str, array: Any, dtype: DType, backend: str | None) -> Any:
-    """`array` in `dtype`. It may be rounded, but never truncated or wrapped around."""
+    """`array` in `dtype`. Its values may be rounded, but are never truncated or wrapped around."""
     if array.dtype == dtype:
         return array
     if array.size and _generality(array.dtype) > _generality(dtype):
@@ -142,6 +143,24 @@ def convert(label: str, array: Any, dtype: DType, backend: str | None) -> Any:
     if dtype.kind in "iu":
         _check_range(label, array, dtype)
     return array.astype(dtype) if is_traced(array) else copy_as(array, dtype, backend)
+
+
+def has_wrapped(integers: Any, estimate: Any) -> Any:
+    """Whether each integer result wrapped around, given the same computation's result in floats.
+
+    Wrapping moves a result by a multiple of 2**bits, which is far more than the estimate's rounding error.
+    """
+    return abs(estimate - integers.astype(estimate.dtype)) > 2.0 ** (8 * integers.dtype.itemsize - 1)
+
+
+def overflow(what: str, dtype: DType) -> ValueError:
+    wider = "int64 (on replicas, with jax_enable_x64)" if dtype.itemsize < 8 else "floats"
+    return ValueError(f"{what} is out of range for {dtype}, and would wrap around; use {wider}")
+
+
+def as_list(label: str, entries: Iterable[Any]) -> list[Any]:
+    refuse_used_up(label, entries, listed := list(entries))
+    return listed
 
 
 def as_gradient(label: str, value: Any) -> Any:

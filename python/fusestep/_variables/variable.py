@@ -1,6 +1,9 @@
 """Private module: Variable, whose own storage is one NumPy array."""
 
 import functools
+import itertools
+import operator
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -8,15 +11,20 @@ import numpy as np
 from .._engine import options as _options
 from .._engine.engine import Engine
 from ..kernels.tables import Array
-from . import replicas, storage, values
+from . import jitted, locks, replicas, storage, values
 from .enums import VariableAggregation, VariableSynchronization, modes
 from .reads import read_if_variable
+from .replicas import Write
 from .values import DType
-from .writes import Write, Writes
+from .writes import Writes
+
+_serials = itertools.count()
 
 
 class Variable(Writes):
     """A named array of fixed shape and dtype. Every read is a snapshot, and every write is checked first.
+
+    Any thread may use a variable. Each read, write and optimizer step happens as if at one instant.
 
     Args:
         initial_value: Numbers, an array or a function that returns them. They are copied. Python floats
@@ -30,14 +38,20 @@ class Variable(Writes):
     """
 
     __module__ = "fusestep"  # what pickles name, so that this file may move
-    __slots__ = ("_aggregation", "_array", "_strategy", "_synchronization", "_trainable")
+    __slots__ = (
+        "_aggregation",
+        "_array",
+        "_is_count",
+        "_lock",
+        "_placement",
+        "_synchronization",
+        "_trainable",
+    )
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         kind: Any = cls
-        if cls is Variable and (strategy := replicas.current.strategy) is not None:
-            kind = strategy._variable_class(
-                *modes(options.get("synchronization"), options.get("aggregation"))
-            )
+        if cls is Variable and (placement := replicas.current.placement) is not None:
+            kind = placement.variable_class(modes(options.get("synchronization"), None)[0])
         variable: Self = object.__new__(kind)
         return variable
 
@@ -63,7 +77,10 @@ class Variable(Writes):
         )
         Engine(backend)  # refuses a wrong name now, and not at the first read
         self._backend = backend
-        self._strategy: replicas.Strategy | None = None
+        self._serial, self._lock = next(_serials), locks.new_variable_lock()
+        self._placement: replicas.Placement | None = None
+        # An optimizer's count of steps, which on replicas must never be negative.
+        self._is_count = False
 
         value = read_if_variable(initial_value() if callable(initial_value) else initial_value)
         if values.is_traced(value):
@@ -78,7 +95,7 @@ class Variable(Writes):
 
     @staticmethod
     def _over(array: Array, name: str, backend: str | None) -> "Variable":
-        """A variable that is not trainable, stored in `array` itself, whatever the strategy."""
+        """A host variable that is not trainable, stored in `array` itself, even in a strategy's scope."""
         variable = object.__new__(Variable)
         Variable.__init__(variable, False, name=name, trainable=False, backend=backend)
         variable._array, variable._dtype, variable._shape = array, array.dtype, array.shape
@@ -88,30 +105,58 @@ class Variable(Writes):
         """Takes over the initial value, which is dense and nobody else's."""
         self._array = array
 
+    def _view_for_read(self) -> replicas.VariableView | None:
+        """What stands in for the storage inside `run` or `value_and_grad`, if anything does."""
+        if (trace := replicas.current.trace) is not None:
+            return trace.view(self)
+        jitted.note_read(self)
+        return None
+
     def _read(self, dtype: DType) -> Any:
-        if (traced := replicas.traced(self)) is not None:
-            return traced.read(dtype)
-        return values.copy_as(self._array, dtype, self._backend)
+        if (view := self._view_for_read()) is not None:
+            return view.read(dtype)
+        with self._lock:
+            return values.copy_as(self._host_array(), dtype, self._backend)
 
     def _read_slice(self, key: Any, dtype: DType) -> Any:
-        if (traced := replicas.traced(self)) is not None:
-            return traced.read_slice(key, dtype)
-        return values.copy_as(np.asarray(self._array[key]), dtype, self._backend)
+        if (view := self._view_for_read()) is not None:
+            return view.read_slice(key, dtype)
+        with self._lock:
+            return values.copy_as(np.asarray(self._host_array()[key]), dtype, self._backend)
 
     def _gather(self, coordinates: Any, dtype: DType) -> Any:
-        if (traced := replicas.traced(self)) is not None:
-            return traced.gather(coordinates, dtype)
-        return storage.gather(self._array, values.on_host("an index", coordinates), dtype, self._backend)
+        if (view := self._view_for_read()) is not None:
+            return view.gather(coordinates, dtype)
+        coordinates = values.on_host("an index", coordinates)
+        with self._lock:
+            return storage.gather(self._host_array(), coordinates, dtype, self._backend)
 
     def _write(self, write: Write) -> None:
-        if (traced := replicas.traced(self)) is not None:
-            return traced.write(write)
-        updates = values.on_host(f"the value for {self._label}", write.updates)
-        if write.coordinates is None:
-            storage.assign(self._array, updates, write.op)
-        else:
-            coordinates = values.on_host("an index", write.coordinates)
-            storage.scatter(self._array, coordinates, updates, write.op, self._backend)
+        trace = replicas.current.trace
+        if trace is not None and (view := trace.view(self)) is not None:
+            return view.write(write)
+        values.on_host(f"the value for {self._label}", write.updates)
+        values.on_host("an index", write.coordinates)
+        if trace is None:
+            jitted.refuse_if_compiling(f"a write to {self._label}")
+        jitted.before_write([self])
+        with self._lock:
+            self._store(write)
+
+    # A distributed variable overrides the next three methods.
+
+    def _host_array(self) -> Array:
+        """The value as a NumPy array, which is good only while `_lock` is held."""
+        return self._array
+
+    def _store(self, write: Write) -> None:
+        """Carries out a write outside `run`, with `_lock` held."""
+        storage.write(self._label, self._array, write, self._backend)
+
+    def _staged(self, value: Array) -> Callable[[], object]:
+        """A call that assigns `value`, of this dtype and shape. It runs in C, and cannot fail."""
+        jitted.before_write([self])
+        return functools.partial(operator.setitem, self._array, ..., value)
 
     @property
     def _unwrapped(self) -> "Variable":
@@ -146,12 +191,17 @@ class Variable(Writes):
             "aggregation": str(self._aggregation),
             "backend": self._backend,
         }
-        if type(self) is Variable or self._strategy is not None:
-            return functools.partial(Variable, **options), (self.numpy(),)  # type: ignore[arg-type]
+        if type(self) is Variable or self._placement is not None:
+            make, value = functools.partial(Variable, **options), self.numpy()  # type: ignore[arg-type]
+            # In a strategy's scope each copy starts at the initial value, so a sum must be assigned again.
+            is_sum = (self._synchronization, self._aggregation) == ("on_read", "sum")
+            return make, (value,), value if is_sum else None
         # A user's subclass, whose constructor may take anything.
         return object.__new__, (type(self),), (self.numpy(), options, getattr(self, "__dict__", {}))
 
-    def __setstate__(self, state: tuple[Array, dict[str, Any], dict[str, Any]]) -> None:
+    def __setstate__(self, state: Array | tuple[Array, dict[str, Any], dict[str, Any]]) -> None:
+        if not isinstance(state, tuple):
+            return self.load(state)
         value, options, attributes = state
         Variable.__init__(self, value, **options)
         getattr(self, "__dict__", {}).update(attributes)
@@ -173,7 +223,8 @@ def check_trainable(variable: Variable) -> None:
 
 def distinct(variables: Any) -> list[Variable]:
     """The unwrapped variables, of which none may be there twice."""
-    unwrapped = [unwrap(f"variable {position}", variable) for position, variable in enumerate(variables)]
+    listed = values.as_list("variables", variables)
+    unwrapped = [unwrap(f"variable {position}", variable) for position, variable in enumerate(listed)]
     first: dict[int, int] = {}
     for position, variable in enumerate(unwrapped):
         if (earlier := first.setdefault(id(variable), position)) != position:

@@ -1,32 +1,25 @@
 """Private: the writes of any kind of variable, checked and reduced to one form."""
 
 import abc
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from . import values
+from . import narrow, values
 from .reads import Reads, read_if_variable
+from .replicas import Write
 from .slices import IndexedSlices, check_sparse_delta, entries_in
 
 _UNDEFINED_OPS = {"b": ("add", "sub", "mul", "div", "min", "max"), "c": ("min", "max")}
 
 
-class Write(NamedTuple):
-    """A write with the right shapes, in the storage dtype. Whatever is not traced is in range, too."""
-
-    op: str  # "update", "add", "sub", "mul", "div", "min" or "max"
-    updates: Any
-    # For a scatter: a row of leading coordinates for each update.
-    coordinates: Any = None
-    # For a scatter of whole rows: the argument, as it was given.
-    slices: IndexedSlices | None = None
-
-
 class Writes(Reads):
-    """Writes act on the storage at full precision. `use_locking` and `name` are ignored."""
+    """Writes act on the storage at full precision. They always lock, whatever `use_locking` says."""
 
-    __slots__ = ()
+    __slots__ = ("_serial",)
+
+    # Tells this storage from all others, past and present. A wrapper has that of the variable that it wraps.
+    _serial: int
 
     @abc.abstractmethod
     def _write(self, write: Write) -> None: ...
@@ -44,6 +37,11 @@ class Writes(Reads):
                 f"{label} is {read_dtype}, as reads are in this scope, and would round its {self._dtype} "
                 f"storage; compute it outside the scope, or convert it to {self._dtype}"
             )
+        if op == "update" and self._serial in (narrow.sources_of(value) or ()):
+            raise ValueError(
+                f"{label} was computed from its autocast read, and would round its {self._dtype} storage; "
+                "compute it outside the scope or from numpy(), or write the change with assign_sub"
+            )
         return values.convert(label, array, self._dtype, self._backend)
 
     def _assign(self, op: str, value: Any, read_value: bool) -> Self | None:
@@ -53,11 +51,11 @@ class Writes(Reads):
         self._write(Write(op, array))
         return self._after_assignment() if read_value else None
 
-    def _scatter(self, op: str, indices: Any, updates: Any, slices: IndexedSlices | None = None) -> Self:
+    def _scatter(self, op: str, indices: Any, updates: Any) -> Self:
         coordinates, updates = entries_in(self._label, indices, updates, self._shape)
         if op == "div" and not values.is_traced(updates) and (updates == 0).any():
             raise ValueError(f"a divisor for {self._label} is zero in {self._dtype}")
-        self._write(Write(op, updates, coordinates, slices))
+        self._write(Write(op, updates, coordinates))
         return self
 
     def _scatter_rows(self, op: str, slices: IndexedSlices) -> Self:
@@ -65,7 +63,7 @@ class Writes(Reads):
         updates = self._storable(op, slices.values)
         if not updates.ndim:
             updates = values.namespace(updates).broadcast_to(updates, slices.indices.shape + self._shape[1:])
-        return self._scatter(op, slices.indices[..., None], updates, slices)
+        return self._scatter(op, slices.indices[..., None], updates)
 
     def _scatter_nd(self, op: str, indices: Any, updates: Any) -> Self:
         return self._scatter(op, values.as_indices(read_if_variable(indices)), self._storable(op, updates))

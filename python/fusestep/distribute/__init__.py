@@ -3,10 +3,10 @@
 from .. import _extras
 
 with _extras.needed_by(__name__, extra="jax"):
+    from ._collectives import ReduceOp
     from ._context import get_replica_context
     from ._differentiation import value_and_grad
-    from ._strategy import MirroredStrategy, TPUStrategy
-    from ._variables import (
+    from ._placement import (
         DistributedVariable,
         MirroredVariable,
         SyncOnReadVariable,
@@ -15,11 +15,13 @@ with _extras.needed_by(__name__, extra="jax"):
         TPUMirroredVariable,
         TPUSyncOnReadVariable,
     )
+    from ._strategy import MirroredStrategy, TPUStrategy, get_strategy
 
 __all__ = [
     "DistributedVariable",
     "MirroredStrategy",
     "MirroredVariable",
+    "ReduceOp",
     "SyncOnReadVariable",
     "TPUDistributedVariable",
     "TPULazyDistributedVariable",
@@ -27,5 +29,6 @@ __all__ = [
     "TPUStrategy",
     "TPUSyncOnReadVariable",
     "get_replica_context",
+    "get_strategy",
     "value_and_grad",
 ]

@@ -6,32 +6,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._engine import options as _options
 from .._variables import replicas
 from .._variables.reads import read_if_variable
 from .._variables.variable import check_trainable, distinct
 from . import _devices
-from ._trace import Trace, refuse_under_jax
+from ._trace import VariableTrace, refuse_under_jax
 
 
-def value_and_grad(loss_fn: Callable[[], Any], variables: Any) -> tuple[Any, Any]:
+def value_and_grad(loss_fn: Callable[[], Any], variables: Any, *, has_aux: bool = False) -> tuple[Any, Any]:
     """Calls `loss_fn()`, and returns its scalar with the gradients, structured like `variables`.
 
-    Inside `run` they are this replica's own. They have the storage dtype, and are zero for a variable that
-    the loss does not depend on. Outside `run` it works too, on any variables, one operation at a time.
+    The gradients have the storage dtype, and are zero for a variable that the loss does not depend on. Inside
+    `run` they are this replica's own. Outside `run`, any variables will do, and JAX runs op by op.
+
+    Args:
+        has_aux: `loss_fn` returns `(loss, aux)`, and the result is `((loss, aux), gradients)`, as in JAX.
     """
+    has_aux = _options.flag("has_aux", has_aux)
     leaves, structure = jax.tree.flatten(variables)
     unwrapped = distinct(leaves)
     for variable in unwrapped:
         check_trainable(variable)
         _devices.check_storable(variable._label, variable.dtype)
     current = replicas.current.trace
-    if not isinstance(current, Trace):
+    if not isinstance(current, VariableTrace):
         refuse_under_jax("value_and_grad of variables")
-    trace = current if isinstance(current, Trace) else Trace()
+    trace = current if isinstance(current, VariableTrace) else VariableTrace()
 
     def loss_of(arrays: list[jax.Array]) -> Any:
-        with trace.current(dict(zip(map(id, unwrapped), arrays, strict=True))):
-            return read_if_variable(loss_fn())
+        with trace.current({v._serial: array for v, array in zip(unwrapped, arrays, strict=True)}):
+            return jax.tree.map(read_if_variable, loss_fn())
 
-    loss, grads = jax.value_and_grad(loss_of)([jnp.asarray(v._read(v.dtype)) for v in unwrapped])
-    return loss, jax.tree.unflatten(structure, grads)
+    arrays = [jnp.asarray(variable._read(variable.dtype)) for variable in unwrapped]
+    value, grads = jax.value_and_grad(loss_of, has_aux=has_aux)(arrays)
+    return value, jax.tree.unflatten(structure, grads)

@@ -65,8 +65,15 @@ def written(op: str, copy: jax.Array, updates: jax.Array, coordinates: jax.Array
     return copy
 
 
+def wraps(op: str, copy: jax.Array, updates: jax.Array, coordinates: jax.Array | None) -> jax.Array:
+    """Which elements of an integer copy a `Write` would make wrap around."""
+    estimate = written(op, copy.astype(jnp.float32), updates.astype(jnp.float32), coordinates)
+    wrapped: jax.Array = values.has_wrapped(written(op, copy, updates, coordinates), estimate)
+    return wrapped
+
+
 def gathered(copy: jax.Array, coordinates: Any) -> jax.Array:
-    """Padding reads as zeros."""
+    """The parts of a copy at `coordinates`. Padding reads as zeros."""
     count, depth = coordinates.shape
     if not depth:
         return jnp.broadcast_to(copy, (count, *copy.shape))

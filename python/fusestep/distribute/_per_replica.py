@@ -30,12 +30,12 @@ class PerReplica:
 
     @property
     def shape(self) -> values.Shape:
-        """Of one replica's array."""
+        """The shape of one replica's array."""
         return tuple(self._stacked.shape[1:])
 
     @property
     def dtype(self) -> Any:
-        """Of every replica's array."""
+        """The dtype of every replica's array."""
         return self._stacked.dtype
 
     def _on(self, devices: Devices) -> Any:
@@ -100,7 +100,7 @@ def _stack_slices(devices: Devices, shares: Sequence[IndexedSlices]) -> IndexedS
     _require_alike("dense_shape", [share.dense_shape for share in shares])
     length = max(share.indices.size for share in shares)
     if len(shares) < devices.count:
-        # The longest may be another process's.
+        # Another process may have the replica with the most rows.
         lengths = np.eye(devices.count, dtype=np.int32)[list(devices.local)] * length
         length = int(np.max(devices.reduce(SUM, _stack(devices, list(lengths))._stacked)))
     if len(shares) == devices.count and all(
@@ -139,7 +139,7 @@ def stack(devices: Devices, shares: Sequence[Any]) -> Any:
 
 
 def without_padding(tree: Any) -> Any:
-    """For concrete values."""
+    """`tree`, whose values are not traced, without the rows that pad its IndexedSlices."""
 
     def stripped(leaf: Any) -> Any:
         if not is_slices(leaf) or (real := np.asarray(leaf.indices, np.int64) != PADDING).all():

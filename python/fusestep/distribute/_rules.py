@@ -1,16 +1,14 @@
 """Private: the one table that says what each read and write of a distributed variable does."""
 
 import enum
-from typing import TYPE_CHECKING
 
 from .._variables.enums import VariableAggregation
-from .._variables.writes import Write
-
-if TYPE_CHECKING:
-    from ._variables import DistributedVariable
+from .._variables.replicas import Write
 
 
-class Rule(enum.Enum):
+class Access(enum.Enum):
+    """What a read or a write does."""
+
     OWN = enum.auto()  # the replica's own copy; across replicas, the first
     JOIN = enum.auto()  # aggregates the replicas' arguments for a write to all, or the copies for a read
     EVERY = enum.auto()  # the same write to every copy
@@ -19,8 +17,8 @@ class Rule(enum.Enum):
     INVALID = enum.auto()  # ValueError
 
 
-class Rows(enum.Enum):
-    """What a variable's class selects."""
+class Mode(enum.Enum):
+    """Which rows of the table a variable follows."""
 
     ON_WRITE = "mirrored"
     ON_READ = "synchronized on read"
@@ -28,8 +26,8 @@ class Rows(enum.Enum):
     TPU_ON_WRITE = "mirrored under a TPUStrategy"
 
 
-OWN, JOIN, EVERY, SPLIT, REFUSED, INVALID = Rule
-ON_WRITE, ON_READ, TPU_MIRRORED, TPU_ON_WRITE = Rows
+OWN, JOIN, EVERY, SPLIT, REFUSED, INVALID = Access
+ON_WRITE, ON_READ, TPU_MIRRORED, TPU_ON_WRITE = Mode
 NONE, SUM, MEAN, FIRST = ANY = tuple(VariableAggregation)
 REPLICA, CROSS = True, False
 
@@ -67,10 +65,10 @@ _TABLE = (
 )
 # fmt: on
 _CELLS = {
-    (rows, context, aggregation, operation): rule
-    for rows, context, aggregations, rules in _TABLE
+    (mode, context, aggregation, operation): access
+    for mode, context, aggregations, accesses in _TABLE
     for aggregation in aggregations
-    for operations, rule in zip(_COLUMNS, rules, strict=True)
+    for operations, access in zip(_COLUMNS, accesses, strict=True)
     for operation in operations
 }
 
@@ -83,13 +81,15 @@ def _operation(write: Write | None) -> str:
     return "assign" if write.op == "update" else f"assign_{write.op}"
 
 
-def rule_for(variable: "DistributedVariable", context: bool, write: Write | None = None) -> Rule:
-    """For a write, or else a read. It raises if the table forbids that."""
-    rows, operation = variable._rows, _operation(write)
-    rule = _CELLS[rows, context, variable.aggregation, operation]
-    if rule is REFUSED or rule is INVALID:
-        raise (NotImplementedError if rule is REFUSED else ValueError)(
-            f"{variable._label} is {rows.value}, with the aggregation {str(variable.aggregation)!r}, which "
-            f"allows no {operation} {'inside' if context == REPLICA else 'outside'} run()"
+def look_up(
+    label: str, mode: Mode, aggregation: VariableAggregation, context: bool, write: Write | None
+) -> Access:
+    """What a write does, or without one a read. Raises if the table forbids that access."""
+    operation = _operation(write)
+    access = _CELLS[mode, context, aggregation, operation]
+    if access is REFUSED or access is INVALID:
+        raise (NotImplementedError if access is REFUSED else ValueError)(
+            f"{label} is {mode.value}, with the aggregation {str(aggregation)!r}, which allows no "
+            f"{operation} {'inside' if context == REPLICA else 'outside'} run()"
         )
-    return rule
+    return access

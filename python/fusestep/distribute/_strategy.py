@@ -1,36 +1,24 @@
 """Private module: the strategies."""
 
 import contextlib
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 
 from .._engine import options as _options
 from .._variables import replicas
-from .._variables.adam import AdamWeightDecay
-from .._variables.enums import VariableAggregation, VariableSynchronization
 from .._variables.reads import read_if_variable
-from .._variables.slices import with_float_rows
-from .._variables.values import DType, as_gradient
-from .._variables.variable import Variable
-from . import _collectives, _devices, _per_replica, _training, _variables
-from ._cache import Cache
+from . import _collectives, _devices, _per_replica
+from ._arguments import Arguments
+from ._collectives import ReduceOp
+from ._lowering import TracedFunction
 from ._per_replica import PerReplica
-from ._program import Arguments, Traced
-from ._rules import CROSS, rule_for
-from ._sums import ReplicaSums
-from ._trace import RunTrace, refuse_under_jax, running
-from ._variables import DistributedVariable
-
-
-class _Scope(threading.local):
-    lazy = False
-
-
-_scope = _Scope()
+from ._placement import DistributedVariable, ReplicaPlacement
+from ._runner import ProgramRunner
+from ._trace import refuse_under_jax, running
 
 
 def _checked(devices: Iterable[Any]) -> list[Any]:
@@ -43,16 +31,32 @@ def _checked(devices: Iterable[Any]) -> list[Any]:
     return listed
 
 
-class Strategy:
-    """What the two strategies share. Its private methods are those of `replicas.Strategy`."""
+def _check_callable(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
 
-    _family = _lazy_family = _variables.PLAIN
+
+def _axes(axis: Any) -> tuple[int, ...]:
+    listed = () if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
+    if not all(hasattr(each, "__index__") and not isinstance(each, bool) for each in listed):
+        raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}")
+    return tuple(map(operator.index, listed))
+
+
+class BaseStrategy:
+    """What the two strategies share."""
+
+    _follows_tpu_rules = False
 
     def __init__(self, devices: Iterable[Any] | None = None, *, use_var_policy: bool = False) -> None:
-        self._use_var_policy = _options.flag("use_var_policy", use_var_policy)
+        use_var_policy = _options.flag("use_var_policy", use_var_policy)
         self._devices = _devices.Devices(_checked(self._default_devices() if devices is None else devices))
-        self._cache = Cache()
-        self._skips: weakref.WeakKeyDictionary[AdamWeightDecay, _training.Skips] = weakref.WeakKeyDictionary()
+        self._placement = ReplicaPlacement(self, self._devices, use_var_policy, self._follows_tpu_rules)
+        self._runner = ProgramRunner(self._placement)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a model that holds its strategy stays on that strategy, as its variables do."""
+        return self
 
     def _default_devices(self) -> Sequence[Any]:
         return jax.devices()
@@ -67,29 +71,39 @@ class Strategy:
 
         With `lazy`, initial values stay on the host until any of them is needed, and then move in one batch.
         """
-        return self._entered(_options.flag("lazy", lazy))
+        return self._placement.entered(_options.flag("lazy", lazy))
 
-    @contextlib.contextmanager
-    def _entered(self, lazy: bool = False) -> Iterator[None]:
-        before = replicas.current.strategy, _scope.lazy
-        try:
-            replicas.current.strategy, _scope.lazy = self, lazy
-            yield
-        finally:
-            replicas.current.strategy, _scope.lazy = before
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Runs `fn(*args, **kwargs)` on every replica, as one program. If that raises, no variable changes.
 
-    def run(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> Any:
-        """Runs `fn(*args)` on every replica, as one compiled program. If it raises, no variable changes.
+        Each replica gets its share of the per-replica arguments, and all of any other. The result is `fn`'s
+        pytree, with a per-replica value for each array, number or variable.
 
-        Each replica gets its share of the per-replica values in `args`, and all of anything else. The result
-        is `fn`'s pytree, with a per-replica value for each array, number or variable.
+        Every call runs `fn`'s Python, and so sees whatever has changed. For a training loop, use `function`.
         """
-        if not callable(fn):
-            raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+        _check_callable(fn)
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}; write args=(x,)")
-        refuse_under_jax("run()")
-        return self._cache.run(self, fn, Arguments(self._devices, args))
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+        return self._runner.run(fn, args, kwargs or {})
+
+    def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A fast `run` of `fn`, which is traced once for each signature of its arguments, as by `jax.jit`.
+
+        Changes to variables and to an optimizer's learning rate are followed. Any other value that `fn` reads
+        from Python stays as it was when `fn` was traced, so pass what changes as an argument.
+        """
+        _check_callable(fn)
+        programs: dict[Any, Any] = {}
+
+        @functools.wraps(fn, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._runner.call(fn, programs, args, kwargs)
+
+        return call
 
     def per_replica(self, values: Iterable[Any]) -> Any:
         """Gives each replica one of `values`: arrays of one shape, IndexedSlices, or pytrees of them.
@@ -102,6 +116,7 @@ class Strategy:
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """Snapshots of what this process's replicas have of a per-replica value, a variable or a pytree."""
         leaves, structure = jax.tree.flatten(value)
+        leaves = [x if isinstance(x, DistributedVariable) else read_if_variable(x) for x in leaves]
         with _devices.lock:
             columns = [self._shares(leaf) for leaf in leaves]
         shares = [
@@ -109,27 +124,30 @@ class Strategy:
         ]
         return tuple(shares if running() else _per_replica.without_padding(shares))
 
-    def reduce(self, reduce_op: str, value: Any) -> Any:
-        """The "sum" or "mean" over all replicas of whatever `local_results` takes, outside `run`.
+    def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | Sequence[int] | None = None) -> Any:
+        """The sum or the mean over all replicas of whatever `local_results` takes, outside `run`.
 
-        A sum of integers keeps their dtype, and wraps around as in JAX.
+        A sum of integers keeps their dtype, and raises if that cannot hold it.
+
+        Args:
+            axis: Axes of each replica's array to reduce as well, such as 0 for the examples of a batch.
         """
-        aggregation = _collectives.reduction(reduce_op)
+        aggregation, axes = _collectives.reduction(reduce_op), _axes(axis)
         if running():
             raise RuntimeError("reduce() is for use outside run(); use get_replica_context().all_reduce()")
 
-        def stacked(leaf: Any) -> Any:
-            found = self._stacked(leaf)
-            return self.per_replica([leaf] * self._devices.count)._stacked if found is None else found
+        def distributed(leaf: Any) -> Any:
+            is_distributed = isinstance(leaf, PerReplica | DistributedVariable)
+            return leaf if is_distributed else self.per_replica([leaf] * self._devices.count)
 
+        tree = jax.tree.map(distributed, value)
         with _devices.lock:
-            return _per_replica.without_padding(
-                self._devices.reduce(aggregation, jax.tree.map(stacked, value))
-            )
+            reduced = self._devices.reduce(aggregation, jax.tree.map(self._stacked, tree), axes)
+        return _per_replica.without_padding(reduced)
 
     def _lower(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> jax.stages.Lowered:
         """The program of `run`, for inspection. With lazy variables, the devices need not be present."""
-        return Traced(self, fn, Arguments(self._devices, args)).lower()
+        return TracedFunction(self._placement, fn, Arguments(self._devices, args, {}), is_kept=False).lower()
 
     def _stacked(self, leaf: Any) -> Any:
         """All the replicas' arrays as one, or None if they share the leaf."""
@@ -137,77 +155,21 @@ class Strategy:
             return leaf._on(self._devices)
         if not isinstance(leaf, DistributedVariable):
             return None
-        if leaf._strategy is not self:
+        if leaf._placement is not self._placement:
             raise ValueError(f"{leaf._label} belongs to another strategy")
         return leaf._copies
 
     def _shares(self, leaf: Any) -> Sequence[Any]:
         if isinstance(leaf, DistributedVariable) and (trace := running()):
-            self._allow_single_copies(leaf)
+            self._placement.allow_single_copies(leaf)
             copies = jax.lax.all_gather(trace.value(leaf._unwrapped), _collectives.AXIS)
             return [copies[at] for at in self._devices.local]
         if (stacked := self._stacked(leaf)) is None:
-            return [read_if_variable(leaf)] * len(self._devices.local)
+            return [leaf] * len(self._devices.local)
         return self._devices.shares(stacked)
 
-    def _allow_single_copies(self, variable: Variable) -> None:
-        """Raises where one copy of a variable cannot be fetched."""
 
-    def _variable_class(
-        self, synchronization: VariableSynchronization, aggregation: VariableAggregation
-    ) -> type[DistributedVariable]:
-        by_policy, mirrored, on_read = self._lazy_family if _scope.lazy else self._family
-        if self._use_var_policy:
-            return by_policy
-        return on_read if synchronization == VariableSynchronization.ON_READ else mirrored
-
-    def _admit(self, variable: DistributedVariable) -> None:
-        """Takes a new variable of the user's to the devices, now or with the next batch."""
-        if trace := running():
-            trace.made_variables = True
-        if trace or _scope.lazy:
-            self._devices.defer(variable)
-        else:
-            self._devices.initialize([variable])
-
-    def _new_counter(self, name: str) -> Variable:
-        if trace := running():
-            trace.made_variables = True
-        return _variables.zeros(self, name, (), int)
-
-    def _new_slot(self, variable: Variable, name: str, dtype: DType) -> Variable:
-        return _variables.zeros(self, name, variable.shape, dtype)
-
-    def _new_sums(self, backend: str | None) -> ReplicaSums:
-        _variables.check_backend("the accumulator", backend)
-        return ReplicaSums(self)
-
-    def _replica(self, what: str) -> RunTrace:
-        if (trace := running()) is None:
-            raise RuntimeError(f"{what} works on replicas' gradients: call it inside strategy.run()")
-        return trace
-
-    def _apply_gradients(self, optimizer: AdamWeightDecay, pairs: Sequence[tuple[Any, Variable]]) -> Any:
-        return _training.apply_gradients(self._replica("apply_gradients"), optimizer, pairs)
-
-    def _all_reduce_sum(self, grads: Sequence[Any]) -> Sequence[Any]:
-        self._replica("all_reduce_sum_gradients")
-        arrays = [
-            with_float_rows(grad)
-            if _collectives.is_slices(grad)
-            else as_gradient("a gradient", read_if_variable(grad))
-            for grad in grads
-        ]
-        return list(_collectives.all_reduce(VariableAggregation.SUM, arrays))
-
-    def _at_rest(self, variables: Sequence[Variable]) -> contextlib.AbstractContextManager[Any]:
-        for variable in variables:
-            if isinstance(variable, DistributedVariable):
-                rule_for(variable, CROSS)
-        return _devices.lock
-
-
-class MirroredStrategy(Strategy):
+class MirroredStrategy(BaseStrategy):
     """Synchronous training, with a replica on each device.
 
     Args:
@@ -216,7 +178,7 @@ class MirroredStrategy(Strategy):
     """
 
 
-class TPUStrategy(Strategy):
+class TPUStrategy(BaseStrategy):
     """Like `MirroredStrategy`, with TensorFlow's rules for TPUs, which it applies on any `devices`.
 
     Args:
@@ -224,7 +186,7 @@ class TPUStrategy(Strategy):
         use_var_policy: Makes every variable a `TPUDistributedVariable`, which allows some scatters.
     """
 
-    _family, _lazy_family = _variables.TPU, _variables.LAZY_TPU
+    _follows_tpu_rules = True
 
     def _default_devices(self) -> Sequence[Any]:
         try:
@@ -234,8 +196,8 @@ class TPUStrategy(Strategy):
                 "TPUStrategy found no TPU. To apply its rules on other devices, pass devices=jax.devices()"
             ) from error
 
-    def _allow_single_copies(self, variable: Variable) -> None:
-        if running():
-            raise NotImplementedError(
-                f"a single copy of {variable._label} cannot be fetched in a TPU computation"
-            )
+
+def get_strategy() -> BaseStrategy | None:
+    """The strategy whose `scope` or `run` this thread is in, or None."""
+    placement = replicas.current.placement
+    return placement.strategy if isinstance(placement, ReplicaPlacement) else None

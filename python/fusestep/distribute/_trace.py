@@ -5,42 +5,55 @@ beforehand which variables it will touch, and it may touch them inside JAX's own
 """
 
 import contextlib
+import functools
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import checkify
 
-from .._variables import replicas, values
+from .._variables import jitted, replicas, storage, values
+from .._variables.replicas import Write
 from .._variables.values import DType, Shape
 from .._variables.variable import Variable
-from .._variables.writes import Write
 from . import _collectives, _devices, _indexing
 from ._devices import own_share
-from ._fingerprint import Fingerprint, fingerprint
-from ._rules import REPLICA, Rule, rule_for
-
-if TYPE_CHECKING:
-    from ._strategy import Strategy
+from ._placement import ReplicaPlacement, negative_count
+from ._rules import REPLICA, Access
 
 # JAX would reuse its trace of a jitted helper or a loop body, with the stand-ins of an earlier trace in it.
+# Its caches are keyed by this context, so each new epoch starts them empty.
 _cache_epoch = jax.make_user_context()
 _epochs = itertools.count()
 
-with jax.core.eval_context():
-    _UNTRACED = jax.extend.core.get_opaque_trace_state()
-
 
 def refuse_under_jax(what: str) -> None:
-    if jax.extend.core.get_opaque_trace_state() != _UNTRACED:
+    if jitted.is_under_jax():
         raise RuntimeError(
             f"{what} cannot be called inside run(), jax.jit or another JAX transformation, which would keep "
             "the variables' present values for good"
         )
+
+
+@functools.cache
+def _one_check() -> Any:
+    """JAX numbers each check that it traces, which would make every trace's lowered text another."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        trace = jax.make_jaxpr(
+            lambda wrong, position: checkify.check(~wrong, "<fusestep error {}>", position)
+        )
+        return trace(np.False_, np.int32(0))
+
+
+def error_position(error: checkify.Error) -> int | None:
+    """Which of a trace's `errors` came first on any replica, or None if only the user's own checks failed."""
+    return min(map(int, re.findall(r"<fusestep error (\d+)>", error.get() or "")), default=None)
 
 
 class _Reusable(threading.local):
@@ -53,15 +66,16 @@ class _Reusable(threading.local):
 _reusable = _Reusable()
 
 
-class Trace:
-    """By itself it serves `value_and_grad` outside `run`, which traces only the differentiated variables."""
+class VariableTrace:
+    """This base serves `value_and_grad` outside `run`, which traces only the differentiated variables."""
 
     is_run = False
-    made_variables = False
 
     def __init__(self) -> None:
-        # What the variables that are being differentiated read as, by their ids.
+        # What the variables that are being differentiated read as. Here and below, keys are serials.
         self.substitutes: dict[int, jax.Array] = {}
+        # The narrower dtypes in which an autocast scope has read each variable.
+        self.rounded_reads: dict[int, set[DType]] = {}
         # JAX's trace of the outermost function, as against those of its loops and transformations.
         self._own_level: object = None
 
@@ -77,17 +91,21 @@ class Trace:
         finally:
             replicas.current.trace, self.substitutes = before
 
+    def retracing(self) -> contextlib.AbstractContextManager[Any]:
+        # Outside `run`, `view` sees to this, and a new epoch would compile every operation again.
+        return contextlib.nullcontext()
+
     @property
     def _is_nested(self) -> bool:
         return bool(jax.extend.core.get_opaque_trace_state() != self._own_level)
 
-    def view(self, variable: Variable) -> "View | None":
+    def view(self, variable: Variable) -> "TracedVariable | None":
         if not self.is_run and self._is_nested:
             _reusable.epoch = next(_epochs)
-        return View(self, variable) if self.is_run or id(variable) in self.substitutes else None
+        return TracedVariable(self, variable) if self.is_run or variable._serial in self.substitutes else None
 
     def value(self, variable: Variable) -> jax.Array:
-        return self.substitutes[id(variable)]
+        return self.substitutes[variable._serial]
 
     def flag(self, wrong: jax.Array, error: Exception) -> None:
         raise TypeError("outside run(), an index that JAX is tracing cannot be checked; use a strategy")
@@ -95,12 +113,6 @@ class Trace:
     def check_range(self, label: str, coordinates: Any, shape: Shape) -> None:
         if values.is_traced(coordinates):
             self.flag(_indexing.is_out_of_range(coordinates, shape), _bad_index(label, shape))
-
-    def watch(self, owner: Any, get: Callable[[Any], Any]) -> None:
-        pass
-
-    def on_failure(self, undo: Callable[[], None]) -> None:
-        pass
 
 
 def _bad_index(label: str, shape: Shape) -> IndexError:
@@ -113,12 +125,15 @@ class Input(NamedTuple):
     owner: Any
     get: Callable[[Any], Any]
     ref: Any
+    is_setting: bool  # such as a learning rate, as against a variable
 
 
 class Watch(NamedTuple):
+    """A kept program holds only while `get(owner)` equals `seen`."""
+
     owner: Any
     get: Callable[[Any], Any]
-    seen: Fingerprint
+    seen: Any
     nested: bool
 
 
@@ -126,45 +141,61 @@ def _host_value(variable: Variable) -> Any:
     return _devices.narrowed(variable._label, variable.numpy())
 
 
-class RunTrace(Trace):
-    """Make it inside the `shard_map`, and trace the function one level further in."""
+@functools.cache
+def _as_float_array(get: Callable[[Any], float]) -> Callable[[Any], Any]:
+    def get_array(owner: Any) -> Any:
+        return _devices.narrowed("a rate", np.asarray(get(owner), np.float64))
+
+    return get_array
+
+
+class RunTrace(VariableTrace):
+    """The variables of one `run`. Make it inside the `shard_map`, and trace the function one level further in.
+
+    With `TrainingTrace`'s methods it is a `replicas.Replica`, which says what the shared ones are for.
+    """
 
     is_run = True
 
-    def __init__(self, strategy: "Strategy") -> None:
+    def __init__(self, placement: ReplicaPlacement, is_kept: bool) -> None:
         super().__init__()
-        self.strategy = strategy
+        self.placement, self.is_kept, self.made_state = placement, is_kept, False
         with jax.extend.core.take_current_trace() as enclosing:
             self._enclosing = enclosing
         self.inputs: dict[tuple[int, Any], Input] = {}
         self.written: set[int] = set()
-        # A failed check's message gives its position here.
+        # Those of the written variables that an assignment or a scatter wrote, as against an optimizer.
+        self.assigned: set[int] = set()
         self.errors: list[Exception] = []
         self.watches: list[Watch] = []
-        self.undos: list[Callable[[], None]] = []
-        self.afterwards: list[Callable[[], None]] = []
+        self.launch_checks: list[Callable[[], None]] = []
+        self._undos: list[Callable[[], None]] = []
+
+    def retracing(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = _cache_epoch(next(_epochs))
+        return context
 
     def _new_ref(self, shape: Shape, dtype: Any) -> Any:
-        """It belongs to the enclosing trace, and so becomes a constant of the function's jaxpr."""
+        """The reference belongs to the enclosing trace, and so becomes a constant of the function's jaxpr."""
         with jax.extend.core.set_current_trace(self._enclosing):
             return jax.new_ref(jnp.zeros((1, *shape), jax.dtypes.canonicalize_dtype(dtype)))
 
     def _input(self, owner: Any, get: Callable[[Any], Any], shape: Shape, dtype: Any) -> Any:
         if (id(owner), get) not in self.inputs:
-            self.inputs[id(owner), get] = Input(owner, get, self._new_ref(shape, dtype))
+            ref = self._new_ref(shape, dtype)
+            self.inputs[id(owner), get] = Input(owner, get, ref, is_setting=get is not _host_value)
         return self.inputs[id(owner), get].ref
 
     def _ref(self, variable: Variable) -> Any:
-        if variable._strategy not in (None, self.strategy):
+        if variable._placement not in (None, self.placement):
             raise ValueError(f"{variable._label} belongs to another strategy than the one that is running")
         # The integers of a host variable, such as an optimizer's count, are checked as they are narrowed.
-        if variable._strategy is not None or variable.dtype.kind not in "iu":
+        if variable._placement is not None or variable.dtype.kind not in "iu":
             _devices.check_storable(variable._label, variable.dtype)
         return self._input(variable, _host_value, variable.shape, variable.dtype)
 
-    def scalar(self, owner: Any, get: Callable[[Any], Any]) -> jax.Array:
-        """The float `get(owner)`, as it will be at each run."""
-        value: jax.Array = own_share(self._input(owner, get, (), float)[...])
+    def operand(self, owner: Any, get: Callable[[Any], float]) -> jax.Array:
+        value: jax.Array = own_share(self._input(owner, _as_float_array(get), (), float)[...])
         return value
 
     def share(self, variable: Variable) -> jax.Array:
@@ -173,57 +204,68 @@ class RunTrace(Trace):
         return share
 
     def value(self, variable: Variable) -> jax.Array:
-        found = self.substitutes.get(id(variable))
+        found = self.substitutes.get(variable._serial)
         return own_share(self.share(variable)) if found is None else found
 
     def check_writable(self, variable: Variable) -> None:
-        if id(variable) in self.substitutes:
+        if variable._serial in self.substitutes:
             raise _differentiated(variable)
-        if variable._strategy is None:
+        if variable._placement is None:
             raise RuntimeError(
                 f"{variable._label} was not made in the strategy's scope, so run() can only read it"
             )
         self._ref(variable)
 
     def store(self, variable: Variable, share: jax.Array) -> None:
-        """Sets the `share`, whatever the rules say."""
+        """Sets this replica's `share`, whatever the variable's aggregation."""
         self._ref(variable)[...] = jax.lax.stop_gradient(share)
-        self.written.add(id(variable))
+        self.written.add(variable._serial)
 
     def flag(self, wrong: jax.Array, error: Exception) -> None:
-        checkify.check(~wrong.any(), f"<fusestep error {len(self.errors)}>")
+        jax.core.eval_jaxpr(_one_check().jaxpr, _one_check().consts, wrong.any(), np.int32(len(self.errors)))
         self.errors.append(error)
 
     def watch(self, owner: Any, get: Callable[[Any], Any]) -> None:
-        self.watches.append(Watch(owner, get, fingerprint(get(owner)), self._is_nested))
+        self.watches.append(Watch(owner, get, get(owner), self._is_nested))
 
     @property
     def outdated_a_loop(self) -> bool:
         """Whether a loop's first round may have changed what its body depends on, such as an accumulator."""
-        return any(x.nested and fingerprint(x.get(x.owner)).parts != x.seen.parts for x in self.watches)
+        return any(watch.nested and watch.get(watch.owner) != watch.seen for watch in self.watches)
+
+    def after_each_launch(self, check: Callable[[], None]) -> None:
+        self.launch_checks.append(check)
 
     def on_failure(self, undo: Callable[[], None]) -> None:
-        self.undos.append(undo)
+        self._undos.append(undo)
 
     def undo(self) -> None:
-        while self.undos:
-            self.undos.pop()()
+        while self._undos:
+            self._undos.pop()()
 
     def write(self, variable: Any, write: Write) -> None:
         self.check_writable(variable)
-        old, rule = self.share(variable), rule_for(variable, REPLICA, write)
+        old, access, label = self.share(variable), variable._access(REPLICA, write), variable._label
         updates, coordinates = jax.tree.map(jnp.asarray, (write.updates, write.coordinates))
-        self.check_range(variable._label, write.coordinates, variable.shape)
+        self.check_range(label, write.coordinates, variable.shape)
         if write.op == "div" and values.is_traced(write.updates):
             self.flag(
                 (updates == 0) & _indexing.is_real(coordinates, updates.ndim),
-                ValueError(f"a divisor for {variable._label} is zero in {variable.dtype}"),
+                ValueError(f"a divisor for {label} is zero in {variable.dtype}"),
             )
-        if rule is Rule.JOIN and coordinates is None:
+        if access is Access.JOIN and coordinates is None:
             updates = _collectives.combine(variable.aggregation, updates)
-        elif rule is Rule.JOIN:
+        elif access is Access.JOIN:
             coordinates, updates = _collectives.combine_entries(variable.aggregation, coordinates, updates)
-        self.store(variable, _indexing.written(write.op, old, updates, coordinates))
+        if storage.may_wrap(variable.dtype, write.op):
+            wrapped = _indexing.wraps(write.op, old, updates, coordinates)
+            self.flag(wrapped, values.overflow(f"the new value of {label}", variable.dtype))
+        new = _indexing.written(write.op, old, updates, coordinates)
+        if variable._is_count:
+            self.flag(new < 0, negative_count(variable))
+            new = jnp.maximum(new, 0)  # a step later in this run must get as far as the verdict
+        self.store(variable, new)
+        self.assigned.add(variable._serial)
 
 
 def _differentiated(variable: Variable) -> ValueError:
@@ -235,10 +277,10 @@ def running() -> RunTrace | None:
     return trace if isinstance(trace, RunTrace) else None
 
 
-class View(NamedTuple):
+class TracedVariable(NamedTuple):
     """A variable as a trace sees it."""
 
-    trace: Trace
+    trace: VariableTrace
     variable: Variable
 
     def read(self, dtype: DType) -> Any:
@@ -263,4 +305,6 @@ class View(NamedTuple):
         if dtype == self.variable.dtype:
             return array
         _devices.check_storable(f"a read of {self.variable._label}", dtype)
+        if dtype.itemsize <= self.variable.dtype.itemsize:
+            self.trace.rounded_reads.setdefault(self.variable._serial, set()).add(dtype)
         return array.astype(dtype)

@@ -1,6 +1,7 @@
 """Three small models and plain descent, for one replica or many: `python -m fusestep.distribute.examples`.
 
-Make them in a strategy's scope, and call their model functions through its `run`. They work without one too.
+Make them in a strategy's scope, and call their model functions through its `function` or `run`. They work
+without a strategy too.
 An optimizer is anything with `apply_gradients`, and a dataset is an iterator of NumPy arrays.
 """
 
@@ -13,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._engine import options as _options
-from .._variables import replicas, values
+from .._variables import rates, replicas, schedules, values
+from .._variables.adam import AdamWeightDecay
 from .._variables.gradients import Pair, as_pairs, filter_empty_gradients
 from .._variables.slices import IndexedSlices, densify
 from .._variables.variable import Variable, check_trainable, distinct
 from . import MirroredStrategy, value_and_grad
-from ._trace import running
-from ._training import checked_gradient, constant_rate
+from ._training import TrainingTrace
 
 __all__ = ["SGD", "batchnorm_example", "minimize_loss_example", "single_loss_example"]
 
@@ -36,18 +37,22 @@ class SGD:
     __slots__ = ("__weakref__", "_learning_rate")
 
     def __init__(self, learning_rate: float = 0.01) -> None:
-        self._learning_rate = _options.non_negative("learning_rate", learning_rate)
+        self._learning_rate = rates.held_number(learning_rate)
+
+    def _rate(self) -> float:
+        return rates.fitting("learning_rate", rates.host_rate(self._learning_rate, 0), np.dtype(np.float32))
 
     @property
-    def learning_rate(self) -> float:
-        """Setting another compiles nothing."""
-        replicas.watch(self, constant_rate)
+    def learning_rate(self) -> Any:
+        """The rate as it was set. Inside `strategy.function` it is traced, so as to follow changes."""
+        if (replica := replicas.replica()) is not None and replica.is_kept:
+            return replica.operand(self, SGD._rate)
         return self._learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before")
-        self._learning_rate = _options.non_negative("learning_rate", rate)
+        self._learning_rate = rates.held_number(rate)
 
     def apply_gradients(self, grads_and_vars: Iterable[Pair], name: str | None = None) -> None:
         """Takes one step with (gradient, variable) pairs. `name` is ignored."""
@@ -56,20 +61,20 @@ class SGD:
         active = filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True))
         for _, variable in active:
             check_trainable(variable)
-        if (trace := running()) is None:
+        if not isinstance(trace := replicas.replica(), TrainingTrace):
             for variable, delta in [(v, self._host_delta(grad, v)) for grad, v in active]:
                 variable.assign_sub(delta)
             return
         for _, variable in active:
             trace.check_writable(variable)
-        rate = trace.scalar(self, constant_rate)
-        for variable, own in [(v, checked_gradient(trace, v._label, grad, v.shape)) for grad, v in active]:
+        rate = trace.operand(self, SGD._rate)
+        for variable, own in [(v, trace.gradient(v, grad)) for grad, v in active]:
             # The step is the same on every replica, so it must not be aggregated again.
-            step = rate * own.summed(values.full_precision(variable.dtype)).dense()
+            step = rate * own.astype(values.full_precision(variable.dtype)).summed().dense()
             trace.store(variable, (trace.share(variable) - step).astype(variable.dtype))
 
     def _host_delta(self, grad: Any, variable: Variable) -> Any:
-        if variable._strategy is not None:
+        if variable._placement is not None:
             raise RuntimeError("apply_gradients works on replicas' gradients: call it inside strategy.run()")
         label, dtype = f"the gradient of {variable._label}", values.full_precision(variable.dtype)
         if isinstance(grad, IndexedSlices):
@@ -77,7 +82,7 @@ class SGD:
         array = values.on_host(label, values.as_gradient(label, grad))
         if array.shape != variable.shape:
             raise ValueError(f"{label} has shape {array.shape}, but must have shape {variable.shape}")
-        return self._learning_rate * array.astype(dtype)
+        return self._rate() * array.astype(dtype)
 
 
 class _Dense:
@@ -165,16 +170,26 @@ def single_loss_example(
 ) -> tuple[Callable[[], None], _Dense]:
     """The same model under the strategy `distribution`, whose scope it enters itself.
 
-    Returns a function that takes `iterations_per_step` steps in one `run`, and the layer.
+    Returns a function that takes `iterations_per_step` steps in one launch, and the layer.
     """
     count = _options.integer("iterations_per_step", iterations_per_step, 1, 2**31 - 1)
     with distribution.scope():
-        model_fn, _, layer = minimize_loss_example(optimizer_fn(), use_bias)
+        model_fn, _, layer = minimize_loss_example(optimizer := optimizer_fn(), use_bias)
 
     def steps(x: Any) -> None:
         jax.lax.scan(lambda *_: (None, model_fn(x)), None, length=count)
 
-    return lambda: distribution.run(steps, args=(np.ones((1, 1), np.float32),)), layer
+    traced_once, x = distribution.function(steps), np.ones((1, 1), np.float32)
+
+    def step() -> None:
+        # An optimizer or a schedule of the caller's own may read any Python value, which only `run` follows.
+        rate = optimizer.learning_rate if type(optimizer) in (SGD, AdamWeightDecay) else None
+        if rate is not None and (not callable(rate) or schedules.is_built_in(rate)):
+            traced_once(x)
+        else:
+            distribution.run(steps, (x,))
+
+    return step, layer
 
 
 def batchnorm_example(
@@ -223,9 +238,9 @@ def _main() -> None:
             "batch normalization": batchnorm_example(lambda: SGD(1e-5 / count), 2, renorm=True),
         }
     for name, (model_fn, dataset_fn, _) in examples.items():
-        batches = dataset_fn()
+        batches, train = dataset_fn(), strategy.function(model_fn)
         for _ in range(5):
-            losses = strategy.run(model_fn, args=(strategy.per_replica(itertools.islice(batches, count)),))
+            losses = train(strategy.per_replica(itertools.islice(batches, count)))
             print(f"{name}: loss {float(strategy.reduce('mean', losses)):.4f}")
 
 

@@ -20,6 +20,7 @@ def train(strategy, steps, replicas=range(4), seed=0):
         seen = fs.Variable(0.0, synchronization="on_read", aggregation="sum")
         optimizer = fs.create_optimizer(0.01, 200, 2, global_clipnorm=1.0)
 
+    @strategy.function
     def step(x, rows):
         loss, grads = fs.distribute.value_and_grad(lambda: (jnp.tanh(x @ w + b.value()) ** 2).sum(), [w, b])
         optimizer.apply_gradients(zip([*grads, rows], [w, b, table], strict=True))
@@ -32,7 +33,7 @@ def train(strategy, steps, replicas=range(4), seed=0):
         )
 
     for at in range(steps):
-        strategy.run(step, strategy.per_replica(batch(at, replica) for replica in replicas))
+        step(*strategy.per_replica(batch(at, replica) for replica in replicas))
     slots = [optimizer.get_slot(v, name) for v in (w, b, table) for name in "mv"]
     return [w, b, table, *slots, optimizer.iterations], seen
 

@@ -18,15 +18,21 @@ pytestmark = [
 ]
 
 
+_MIRRORED_IN_RUN = ("ON_WRITE", "replica"), ("AUTO", "replica")
+
+
 def write(v, op, argument):
     getattr(v, op)(argument)
 
 
 def expected_of(case):
-    """The error and the copies afterwards, with our own behaviour in place of the two kinds of defect."""
+    """The error and the copies afterwards, with our own behaviour in place of TensorFlow's defects."""
     error, after = ERRORS.get(case["error"]), decode(case["after"])
     if case["id"].endswith(("MEAN replica scatter_mul", "MEAN replica scatter_div")):
         return NotImplementedError, None
+    is_mirrored_in_run = (case["synchronization"], case["context"]) in _MIRRORED_IN_RUN
+    if is_mirrored_in_run and after is not None and (after != after[0]).any():
+        return ValueError, None  # the copies would diverge
     if case["quirk"] == "the remainder of the integer division is lost":
         after[0] += decode(case["values"])[0] - after.sum(0, dtype=after.dtype)
     return error, after
@@ -76,12 +82,11 @@ def test_adam_weight_decay(case):
     strategy = mirrored(case["replicas"])
     with strategy.scope():
         optimizer, variables = recorded.make_optimizer(case), recorded.make_variables(case)
+    apply = strategy.function(lambda grads: optimizer.apply_gradients(zip(grads, variables, strict=True)))
     for step in case["steps"]:
         grads = strategy.per_replica(decode(step["grads"]))
         for _ in range(step["repeat"]):
-            strategy.run(
-                lambda grads: optimizer.apply_gradients(zip(grads, variables, strict=True)), (grads,)
-            )
+            apply(grads)
         for copies in strategy.local_results(variables):
             assert_close([np.asarray(copy) for copy in copies], decode(step["values"]), WEIGHTS)
     recorded.assert_final_state(optimizer, variables, case["final"])
@@ -135,13 +140,13 @@ def build(case, strategy):
             )
         else:
             model_fn, dataset_fn, layer = examples.minimize_loss_example(make_optimizer(case), **case["args"])
-    batches = dataset_fn()
+    batches, train = dataset_fn(), strategy and strategy.function(model_fn)
 
     def step():
         if not strategy:
             return np.asarray(model_fn(next(batches)))[None]
         batch = strategy.per_replica(itertools.islice(batches, case["replicas"]))
-        return each(strategy, strategy.run(model_fn, (batch,)))
+        return each(strategy, train(batch))
 
     return step, vars(getattr(layer, "dense", layer)) | vars(layer)
 

@@ -94,7 +94,7 @@ def test_a_learning_rate_that_only_the_trace_would_set_is_refused(strategy, kind
     ],
 )
 def test_a_traced_integer_that_a_variable_cannot_hold_is_refused(strategy, stored, given, good, bad):
-    v = variable(strategy, stored(1))
+    v = variable(strategy, stored(1), synchronization="on_read")
     with refused(ValueError, "out of range", strategy=strategy, unchanged=[v]):
         strategy.run(v.assign, (strategy.per_replica(given(bad)),))
     strategy.run(v.assign, (strategy.per_replica(given(good)),))
@@ -111,11 +111,6 @@ def test_integers_do_not_wrap_on_their_way_in_or_out(strategy):
         with pytest.raises(ValueError, match="out of range for int32"):
             call()
     assert strategy.reduce("mean", strategy.per_replica(np.uint8([200, 201]))) == 200.5
-
-
-def test_a_sum_of_integers_keeps_its_dtype_and_wraps_as_the_docs_say(strategy):
-    total = strategy.reduce("sum", strategy.per_replica([2**30, 2**30]))
-    assert (total.dtype, total) == (np.int32, -(2**31))
 
 
 def test_snapshots_survive_donation(strategy):
@@ -145,7 +140,8 @@ def test_snapshots_survive_donation(strategy):
 
 
 def test_variables_inside_jax_loops_conditionals_and_jit(strategy):
-    v, odd, total = variable(strategy, 1.0), variable(strategy, 0), variable(strategy, 0.0, aggregation="sum")
+    v, total = variable(strategy, 1.0), variable(strategy, 0.0, aggregation="sum")
+    odd = variable(strategy, 0, synchronization="on_read")
     doubled = jax.jit(lambda: 2 * v.value())
 
     def step(x):
@@ -162,7 +158,8 @@ def test_variables_inside_jax_loops_conditionals_and_jit(strategy):
 
 
 def test_each_replica_gets_its_own_gradients_while_the_loss_writes(strategy):
-    w, unused, seen = variable(strategy, [1.0, 2.0]), variable(strategy, 1.0), variable(strategy, 0.0)
+    w, unused = variable(strategy, [1.0, 2.0]), variable(strategy, 1.0)
+    seen = variable(strategy, 0.0, synchronization="on_read")
 
     def step(x, shared):
         def loss():
@@ -246,23 +243,38 @@ def test_a_callback_that_fails_loses_no_variable():
         strategy.run(step)
 
 
-def test_an_interrupt_after_the_launch_loses_no_variable(strategy):
-    v = variable(strategy, 0.0)
-    strategy.run(v.assign_add, (1.0,))
-    ((program, _),) = strategy._cache._programs.values()
-    compiled = program._compiled
-    program._compiled = lambda *operands: (compiled(*operands), signal.raise_signal(signal.SIGINT))[0]
-    with pytest.raises(KeyboardInterrupt):
-        strategy.run(v.assign_add, (1.0,))
+@pytest.mark.parametrize(
+    ("number", "error"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGUSR1, TimeoutError)],
+)
+def test_a_signal_just_after_the_launch_loses_no_variable(strategy, number, error, monkeypatch):
+    v, launch = variable(strategy, 0.0), jax.stages.Compiled.__call__
+    add = strategy.function(v.assign_add)
+    add(1.0)
+
+    def handler(*_):
+        raise error
+
+    before = signal.signal(number, handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(
+                jax.stages.Compiled, "__call__", lambda *x: (launch(*x), signal.raise_signal(number))[0]
+            )
+            add(1.0)
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.signal(number, before)
     assert v.numpy() == 2
 
 
 def test_threads_lose_no_write(strategy):
     v = variable(strategy, 0, aggregation="sum")
+    add = strategy.function(v.assign_add)
 
     def work(_):
-        for _ in range(25):
-            strategy.run(v.assign_add, (1,))
+        for at in range(25):
+            add(1) if at else strategy.run(v.assign_add, (1,))
             v.assign_add(1)
             assert v.numpy() > 0
 

@@ -49,8 +49,8 @@ def assert_same_state(ours, theirs):
     assert ours[0].iterations.numpy() == theirs[0].iterations.numpy()
     for v, twin in zip(ours[1], theirs[1], strict=True):
         assert_same_bits(v.numpy(), twin.numpy(), v.name)
-        for name, slot in theirs[0]._slots[id(twin)].by_name.items():
-            assert_same_bits(ours[0]._slots[id(v)].by_name[name].numpy(), slot.numpy(), slot.name)
+        for name, slot in theirs[0]._slots.get(twin).items():
+            assert_same_bits(ours[0]._slots.get(v)[name].numpy(), slot.numpy(), slot.name)
 
 
 def test_a_checkpoint_holds_one_copy_and_steps_have_the_same_bits_anywhere(tmp_path):
@@ -146,11 +146,12 @@ def test_a_new_or_changed_schedule_takes_effect():
 
 def test_one_replicas_infinity_skips_the_step_on_all_and_endless_skips_warn():
     strategy, optimizer = mirrored(), fs.AdamWeightDecay(clipnorm=1.0)
-    v, grad = variable(strategy, 1.0), mirrored().per_replica([1.0, np.inf])
+    v, grad, step = variable(strategy, 1.0), mirrored().per_replica([1.0, np.inf]), strategy.function(apply)
     for _ in range(31):
-        result = strategy.run(apply, (optimizer, [v], [grad]))
-    with pytest.warns(RuntimeWarning, match="32 steps in a row"):
-        strategy.run(apply, (optimizer, [v], [grad]))
+        result = step(optimizer, [v], [grad])
+    with pytest.warns(RuntimeWarning, match="32 steps in a row") as caught:
+        step(optimizer, [v], [grad])
+    assert caught[0].filename == __file__
     assert [each(strategy, x).tolist() for x in (result.skipped, v, optimizer.iterations)] == [
         [1, 1],
         [1, 1],
@@ -192,16 +193,17 @@ def test_slices_of_python_ints_are_gradients_on_replicas_too():
 def test_cached_programs_follow_an_accumulator_as_it_grows():
     strategy, accumulator = mirrored(), fs.GradientAccumulator()
     half, sparse = np.float16([2048]), fs.IndexedSlices(np.float32([1, 2]), [1, 1], [2])
-    strategy.run(accumulator.reset)
+    reset = strategy.function(accumulator.reset)
+    reset()
     strategy.run(accumulator, ([half, None],))
-    strategy.run(accumulator.reset)
+    reset()
     assert accumulator.step == 0 and accumulator.gradients[1] is None
     strategy.run(accumulator, ([half, sparse],))
     accumulator([np.float16([1]), sparse])
     assert [x.tolist() for x in accumulator.gradients] == [[2049], [0, 6]]
     with pytest.raises(ValueError, match="shape"):
         strategy.run(accumulator, ([half, np.ones(3)],))
-    strategy.run(accumulator.reset)
+    reset()
     assert [x.tolist() for x in accumulator.gradients] == [[0], [0, 0]]
 
 

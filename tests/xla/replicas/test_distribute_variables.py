@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -58,18 +59,24 @@ def attempt(v, op, argument):
 def test_writes_inside_a_tpu_computation(use_var_policy, synchronization):
     strategy = tpu(use_var_policy)
     variables = every_write(strategy, synchronization)
+
+    def source(aggregation, replica):
+        """Without an aggregation, the replicas must write the same to a mirrored variable."""
+        return 0 if (synchronization, aggregation) == ("on_write", "none") else replica
+
     arguments = strategy.per_replica(
-        {op: argument_of(op, r) for op in ASSIGNMENTS + SCATTERS} for r in (0, 1)
+        {(aggregation, op): argument_of(op, source(aggregation, r)) for aggregation, op in variables}
+        for r in (0, 1)
     )
     errors = strategy.run(
-        lambda own: {key: attempt(v, key[1], own[key[1]]) for key, v in variables.items()}, (arguments,)
+        lambda own: {key: attempt(v, key[1], own[key]) for key, v in variables.items()}, (arguments,)
     )
     aggregated = {"sum": VALUES.sum(0), "mean": VALUES.mean(0), "only_first_replica": VALUES[0]}
     for (aggregation, op), v in variables.items():
         if op in SCATTERS and not (use_var_policy and (synchronization, aggregation) == ("on_write", "none")):
             error, expected = "NotImplementedError", [START, START]
         elif synchronization == "on_read" or aggregation == "none":
-            error, expected = None, [on_host(op, argument_of(op, replica)) for replica in (0, 1)]
+            error, expected = None, [on_host(op, argument_of(op, source(aggregation, r))) for r in (0, 1)]
         else:
             error, expected = None, [on_host(op, aggregated[aggregation])] * 2
         assert errors[aggregation, op] == error, (aggregation, op)
@@ -139,7 +146,7 @@ def test_classes(kind, use_var_policy, synchronization, name):
     assert v.trainable == (v.synchronization == "on_write") == (synchronization != "on_read")
     for other in lazy, fs.create_autocast_variable(v):
         assert isinstance(other, type(v))
-        assert other._rows == v._rows
+        assert other._mode == v._mode
     assert isinstance(lazy, distribute.TPULazyDistributedVariable) == (kind is distribute.TPUStrategy)
     assert [share.device for share in strategy.local_results(v)] == jax.devices()[1:3]
     assert type(fs.Variable(1.0)) is fs.Variable
@@ -183,6 +190,7 @@ def test_autocast():
 
     def step():
         outer = v.value()
+        assert outer.dtype == "bfloat16"
         with fs.enable_auto_cast_variables("float16"):
             with pytest.raises(ValueError, match="would round"):
                 v.assign(v + 1)
@@ -195,7 +203,7 @@ def test_autocast():
         outer, reads, grad = strategy.local_results(strategy.run(step))[1]
         assert v.value().dtype == "bfloat16"
         assert repr(v).startswith("<AutoCastDistributedVariable dtype=float32 dtype_to_cast_to=bfloat16")
-    assert_same_bits(np.asarray(outer), stored)
+    assert_same_bits(np.asarray(outer), stored.astype("bfloat16"))
     assert [(x.dtype, x.tolist()) for x in reads] == [(np.float16, x) for x in ([1, 3], [2, 6], [3], [1])]
     assert_same_bits(np.asarray(grad), np.float32([2, 6]))
     assert each(strategy, v).tolist() == [[1 + 2**-19, 3]] * 2
@@ -226,15 +234,16 @@ def test_scatters_apply_in_order_as_on_the_host():
 def test_padded_rows_count_for_nothing_even_in_new_slices():
     strategy = mirrored()
     ragged = strategy.per_replica([fs.IndexedSlices([2.0, 4.0], [1, 2]), fs.IndexedSlices([8.0], [0])])
-    own, summed = variable(strategy, START), variable(strategy, START, aggregation="sum")
+    plain, summed = variable(strategy, START), variable(strategy, START, aggregation="sum")
 
     def step(slices):
-        own.scatter_update(fs.IndexedSlices(slices.values + 1, slices.indices))
+        joined = distribute.get_replica_context().all_reduce("sum", slices)
+        plain.scatter_update(fs.IndexedSlices(joined.values + 1, joined.indices))
         summed.scatter_div(slices)
-        return own.sparse_read(slices.indices)
+        return plain.sparse_read(slices.indices)
 
     assert each(strategy, strategy.run(step, (ragged,))).tolist() == [[3, 5], [9, 0]]
-    assert each(strategy, own).tolist() == [[8, 3, 5], [9, -4, 2]]
+    assert each(strategy, plain).tolist() == [[9, 3, 5]] * 2
     assert each(strategy, summed).tolist() == [[1, -2, 0.5]] * 2
     assert [share.indices.tolist() for share in strategy.local_results(ragged)] == [[1, 2], [0]]
     mean = strategy.reduce("mean", ragged)
@@ -264,15 +273,16 @@ def test_a_bad_index_on_one_replica_raises_and_changes_no_variable(indexing):
     strategy = mirrored()
     v, count = variable(strategy, np.ones((2, 3), np.float32), name="table"), variable(strategy, 0)
 
+    @strategy.function
     def step(index):
         count.assign_add(1)
         return INDEXINGS[indexing](v, index)
 
-    strategy.run(step, (strategy.per_replica([0, 1]),))
+    step(strategy.per_replica([0, 0]))
     for bad in 2, -1:
         with refused(IndexError, "'table'", strategy=strategy, unchanged=[v, count]):
-            strategy.run(step, (strategy.per_replica([0, bad]),))
-    strategy.run(step, (strategy.per_replica([1, 0]),))
+            step(strategy.per_replica([0, bad]))
+    step(strategy.per_replica([1, 1]))
     assert count.numpy() == 2
 
 
@@ -323,9 +333,35 @@ def test_64_bits_need_jax_enable_x64():
         strategy.run(v.value)
 
 
-def test_copies_are_distributed_only_in_a_scope():
-    v = variable(mirrored(), START, aggregation="sum")
+@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy])
+def test_a_copy_stays_on_its_strategy_and_has_its_own_storage(make_copy):
+    strategy = mirrored()
+    v = variable(strategy, START, name="w", aggregation="sum", trainable=False)
+    total = variable(strategy, 0.0, synchronization="on_read", aggregation="sum")
+    strategy.run(total.assign, (strategy.per_replica([1.0, 2.0]),))
+    twin, wrapper, twin_total = map(make_copy, (v, fs.create_autocast_variable(v), total))
+    strategy.run(lambda: (v.assign_add(START), twin.assign_sub(START), total.assign(0.0)))
+    assert type(twin) is distribute.MirroredVariable and isinstance(wrapper, fs.AutoCastVariable)
+    assert (twin.name, twin.aggregation, twin.trainable) == ("w", "sum", False)
+    assert [each(strategy, x).tolist() for x in (v, twin, wrapper)] == [
+        [(factor * START).tolist()] * 2 for factor in (3, -1, 1)
+    ]
+    assert each(strategy, twin_total).tolist() == [1, 2]
+    with refused(RuntimeError, "inside run", strategy=strategy, unchanged=[v]):
+        strategy.run(make_copy, (v,))
+
+
+@pytest.mark.parametrize("make_copy", [copy.deepcopy, lambda v: pickle.loads(pickle.dumps(v))])
+@pytest.mark.parametrize("synchronization", ["on_write", "on_read"])
+def test_a_copy_in_another_scope_moves_there_with_its_value(make_copy, synchronization):
+    v = variable(mirrored(), START, synchronization=synchronization, aggregation="sum")
     with mirrored(4).scope():
-        again = copy.deepcopy(v)
-    assert type(copy.deepcopy(v)) is fs.Variable
-    assert (again.aggregation, each(mirrored(4), again).tolist()) == ("sum", [START.tolist()] * 4)
+        moved = make_copy(v)
+    assert (type(moved), len(each(mirrored(4), moved))) == (type(v), 4)
+    assert_same_bits(moved.numpy(), v.numpy())
+
+
+def test_a_deep_copy_of_a_model_keeps_its_strategy_and_its_shared_variables():
+    v = variable(strategy := mirrored(), START)
+    twin = copy.deepcopy({"strategy": strategy, "encoder": v, "decoder": v})
+    assert twin["strategy"] is strategy and twin["encoder"] is twin["decoder"] is not v

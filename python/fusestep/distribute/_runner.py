@@ -1,0 +1,73 @@
+"""Private: `run`, which traces its function at every call, and `function`, which keeps the programs."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._variables.autocast import scope_dtype
+from ._arguments import Arguments
+from ._executables import Executables, keep_newest
+from ._lowering import TracedFunction
+from ._placement import ReplicaPlacement
+from ._program import Program
+from ._trace import refuse_under_jax
+
+# Those of JAX's settings that change what a program computes.
+_JAX_SETTINGS = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+)
+
+
+class ProgramRunner:
+    def __init__(self, placement: ReplicaPlacement) -> None:
+        self._placement, self._executables = placement, Executables()
+        # A trace may make an optimizer's state, and take it back if the launch fails. No other may see that.
+        self._tracing = threading.RLock()
+
+    def _trace_and_launch(
+        self, function: Callable[..., Any], arguments: Arguments, keep: Callable[[Program], None] | None
+    ) -> tuple[Program, Any]:
+        with self._tracing:
+            traced, program = TracedFunction(self._placement, function, arguments, keep is not None), None
+            try:
+                program = Program(traced, self._executables.get(traced, function))
+                owners = [entry.owner for entry in traced.written + traced.read + traced.fed]
+                results = program.launch(owners, arguments)
+            except BaseException:
+                if program is None or not program.has_run:
+                    traced.trace.undo()
+                raise
+            if traced.trace.made_state:
+                # The next call must be traced too: it may make other variables, or use these and branch.
+                self._placement.devices.initialize_pending()
+            elif keep is not None:
+                keep(program)
+        return program, results
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        refuse_under_jax("run()")
+        arguments = Arguments(self._placement.devices, args, kwargs)
+        program, results = self._trace_and_launch(function, arguments, None)
+        for check in program.after_launch:
+            check()
+        return results
+
+    def call(self, function: Callable[..., Any], programs: dict[Any, Program], args: Any, kwargs: Any) -> Any:
+        """Like `run`, but traces only if `programs` has none that is still good for this signature."""
+        refuse_under_jax("a strategy.function()")
+        arguments = Arguments(self._placement.devices, args, kwargs)
+        key = arguments.signature(), scope_dtype(), *[setting.value for setting in _JAX_SETTINGS]
+        if (program := programs.get(key)) is not None and (owners := program.owners()) is not None:
+            results = program.launch(owners, arguments)
+        else:
+            keep = functools.partial(keep_newest, programs, key)
+            program, results = self._trace_and_launch(function, arguments, keep)
+        for check in program.after_launch:
+            check()
+        return results
