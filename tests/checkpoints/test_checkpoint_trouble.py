@@ -69,6 +69,12 @@ def test_a_save_holds_one_tensor_more_and_a_load_the_new_state_too(make, tmp_pat
     assert peak_of(trainer.load, tmp_path / "state") < (new_state + 1.5) * TENSOR_BYTES
 
 
+def test_a_first_load_holds_the_new_slots_once(tmp_path):
+    (trainer := Variables(TENSORS, SHAPE)).save(tmp_path / "state")
+    trainer.optimizer = fs.AdamWeightDecay()
+    assert peak_of(trainer.load, tmp_path / "state") < (3 * TENSORS + 1.5) * TENSOR_BYTES
+
+
 @pytest.mark.parametrize("make", ["Arrays", "Variables"])
 def test_lack_of_memory_at_any_point_is_an_error_that_changes_nothing(make, tmp_path):
     code = f"""

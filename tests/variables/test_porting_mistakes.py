@@ -24,12 +24,85 @@ def test_an_operator_does_not_cut_a_pytorch_gradient():
     assert (v * x.detach()).tolist() == [3, 4]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_sum_in_a_scope_rounds_once(dtype):
-    w = wrapped(np.ones((4096, 2), np.float32))
-    with fs.enable_auto_cast_variables(dtype):
-        total = np.sum(w, axis=0)
-        assert total.dtype == dtype and total.tolist() == [4096, 4096] and np.sum(w) == 8192
+@pytest.mark.parametrize(
+    ("warm_up", "options", "rates"),
+    [
+        (300, {}, [299 / 300, 1, 699 / 700, 0]),
+        (300, {"offset_decay": False}, [299 / 300, 0.7, 0.699, 0]),
+        (1000, {}, [0.299, 0.3, 0.301, 0]),
+    ],
+)
+def test_create_optimizer_reaches_its_rate_and_a_config_keeps_its_meaning(warm_up, options, rates):
+    optimizer = fs.create_optimizer(1.0, 1000, warm_up, **options)
+    for each in optimizer, fs.AdamWeightDecay.from_config(optimizer.get_config()):
+        # Two roundings of numbers up to 1.
+        assert each.learning_rate([299, 300, 301, 1000]).tolist() == pytest.approx(rates, abs=2**-23)
+
+
+def test_create_optimizer_decays_no_norm_or_bias_and_ignores_no_argument():
+    variables = [fs.Variable(1.0, name=name) for name in ("LayerNorm/gamma", "layer_norm", "bias", "kernel")]
+    fs.create_optimizer(1.0, 10, 0, weight_decay_rate=0.5).apply_gradients([(0.0, v) for v in variables])
+    assert list(map(float, variables)) == [1, 1, 1, 0.5]
+    with refused(ValueError, "lamb", "adamw"):
+        fs.create_optimizer(1.0, 10, 0, optimizer_type="lamb")
+    with refused(TypeError, "learning_rate"):
+        fs.create_optimizer(1.0, 10, 0, learning_rate=0.1)
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_a_rate_in_an_array_is_followed(make):
+    v, optimizer = fs.Variable(1.0), fs.AdamWeightDecay(rate := make(0.5), weight_decay_rate=1)
+    rate[...] = 0.25
+    optimizer.apply_gradients([(0.0, v)])
+    assert v == 0.75 and optimizer.get_config()["learning_rate"] == 0.25
+
+
+def test_a_schedule_that_ends_a_rounding_error_below_zero_trains_on():
+    v, optimizer = fs.Variable(1.0), fs.AdamWeightDecay(lambda _: np.float32(-4.7e-11))
+    optimizer.apply_gradients([(1.0, v)])
+    assert v == 1 and optimizer.iterations == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        fs.AdamWeightDecay().apply_gradients,
+        fs.GradientAccumulator(),
+        fs.filter_empty_gradients,
+        fs.all_reduce_sum_gradients,
+        fs.make_gradient_clipvalue_fn(1),
+        fs.make_gradient_clipnorm_fn(1),
+        fs.make_global_gradient_clipnorm_fn(1),
+        lambda variables: fs.AdamWeightDecay().load("unopened", variables),
+    ],
+)
+def test_a_used_up_iterator_is_refused(call):
+    with refused(ValueError, "used up"):
+        call(zip([], [], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("start", "write"),
+    [
+        (np.int8([127]), lambda v: v.assign_add([1])),
+        (np.uint8([0]), lambda v: v.assign_sub([1])),
+        (np.int64([2**62]), lambda v: v.scatter_mul(fs.IndexedSlices(2, [0]))),
+        (np.int32([0]), lambda v: v.scatter_add(fs.IndexedSlices(2**30, [0, 0]))),
+        (np.int8([-128]), lambda v: v.scatter_div(fs.IndexedSlices(-1, [0]))),
+    ],
+)
+def test_integers_do_not_wrap_around(start, write):
+    v = fs.Variable(start)
+    with refused(ValueError, "wrap around", unchanged=v):
+        write(v)
+
+
+def test_skip_nonfinite_and_a_multiplier_undo_a_loss_scale():
+    v, optimizer = fs.Variable(1.0), fs.AdamWeightDecay(beta_1=0, skip_nonfinite=True)
+    assert optimizer.apply_gradients([(np.inf, v)], grad_multiplier=2**-10).skipped and v == 1
+    assert not optimizer.apply_gradients([(3072.0, v)], grad_multiplier=2**-10).skipped
+    assert optimizer.get_slot(v, "m") == 3 and optimizer.iterations == 1
+    assert fs.AdamWeightDecay.from_config(optimizer.get_config()).apply_gradients([(np.nan, v)]).skipped
 
 
 @pytest.mark.parametrize(
@@ -100,14 +173,6 @@ def test_a_first_step_that_fails_in_the_schedule_leaves_no_slots():
         opt.apply_gradients([([1.0], v)])
     with pytest.raises(KeyError):
         opt.get_slot(v, "m")
-
-
-def test_a_load_that_leaves_out_a_trained_variable_warns(tmp_path):
-    opt, v, u = fs.AdamWeightDecay(), fs.Variable([1.0]), fs.Variable([1.0], name="u")
-    opt.save(tmp_path / "file", [v])
-    opt.apply_gradients([([1.0], u)])
-    with pytest.warns(UserWarning, match=r"leaves out.*'u'"):
-        opt.load(tmp_path / "file", [v])
 
 
 def test_a_copy_keeps_a_subclass_and_its_attributes():

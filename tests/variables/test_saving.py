@@ -82,9 +82,9 @@ def test_the_file_has_the_documented_format_in_the_storage_dtype(tmp_path):
         }
     )
     with safetensors.safe_open(path, "numpy") as file:
-        assert (
-            file.metadata().items() >= {"format": "fusestep.AdamWeightDecay", "format_version": "1"}.items()
-        )
+        metadata = file.metadata()
+    assert (metadata["format"], metadata["format_version"]) == ("fusestep.AdamWeightDecay", "2")
+    assert json.loads(metadata["names"]) == ["Variable"] * 3
 
 
 def _replace(path, old, new):
@@ -94,7 +94,9 @@ def _replace(path, old, new):
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-1]),
     "corrupt": lambda path: path.write_bytes(path.read_bytes()[:-2] + b"\x55\x01"),
-    "format version 2": lambda path: _replace(path, b'"format_version":"1"', b'"format_version":"2"'),
+    "format version 3": lambda path: _replace(path, b'"format_version":"2"', b'"format_version":"3"'),
+    "its checksum": lambda path: _replace(path, b"bias", b"beta"),
+    "its names": lambda path: _replace(path, b'"names":"[', b'"names":"{'),
     "not the checkpoint of a fusestep.AdamWeightDecay": lambda path: fs.AdamW(np.ones(1)).save(path),
 }
 
@@ -123,12 +125,72 @@ def test_a_file_for_other_variables_changes_nothing(path, change, amsgrad, fragm
         optimizer.load(path, change(variables))
 
 
-def test_saving_says_what_it_leaves_out_or_why_it_failed(tmp_path):
-    optimizer = train(make_optimizer(), variables := model(1), 1)
-    with pytest.warns(UserWarning, match=r"leaves out .*\['bias'\]"):
-        optimizer.save(tmp_path / "part", variables[1:])
-    with refused(FileNotFoundError, "cannot save"):
-        optimizer.save(tmp_path / "missing" / "checkpoint", variables)
+def loaded(path, saved_names, names):
+    """For each of `names`, the position that its value had when it was saved. Its moment must follow."""
+    saved = [fs.Variable(float(at), name=name) for at, name in enumerate(saved_names.split())]
+    optimizer = fs.AdamWeightDecay(0, beta_1=0)
+    optimizer.apply_gradients([(v.numpy(), v) for v in saved])
+    optimizer.save(path, saved)
+    optimizer, variables = fs.AdamWeightDecay(), [fs.Variable(-1.0, name=name) for name in names.split()]
+    optimizer.load(path, variables)
+    assert all(optimizer.get_slot(v, "m") == v for v in variables)
+    return list(map(int, variables))
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "expected"),
+    [
+        ("gamma beta", "beta gamma", [1, 0]),
+        ("w a w b c", "w b w c a", [0, 3, 2, 4, 1]),
+        ("w w b", "w w b", [0, 1, 2]),
+        ("a b", "new/a new/b", [0, 1]),
+        ("w w", "a w", [0, 1]),
+    ],
+)
+def test_a_load_follows_names_that_have_moved_and_otherwise_positions(tmp_path, saved, given, expected):
+    assert loaded(tmp_path / "state", saved, given) == expected
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"), [("w b w b", "b w b w"), ("a b", "b c"), ("a b c", "b a d"), ("a b c", "b a a")]
+)
+def test_a_load_refuses_an_order_that_the_names_do_not_settle(tmp_path, saved, given):
+    with refused(ValueError, "another order", "list them in the order"):
+        loaded(tmp_path / "state", saved, given)
+
+
+@pytest.mark.parametrize("verb", ["save", "load"])
+def test_leaving_out_a_trained_variable_is_refused_until_the_program_drops_it(tmp_path, verb):
+    optimizer, body, head = fs.AdamWeightDecay(), fs.Variable([1.0]), [fs.Variable([1.0], name="head")]
+    optimizer.save(path := tmp_path / "state", [body])
+    optimizer.apply_gradients([([1.0], body), ([1.0], head[0])])
+    before = path.read_bytes()
+    for listed, fragment in ([body], "['head']"), ([], "'head'"), (iter([]), "used up"):
+        with refused(ValueError, fragment, unchanged=state(optimizer, [body, *head])):
+            getattr(optimizer, verb)(path, listed)
+    assert path.read_bytes() == before
+    head.append(head)  # a cycle, as a layer and its callbacks may form
+    del head
+    getattr(optimizer, verb)(path, [body])
+    optimizer.load(path, [body])
+    assert optimizer.iterations == (verb == "save")
+
+
+@pytest.mark.parametrize("key", ["v/0", "vhat/0", "iterations"])
+def test_a_state_that_would_give_nan_is_neither_saved_nor_loaded(path, key, monkeypatch):
+    optimizer, before = train(make_optimizer(), variables := model(1), 1), path.read_bytes()
+    wrong = optimizer.iterations if key == "iterations" else optimizer.get_slot(variables[0], key[:-2])
+    wrong.assign(np.full(wrong.shape, -1))
+    with refused(ValueError, str(path), key):
+        optimizer.save(path, variables)
+    assert path.read_bytes() == before
+    with monkeypatch.context() as unchecked:
+        for check in "check_loaded", "read_count":
+            unchecked.setattr(f"fusestep._variables.saving.{check}", lambda *_: None)
+        optimizer.save(path, variables)
+    optimizer = train(make_optimizer(), variables := model(2), 1)
+    with refused(ValueError, str(path), key, unchanged=state(optimizer, variables)):
+        optimizer.load(path, variables)
 
 
 def _trained():

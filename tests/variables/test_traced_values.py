@@ -42,3 +42,32 @@ def test_the_host_refuses_a_traced_value(use):
     w = fs.Variable([1.0, 2.0])
     with refused(TypeError, "traced by JAX", unchanged=w):
         jax.make_jaxpr(lambda x: use(w, x))(np.ones(2, np.float32))
+
+
+def test_a_jitted_function_follows_a_variable_that_it_closes_over(caplog, tmp_path):
+    w, optimizer = fs.Variable(1.0, name="w"), fs.AdamWeightDecay(0.5, weight_decay_rate=1)
+    doubled = jax.jit(lambda: 2 * w)
+    optimizer.save(tmp_path / "state", [w])
+    assert doubled() == 2
+    for write, expected in [
+        (lambda: w.assign(4.0), 8),
+        (lambda: optimizer.apply_gradients([(0.0, w)]), 4),
+        (lambda: optimizer.load(tmp_path / "state", [w]), 2),
+    ]:
+        write()
+        assert doubled() == expected
+    assert "closes over ['w']" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.assign_add(1.0),
+        lambda w: fs.AdamWeightDecay().apply_gradients([(1.0, w)]),
+        lambda w: fs.GradientAccumulator()([np.ones(1)]),
+    ],
+)
+def test_a_write_that_jit_would_make_only_once_is_refused(write):
+    w = fs.Variable(1.0)
+    with refused(RuntimeError, "strategy.function", unchanged=w):
+        jax.make_jaxpr(lambda: write(w))()

@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from .._engine.engine import Engine
 from .._engine.locks import new_lock
 from .._engine.results import StepResult, warn_of_endless_skips
 from ..kernels.tables import RESULT, new_records
-from . import locks, rates, replicas, schedules
+from . import locks, rates, replicas, saving, schedules
 from .gradients import Pair, as_pairs, filter_empty_gradients
 from .schedules import Schedule
 from .settings import DEFAULT_EPSILON, read_settings
@@ -300,34 +300,25 @@ class AdamWeightDecay:
                 raise KeyError(f"{var._label} has no slots, since this optimizer has had no gradient for it")
             return slots[slot_name]
 
-    def _warn_of_left_out(self, listed: Sequence[Variable]) -> None:
-        serials = set(map(_serial_of, listed))
-        if names := sorted(v.name for v in self._slots.trained() if v._serial not in serials):
-            warnings.warn(f"the checkpoint leaves out these trained variables: {names}", stacklevel=3)
+    def _transfer(self, transfer: Callable[..., None], path: Any, variables: Iterable[Variable]) -> None:
+        replicas.refuse_in_run("a checkpoint cannot be saved or loaded inside run()")
+        listed, count = distinct(variables), self._iterations
+        with self._lock:
+            locks.holding([*listed, count], lambda: transfer(os.fsdecode(path), listed, self._slots, count))
 
     def save(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
-        """Writes `variables`, their slots and the count. A failure raises OSError and keeps an old file."""
-        from . import saving  # keeps safetensors out of `import fusestep`
+        """Writes `variables`, their slots and the count. A failure keeps any old file.
 
-        replicas.refuse_in_run("a checkpoint cannot be saved inside run()")
-        listed, count = distinct(variables), self._iterations
-        with self._lock:
-            self._warn_of_left_out(listed)
-            locks.holding(
-                [*listed, count], lambda: saving.save(os.fsdecode(path), listed, self._slots, count)
-            )
+        The list must have every variable that this optimizer has trained and the program still holds.
+        """
+        self._transfer(saving.save, path, variables)
 
     def load(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
-        """Takes up a file from `save`, by position. A damaged or mismatched one changes nothing."""
-        from . import saving
+        """Takes up a file from `save`, in place. A damaged or mismatched one changes nothing.
 
-        replicas.refuse_in_run("a checkpoint cannot be loaded inside run()")
-        listed, count = distinct(variables), self._iterations
-        with self._lock:
-            self._warn_of_left_out(listed)
-            locks.holding(
-                [*listed, count], lambda: saving.load(os.fsdecode(path), listed, self._slots, count)
-            )
+        Variables are matched by position, or by name if the saved names come in another order.
+        """
+        self._transfer(saving.load, path, variables)
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that would make this optimizer again, in a form that JSON can hold."""

@@ -157,7 +157,7 @@ def _forward(wrapper: AutoCastVariable, name: str) -> Any:
 
 @functools.cache
 def _wrapper_class(wrapped: type[Variable]) -> Any:
-    """A wrapper remains an instance of the subclass that it wraps, and forwards that subclass's attributes."""
+    """A wrapper remains an instance of the subclass that it wraps, and forwards that one's attributes."""
     return type(f"AutoCast{wrapped.__name__}", (AutoCastVariable, wrapped), {"__getattr__": _forward})
 
 

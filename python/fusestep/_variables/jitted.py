@@ -32,7 +32,7 @@ def is_under_jax() -> bool:
 
 
 def _is_being_compiled() -> bool:
-    """`jax.grad` and `jax.vmap` run Python at each call. `jit` and the loops trace even an iota, and do not."""
+    """Only `jit` and JAX's loops trace even an iota. `jax.grad` and `jax.vmap` run Python at each call."""
     return is_under_jax() and isinstance((jax := sys.modules["jax"]).lax.iota("int32", 1), jax.core.Tracer)
 
 

@@ -29,10 +29,6 @@ def slot_arrays(variable: Variable, amsgrad: bool) -> dict[str, StateArray]:
     return {_KERAS_NAMES.get(array.name, array.name): array for array in arrays}
 
 
-def slot_dtypes(variable: Variable, amsgrad: bool) -> dict[str, DType]:
-    return {name: numpy_dtype(array.dtype) for name, array in slot_arrays(variable, amsgrad).items()}
-
-
 def kernel_operands(variable: Variable, slots: NamedSlots) -> tuple[Any, ...]:
     """The variable, each of the rule's slots and the master, in the kernels' order. Absent ones are None."""
     master = slots.get("master", slots.get("residual"))
@@ -68,7 +64,8 @@ class SlotStore:
         made: list[NamedSlots] = [{} for _ in variables]
         on_host: dict[str, list[tuple[Variable, NamedSlots, DType]]] = {}
         for variable, slots in zip(variables, made, strict=True):
-            for name, dtype in slot_dtypes(variable, self.amsgrad).items():
+            for name, kind in slot_arrays(variable, self.amsgrad).items():
+                dtype = numpy_dtype(kind.dtype)
                 if variable._placement is None:
                     on_host.setdefault(name, []).append((variable, slots, dtype))
                 else:

@@ -73,7 +73,7 @@ class HostSums:
 
 
 class ReplicaSums:
-    """Each replica has its own sums and count. Outside `run` a read shows the first, and a write reaches all."""
+    """Each replica has its own sums and count. Outside `run`, reads show the first and writes reach all."""
 
     def __init__(self, placement: replicas.Placement) -> None:
         self._placement = placement

@@ -88,7 +88,10 @@ class DistributedVariable(Variable):
         if self._access(CROSS) is Access.JOIN:
             return np.asarray(self._placement.devices.reduce(self._aggregation, self._copies))
         first = min(self._copies.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-        return np.asarray(first.data).reshape(self._shape)
+        # An accelerator's array would keep the fetched values for as long as it lives, so fetch from a copy.
+        with jax.core.eval_context():
+            share = first.data if first.device.platform == "cpu" else first.data.copy()
+        return np.asarray(share).reshape(self._shape)
 
     def _after(self, write: Write) -> Any:
         """The copies after a write outside `run`. Any write but `assign` donates the old ones."""

@@ -150,7 +150,7 @@ def _as_float_array(get: Callable[[Any], float]) -> Callable[[Any], Any]:
 
 
 class RunTrace(VariableTrace):
-    """The variables of one `run`. Make it inside the `shard_map`, and trace the function one level further in.
+    """The variables of one `run`. Make it inside the `shard_map`, and trace the function one level deeper.
 
     With `TrainingTrace`'s methods it is a `replicas.Replica`, which says what the shared ones are for.
     """

@@ -59,7 +59,7 @@ def _operand(scalar: Any) -> jax.Array:
 
 
 def _clipped_as_stored(request: xla.Step, grads: Sequence[Gradient]) -> xla.Step:
-    """Gives `request` its gradients. Sparse ones are clamped and measured before duplicate rows are summed."""
+    """Gives `request` its gradients. Sparse ones are clipped before their duplicate rows are summed."""
     if any(grad.coordinates is not None for grad in grads):
         if request.needs_measures:
             measuring = request._replace(grads=tuple(grad.stored for grad in grads)).measuring

@@ -38,6 +38,21 @@ def train(strategy, steps, replicas=range(4), seed=0):
     return [w, b, table, *slots, optimizer.iterations], seen
 
 
+def refuses_to_diverge(strategy, rank):
+    """Each process has Python values of its own, which must not set a mirrored variable's copies apart."""
+    with strategy.scope():
+        v, optimizer = fs.Variable(1.0), fs.AdamWeightDecay(0.1 + rank)
+    with pytest.raises(ValueError, match="different values"):
+        strategy.run(v.assign, (float(rank),))
+    with pytest.raises(ValueError, match="different learning rates"):
+        strategy.run(lambda: optimizer.apply_gradients([(1.0, v)]))
+    v.assign(rank)
+    with pytest.raises(ValueError, match="different writes"):
+        strategy.run(v.value)
+    v.assign(2)
+    assert strategy.local_results(strategy.run(v.value)) == (2, 2)
+
+
 def main(rank, port, path):
     join_processes(rank, port)
     rank = int(rank)
@@ -49,6 +64,7 @@ def main(rank, port, path):
     indices = strategy.per_replica([0, 0, 0, 9])
     with pytest.raises(IndexError):
         strategy.run(lambda at: seen.assign_add(mirrored[0].sparse_read(at).sum()), (indices,))
+    refuses_to_diverge(strategy, rank)
     np.savez(path, *(v.numpy().astype(np.float64) for v in (*mirrored, seen)))
 
 
