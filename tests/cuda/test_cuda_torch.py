@@ -55,30 +55,40 @@ def test_steps_and_a_reloaded_state_give_the_cpu_s_bits(torch_gpu, options):
     ]
 
 
-@pytest.mark.parametrize("found_inf", [0.0, 1.0])
-def test_a_rate_and_a_scaler_on_the_device_never_wait(torch_gpu, found_inf):
+@pytest.mark.parametrize("norm", [None, 8.0, np.inf])
+def test_a_rate_a_multiplier_and_a_norm_on_the_device_never_wait(torch_gpu, norm):
     twins = Twins(torch_gpu, torch_gpu.put(np.float32(0.125)))
-    twins.actual.param_groups[0]["initial_lr"] = torch_gpu.put(np.float32(0.125))
-    twins.actual.grad_scale, twins.actual.found_inf = map(torch_gpu.put, np.array([4, found_inf], F32))
+    given = {"grad_multiplier": 0.25} | ({} if norm is None else {"known_norm": norm})
+    on_device = {key: torch_gpu.put(np.float32(value)) for key, value in given.items()}
     grads = twins.give(dyadic(1))
-    twins.actual.step()
+    twins.actual.step(**on_device)
     twins.give(grads)
     with torch_gpu.never_waiting():
-        twins.actual.step()
-    for _ in range(0 if found_inf else 2):
-        twins.expected.step(grads, grad_multiplier=0.25)
-    assert twins.actual.last_step.skipped == bool(found_inf)
+        twins.actual.step(**on_device)
+    for _ in range(2):
+        twins.expected.step(grads, **given)
+    assert twins.actual.last_step.skipped == (norm == np.inf)
     twins.check()
 
 
-@pytest.mark.parametrize("scale", [-4.0, 0.0])
-def test_a_scale_that_is_not_positive_skips_the_step_and_is_reported(torch_gpu, scale):
+def test_a_multiplier_that_is_not_finite_skips_the_step_and_is_reported(torch_gpu):
     twins = Twins(torch_gpu)
-    twins.actual.grad_scale, twins.actual.found_inf = map(torch_gpu.put, np.array([scale, 0], F32))
-    twins.give(dyadic(1)), twins.actual.step()
+    twins.give(dyadic(1)), twins.actual.step(grad_multiplier=torch_gpu.put(np.float32(np.inf)))
     with pytest.raises(ValueError, match="grad_multiplier was not finite"):
         _ = twins.actual.last_step.skipped
     twins.check()
+
+
+def test_masters_are_set_and_read_on_the_device(torch_gpu):
+    twins = Twins(torch_gpu)
+    model = torch.nn.ParameterList(twins.params)
+    values = [x.astype(F32) + np.float32(2**-12) for x in dyadic(2)]
+    twins.actual.set_master_weights(model, {str(i): torch_gpu.put(x) for i, x in enumerate(values)})
+    twins.expected.set_master_weights(values)
+    twins.expected.step(twins.give(dyadic(1))), twins.actual.step()
+    masters = twins.actual.master_weights(model).values()
+    for ours, expected in zip(masters, twins.expected.master_weights(), strict=True):
+        assert_same_bits(torch_gpu.get(ours), expected)
 
 
 def test_the_clip_never_waits_and_returns_a_tensor_on_the_device(torch_gpu):

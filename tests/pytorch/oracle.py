@@ -1,5 +1,6 @@
 """Small optimizers to test, and a step that is checked against PyTorch's AdamW in float64."""
 
+import io
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,6 +66,12 @@ def trained(dtype=torch.float32, cls=AdamW, **options):
     return opt, params
 
 
+def through_a_file(value, weights_only=True):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=weights_only)
+
+
 def contents(x):
     """The values, dtypes and shapes in `x`, to compare with ==. An optimizer's include its parameters."""
     if isinstance(x, torch.optim.Optimizer):
@@ -117,7 +124,7 @@ def _row(opt, group, param):
         lr=float(group["lr"]),
         weight_decay=float(group["weight_decay"]),
         betas=tuple(map(float, group["betas"])),
-        eps=group["eps"],
+        eps=float(group["eps"]),
     )
 
 

@@ -106,9 +106,37 @@ def test_no_gradients_have_a_norm_of_zero(params):
     assert contents(clip_grad_norm_(params, 1)) == contents(pytorch_clip(params, 1))
 
 
-def test_a_spent_generator_warns():
-    with pytest.warns(UserWarning, match="nothing is clipped"):
-        clip_grad_norm_((param for param in ()), 1)
+def test_a_used_up_iterator_is_refused():
+    params = iter([ones()])
+    clip_grad_norm_(params, 1)
+    with pytest.raises(ValueError, match="used up"):
+        clip_grad_norm_(params, 1)
+
+
+@pytest.mark.parametrize("conjugate", [False, True])
+def test_complex_gradients_are_clipped_by_their_modulus(conjugate):
+    grad = torch.tensor([3 + 4j, 12j], dtype=torch.complex128)
+    grad = grad.conj() if conjugate else grad
+    # A clone has the conjugate written out, which PyTorch's clip needs.
+    (twin,), (param,) = holding(grad.clone()), holding(grad)
+    assert clip_grad_norm_(param, 1) == pytorch_clip(twin, 1) == 13
+    assert param.grad.tolist() == pytest.approx(twin.grad.tolist(), rel=gamma(5), abs=0)
+
+
+def test_autograds_zero_tensor_adds_nothing_to_the_norm():
+    flat = torch.ones(3, requires_grad=True)
+    flat.sgn().sum().backward()
+    assert flat.grad._is_zerotensor() and clip_grad_norm_([flat, ones()], 1) == 2
+
+
+@pytest.mark.parametrize(
+    ("max_norm", "options"), [(1.0, {"fullgraph": True}), (torch.tensor(1.0), {})], ids=["whole", "broken"]
+)
+def test_it_clips_inside_a_compiled_function(max_norm, options):
+    params, twins = ([ones(), torch.ones(1), ones((5,), torch.bfloat16)] for _ in range(2))
+    norm = torch.compile(lambda: clip_grad_norm_(params, max_norm) + 1, backend="aot_eager", **options)()
+    assert norm == clip_grad_norm_(twins, 1) + 1 == 4
+    assert contents([param.grad for param in params]) == contents([twin.grad for twin in twins])
 
 
 @pytest.mark.parametrize(
@@ -126,12 +154,7 @@ def test_a_bad_argument_is_refused(error, arguments):
         clip_grad_norm_(param, **arguments)
 
 
-@pytest.mark.parametrize(
-    ("grad", "cause"),
-    [(torch.ones(2).to_sparse(), "sparse"), (torch.ones(2) * 1j, "complex")],
-    ids=["sparse", "complex"],
-)
-def test_an_unsupported_gradient_is_refused_before_any_is_clipped(grad, cause):
-    params = holding(torch.ones(4), grad)
-    with refused(TypeError, cause, "[1]", unchanged=params[0].grad):
+def test_a_sparse_gradient_is_refused_before_any_is_clipped():
+    params = holding(torch.ones(4), torch.ones(2).to_sparse())
+    with refused(TypeError, "sparse", "[1]", unchanged=params[0].grad):
         clip_grad_norm_(params, 1)

@@ -8,12 +8,23 @@ import torch
 from hypothesis import settings
 
 from fusestep.torch import AdamW
-from pytorch.oracle import FLOATS, assert_refused, checked_step, contents, ones, parameters, train, trained
+from pytorch.oracle import FLOATS, checked_step, contents, ones, parameters, train, trained
 
-# Where we part from PyTorch: our error, a word of its message, and the reason.
-EXCEPTIONS = {
-    "differentiable": (ValueError, "differentiable", "the kernel writes in place and records no graph"),
-    "complex": (TypeError, "complex64", "the kernels are real; optimize a torch.view_as_real parameter"),
+# By the start of PyTorch's message. These settings choose among implementations that we do not have, or mix
+# kinds of numbers, which does us no harm.
+ACCEPTED = (
+    "lr as a Tensor is not supported",
+    r"betas\[0\] as a Tensor is not supported",
+    "betas must be either both",
+    "`fused` and `foreach`",
+)
+# Likewise by the start of PyTorch's message, the errors that we word differently.
+REWORDED = {
+    "Invalid learning rate": "lr must",
+    "Tensor lr must be 1-element": "lr must be one number",
+    "Invalid beta": r"betas\[0\] must",
+    "Invalid weight_decay": "weight_decay must",
+    "`fused` does not support `differentiable`": "differentiable=True",
 }
 # What each device's list holds is only keywords, so all of them run here on the CPU.
 DEVICES = ("cpu", "cuda", "mps")
@@ -76,23 +87,20 @@ def test_a_configuration_is_restored_from_a_state_dict(name):
 
 @pytest.mark.parametrize("name", sorted(CONFIGURATIONS.keys() - SUPPORTED))
 def test_a_differentiable_configuration_is_refused(name):
-    error, word, _ = EXCEPTIONS["differentiable"]
-    with pytest.raises(error, match=word):
+    with pytest.raises(ValueError, match="differentiable"):
         AdamW([ones()], **CONFIGURATIONS[name])
 
 
-def test_complex_parameters_which_pytorch_supports_are_refused():
-    assert INFO.supports_complex
-    error, word, _ = EXCEPTIONS["complex"]
-    opt = AdamW([ones(), ones(dtype=torch.complex64)])
-    assert_refused(opt, opt.step, error, word, "parameter 1")
-
-
 @pytest.mark.parametrize("case", ERRORS, ids=lambda case: case.optimizer_error_input.desc)
-def test_an_error_case_raises_what_pytorch_does(case):
+def test_an_error_case_is_refused_as_in_pytorch_or_steps_rightly(case):
     assert case.error_on is CATALOGUE.OptimizerErrorEnum.CONSTRUCTION_ERROR
     given = case.optimizer_error_input
-    with warnings.catch_warnings(action="error"), pytest.raises(case.error_type, match=case.error_regex):
+    if case.error_regex.startswith(ACCEPTED):
+        checked_step(AdamW([ones()], **given.kwargs))
+        return
+    ours = [(ValueError, text) for start, text in REWORDED.items() if case.error_regex.startswith(start)]
+    error, text = ours[0] if ours else (case.error_type, case.error_regex)
+    with warnings.catch_warnings(action="error"), pytest.raises(error, match=text):
         AdamW([ones()] if given.params is None else given.params, **given.kwargs)
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusestep.torch import AdamW, _adamw
+from fusestep.torch import AdamW, _stepper
 from pytorch.oracle import assert_refused, checked_step, contents, give_gradients, ones, trained
 
 
@@ -26,46 +26,6 @@ def test_a_schedule_that_ends_a_rounding_error_below_zero_moves_nothing():
     assert_refused(opt, opt.step, ValueError, "lr")
 
 
-@pytest.mark.parametrize("how", ["hook", "subclass"])
-def test_code_before_the_step_sees_unscaled_gradients(how):
-    param, seen = ones(), []
-
-    def look(*_):
-        seen.append(param.grad[0].item())
-
-    class Looking(AdamW):
-        def step(self, closure=None):
-            look()
-            return super().step(closure)
-
-    opt = (Looking if how == "subclass" else AdamW)([param])
-    if how == "hook":
-        opt.register_step_pre_hook(look)
-    scaler, param.grad = torch.amp.GradScaler("cpu"), None
-    scaler.scale(3 * param.sum()).backward()
-    scaler.step(opt)
-    assert seen == [3]
-    assert opt.state[param]["exp_avg"][0] == torch.tensor(1 - 0.9) * 3
-
-
-def test_a_subclass_keeps_the_fused_unscale_and_may_count_steps_its_own_way():
-    class Counting(AdamW):
-        _step = 0
-
-    opt = Counting([ones()])
-    checked_step(opt)
-    assert opt._step_supports_amp_scaling
-    opt._step_supports_amp_scaling = False
-    assert not opt._step_supports_amp_scaling
-
-
-def test_a_copy_leaves_the_unscale_to_the_scaler_if_its_original_did():
-    opt = AdamW([ones()])
-    assert pickle.loads(pickle.dumps(opt))._step_supports_amp_scaling
-    opt._step_supports_amp_scaling = False
-    assert not pickle.loads(pickle.dumps(opt))._step_supports_amp_scaling
-
-
 @pytest.mark.parametrize(
     "drop", [lambda opt, p: opt.state.clear(), lambda opt, p: opt.state[p].pop("exp_avg")]
 )
@@ -78,7 +38,7 @@ def test_state_that_is_dropped_is_freed_before_the_next_step(drop):
 
 def test_moving_or_freezing_parameters_needs_no_new_table():
     opt, params = trained()
-    with mock.patch.object(_adamw, "Table", wraps=_adamw.Table) as table:
+    with mock.patch.object(_stepper, "Table", wraps=_stepper.Table) as table:
         for frozen in params:
             give_gradients(params)
             frozen.requires_grad_(False).grad = None

@@ -96,7 +96,10 @@ def test_converting_the_model_keeps_the_moments(dtype, target):
     model = nn.Linear(4, 3, dtype=dtype)
     opt = train(AdamW(model.parameters(), amsgrad=True), range(2))
     model.to(target)
-    train(opt, range(2, 4), checked_step)
+    # This step takes in the former master, which test_torch_masters.py checks.
+    train(opt, [2])
+    train(opt, range(3, 5), checked_step)
+    assert opt.state[model.weight]["step"] == 5
     entry = opt.state[model.weight]
     assert entry["exp_avg"].dtype == torch.promote_types(target, torch.float32)
     assert [key for key in MASTERS.values() if key in entry] == [MASTERS[t] for t in MASTERS if t == target]

@@ -21,7 +21,6 @@ def with_gradient(tensor):
 UNSUPPORTED = {
     "sparse gradient": (TypeError, "sparse", lambda: embedding([2, 2])),
     "sparse gradient of padding only": (TypeError, "sparse", lambda: embedding([0])),
-    "complex": (TypeError, "complex128", lambda: ones(dtype=torch.complex128)),
     "integer": (TypeError, "int16", lambda: with_gradient(torch.ones(2, dtype=torch.int16))),
     "meta": (ValueError, "meta", lambda: with_gradient(torch.ones(2, device="meta"))),
     "broadcast": (ValueError, "overlaps itself", lambda: with_gradient(torch.ones(1).expand(3))),

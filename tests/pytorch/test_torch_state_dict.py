@@ -1,7 +1,6 @@
 """Checkpoints, to and from PyTorch's AdamW, and copies of the optimizer."""
 
 import copy
-import io
 import pickle
 
 import numpy as np
@@ -17,6 +16,7 @@ from pytorch.oracle import (
     ones,
     parameters,
     params_of,
+    through_a_file,
     train,
     trained,
 )
@@ -25,12 +25,6 @@ each_implementation = pytest.mark.parametrize(
     "flags", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=["for-loop", "foreach", "fused"]
 )
 SETTINGS = {"lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2, "amsgrad": True}
-
-
-def through_a_file(value, weights_only=True):
-    torch.save(value, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, weights_only=weights_only)
 
 
 def successor(opt, cls=AdamW, **options):

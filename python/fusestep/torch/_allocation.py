@@ -1,26 +1,41 @@
 """Private: new tensors for the state, laid out in memory so that a step is fast."""
 
+import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from . import _threads
-from ._sharding import is_dtensor, local
+from ._plain import plain, unwrapped
+from ._sharding import is_dtensor
 
 _HUGE_PAGE = 2 << 20
-# In elements. PyTorch fills no more than this without its threads, so it is safe in a forked child too.
-_SMALL = 1 << 14
+_SMALL = 1 << 14  # elements
+
+
+@contextlib.contextmanager
+def serial_in_forked_child() -> Iterator[None]:
+    """Keeps PyTorch's operations off its OpenMP threads, for which a forked child would wait for ever."""
+    if (count := torch.get_num_threads()) == 1 or not _threads.in_forked_child():
+        yield
+        return
+    try:
+        torch.set_num_threads(1)
+        yield
+    finally:
+        torch.set_num_threads(count)
 
 
 def empty_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool = False) -> torch.Tensor:
     """In the parameter's order of axes or C's, and in huge pages, which PyTorch does not ask for."""
     order = torch.contiguous_format if c_order else torch.preserve_format
-    tensor = torch.empty_like(param, dtype=dtype, requires_grad=False, memory_format=order)
-    part = local(tensor)
-    if part.nbytes >= _HUGE_PAGE and part.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    model = param if is_dtensor(param) else unwrapped(param)
+    tensor = torch.empty_like(model, dtype=dtype, requires_grad=False, memory_format=order)
+    part = plain(tensor)
+    if part.nbytes >= _HUGE_PAGE and part.is_cpu:
         lead = -part.data_ptr() % mmap.PAGESIZE
         pages = (part.nbytes - lead) // mmap.PAGESIZE * mmap.PAGESIZE
         ctypes.CDLL(None).madvise(
@@ -30,11 +45,7 @@ def empty_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool = False) -
 
 
 def zeros_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool) -> torch.Tensor:
-    tensor = empty_like(param, dtype, c_order)
-    if not (_threads.in_forked_child() and local(tensor).is_cpu):
-        return tensor.zero_()
-    ctypes.memset(local(tensor).data_ptr(), 0, local(tensor).nbytes)
-    return tensor
+    return empty_like(param, dtype, c_order).zero_()
 
 
 @torch.inference_mode(False)
@@ -42,12 +53,12 @@ def first_entries(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str
     """Entries for the small, ordinary ones among `params`; `_state.fitted` makes the others.
 
     Every step looks at each state tensor's header, which for small tensors takes as long as the update.
-    Making all the headers before any data puts them side by side, and more than halves that.
+    Making all the headers before any data puts them side by side, and more than halves that time.
     """
     small = [
         p
         for p in params
-        if not is_dtensor(p)
+        if plain(p) is p
         and p.is_cpu
         and p.numel() <= _SMALL
         and p.is_contiguous()

@@ -1,23 +1,24 @@
-"""Private: the entries of compact state, and its changes of format."""
+"""Private: the entries of compact state, and the conversions between formats, which the engine makes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from .. import _arrays
 from .._engine.engine import Engine
 from .._slots.bits import convert_moment, count_blocks
-from .._slots.saved_values import check_loaded
-from ..kernels.rules import ADAMW_SLOTS
 from ..kernels.tables import DTYPE_CODES, DTYPE_NAMES
-from ._sharding import is_dtensor
+from ._allocation import empty_like
+from ._plain import plain
 
 # Codes and byte residuals have keys of their own, so that no other optimizer takes them for plain numbers.
 CODES, SCALES, RESIDUAL_BYTE = "_codes", "_scales", "residual_byte"
 
 
 def dtype_code(dtype: torch.dtype) -> int:
-    return DTYPE_CODES[str(dtype).removeprefix("torch.")]
+    """Of the real numbers in a tensor of this dtype."""
+    return DTYPE_CODES[str(dtype.to_real()).removeprefix("torch.")]
 
 
 def torch_dtype(code: int) -> torch.dtype:
@@ -25,22 +26,16 @@ def torch_dtype(code: int) -> torch.dtype:
     return dtype
 
 
-def refuse_shards(param: torch.Tensor, name: str) -> None:
-    if is_dtensor(param):
-        raise ValueError(
-            f"8-bit moments are not supported for {name!r}, which is a DTensor: their blocks could straddle "
-            "its shards; use moment_bits=16, and convert a saved 8-bit state in one process first"
-        )
-
-
 def new_scales(param: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(count_blocks(param.numel()), dtype=torch.uint8, device=param.device)
+    """A DTensor's blocks start at its local shard, so their scales are a plain tensor."""
+    part = plain(param)
+    return torch.zeros(count_blocks(part.numel()), dtype=torch.uint8, device=part.device)
 
 
 def checked_scales(entry: Mapping[str, Any], key: str, name: str) -> torch.Tensor:
-    """The scales of the moment `key`, whose codes are a tensor."""
+    """The scales of the moment `key`, whose codes are a tensor. No value is read, so a GPU is not awaited."""
     codes, scales = entry[key + CODES], entry.get(key + SCALES)
-    dtype, blocks = torch.int8 if key == "exp_avg" else torch.uint8, count_blocks(codes.numel())
+    dtype, blocks = torch.int8 if key == "exp_avg" else torch.uint8, count_blocks(plain(codes).numel())
     if not (
         codes.dtype == dtype
         and isinstance(scales, torch.Tensor)
@@ -54,20 +49,35 @@ def checked_scales(entry: Mapping[str, Any], key: str, name: str) -> torch.Tenso
     return scales.contiguous()
 
 
-def loaded_scales(saved: Mapping[str, Any], key: str, name: str) -> torch.Tensor:
-    """Likewise, and it reads the values, which a step must not wait for."""
-    codes, scales = saved[key + CODES], checked_scales(saved, key, name)
-    if not (codes.is_meta or is_dtensor(codes)):
-        slot = ADAMW_SLOTS[key != "exp_avg"]
-        check_loaded(f"state[{name!r}][{key + CODES!r}]", slot, codes.cpu().numpy(), scales.cpu().numpy())
-    return scales
+def _beside(target: torch.Tensor, tensor: Any) -> Any:
+    return None if tensor is None else plain(tensor).to(plain(target).device)
 
 
 def convert(source: torch.Tensor, source_scales: Any, target: torch.Tensor, target_scales: Any) -> None:
-    def beside_target(tensor: Any) -> Any:
-        return None if tensor is None else tensor.to(target.device)
+    """Rounds this rank's part of a moment into another format. Scales are None except beside codes."""
+    convert_moment(
+        Engine(None), _beside(target, source), _beside(target, source_scales), plain(target), target_scales
+    )
 
-    convert_moment(Engine(None), beside_target(source), beside_target(source_scales), target, target_scales)
+
+def decoded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """An 8-bit moment as bfloat16, which has the exponent and the fraction to hold it exactly."""
+    moment = empty_like(codes, torch.bfloat16, c_order=True)
+    convert(codes, scales, moment, None)
+    return moment
+
+
+def cast(
+    source: torch.Tensor, target: torch.Tensor, source_master: Any = None, target_master: Any = None
+) -> None:
+    """Copies this rank's part of a weight, joined with its master or split into one."""
+    sources = _arrays.read("the weight", _beside(target, source))
+    Engine(None).cast(
+        sources,
+        _arrays.read("the copy", plain(target), sources.structure),
+        source_masters=_arrays.read_optional("its master", _beside(target, source_master), sources.structure),
+        target_masters=_arrays.read_optional("the master", plain(target_master), sources.structure),
+    )
 
 
 def residual_as(dtype: torch.dtype, whole: Any, byte: Any) -> Any:

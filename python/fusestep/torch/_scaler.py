@@ -1,35 +1,110 @@
-"""Private: what `torch.amp.GradScaler` tells an optimizer that unscales and skips by itself."""
+"""Private: follows `torch.amp.GradScaler`, which unscales and skips for this optimizer as for PyTorch's.
 
+The scaler's only contact with an optimizer before a skip is to read `_step_supports_amp_scaling`. That read
+is therefore where float16 gradients are widened, and where a possible skip is noted.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.utils.hooks import RemovableHandle
 
-from .._arrays import device_of
-from .._engine import options as _options
-from ..kernels.devices import Device
+from .._engine.results import SKIPS_BEFORE_WARNING, warn_of_skips
+from . import _hosts
+from ._sharding import is_dtensor, is_flat_shard
 
 
-def verdict(scale: Any, found_inf: Any) -> tuple[Any, Any]:
-    """The multiplier that undoes the scale, and what the scaler found, or None without one.
+def _widen_grad(param: Any) -> None:
+    # An assignment to .grad is checked against the parameter's dtype, and one to its .data is not. The
+    # detached tensor keeps the change away from DDP, whose bucket the old gradient may be a view of.
+    wide, param.grad = param.grad.float(), param.grad.detach()
+    param.grad.data = wide
+    if is_dtensor(wide):
+        param.grad._local_tensor, param.grad._spec = wide._local_tensor, wide._spec
 
-    The scale is None after `unscale_`, and may have sunk to nothing in a long run of skips. Values that are
-    on a GPU stay there.
+
+class ScalerWatch:
+    """What one optimizer knows of the scaler that drives it.
+
+    Attributes:
+        call: The scaler's record of its current or latest `step`, until the outcome has been taken.
+        skips: How many steps the scaler has skipped.
     """
-    if device_of(found_inf) is not None:
-        found = found_inf != 0
-        # A scale that is not positive gives an infinite multiplier, which the kernel refuses.
-        return 1.0 if scale is None else torch.where(found, 1.0, 1 / scale.double().clamp(min=0)), found
-    found = None if found_inf is None else bool(found_inf)
-    if scale is None or found:
-        return 1.0, found
-    if not float(scale) > 0:
-        raise ValueError(f"the gradient scale must be positive, not {float(scale)}")
-    return 1 / float(scale), found
+
+    def __init__(self) -> None:
+        self.call: dict[str, Any] | None = None
+        self.skips = 0
+        self._skips_in_a_row = 0
+        self._narrowing_hooks: list[RemovableHandle] = []
+
+    def note_caller(self) -> None:
+        """Lightning reads the attribute too, so only a read from within a scaler's `step` counts."""
+        for variables in _hosts.callers_with("optimizer_state"):
+            if isinstance(variables.get("self"), GradScaler):
+                self.call = variables["optimizer_state"]
+                return
+
+    def take_skip(self) -> bool:
+        """True once for each call of the scaler that has ended without reaching the optimizer's step."""
+        if self.call is None or self.call["stage"] is not OptState.STEPPED:
+            return False
+        self.call = None
+        self.skips += 1
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row == SKIPS_BEFORE_WARNING:
+            warn_of_skips(stacklevel=1)
+        return True
+
+    def note_step(self) -> None:
+        self.call, self._skips_in_a_row = None, 0
+
+    def widen_gradients(self, params: Iterable[Any]) -> None:
+        """Replaces float16 gradients by float32 ones, since unscaling in float16 would lose the small values.
+
+        GradScaler refuses float16 for that reason. FSDP1 has its own scaler, and its own rules for .grad.
+        """
+        widened = [
+            param
+            for param in params
+            if (grad := param.grad) is not None
+            and grad.dtype == torch.float16
+            and not (grad.is_sparse or is_flat_shard(param))
+        ]
+        if not widened:
+            return
+
+        # A gradient that is zeroed and kept must be float16 again at the next backward pass, or DDP raises.
+        @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+        def narrow(_: torch.Tensor) -> None:
+            self._remove_hooks()
+            for param in widened:
+                if param.grad is not None and param.dtype == torch.float16:
+                    param.grad = param.grad.half()
+
+        self._remove_hooks()
+        for param in widened:
+            _widen_grad(param)
+            if param.requires_grad:
+                self._narrowing_hooks.append(param.register_hook(narrow))
+
+    def _remove_hooks(self) -> None:
+        while self._narrowing_hooks:
+            self._narrowing_hooks.pop().remove()
 
 
-def for_step(multiplier: Any, found: Any, device: Device | None) -> tuple[Any, Any]:
-    """A verdict as the engine's multiplier and skip, on `device` or else on the host."""
-    multiplier = _options.scalar("the gradient scale", multiplier, device, _options.real)
-    if device is None or device_of(found) is None:
-        return multiplier, bool(found)
-    return multiplier, _options.scalar("found_inf", found, device, _options.real)
+def refused_attribute(name: str) -> property:
+    """For `grad_scale` and `found_inf`, which PyTorch's fused step obeys, and which must not be ignored."""
+
+    def missing(_: object) -> None:
+        raise AttributeError(name)
+
+    def refuse(_: object, value: object) -> None:
+        if value is not None:
+            raise ValueError(
+                f"fusestep.torch.AdamW does not read {name}; let GradScaler unscale and skip, or call "
+                "step(grad_multiplier=1 / scale) on an optimizer with skip_nonfinite=True"
+            )
+
+    return property(missing, refuse)

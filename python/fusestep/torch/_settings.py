@@ -1,8 +1,11 @@
 """Private: reads the hyper-parameters in `param_groups`, which anyone may change between steps."""
 
-from collections.abc import Mapping, Sequence
+import decimal
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .._arrays import device_of
@@ -11,30 +14,74 @@ from .._slots.bits import Bits, read_bits
 from ..kernels.protocol import Clipping
 from ..kernels.tables import Group
 
-_CLIPS = ("clip_value", "clip_tensor_norm", "clip_global_norm")
+CLIPS = ("clip_value", "clip_tensor_norm", "clip_global_norm")
 # One step has one norm and one skip, so the groups must agree on these.
-SHARED = (*_CLIPS, "skip_nonfinite")
+SHARED = (*CLIPS, "skip_nonfinite")
 BITS = ("master_bits", "moment_bits")
-_KEYS = (
-    "eps",
-    "weight_decay",
-    "decoupled_weight_decay",
-    "amsgrad",
-    "maximize",
-    "differentiable",
-    "seed",
-    *BITS,
-    *SHARED,
-)
-
-_ROUNDING = 2**-20  # a few operations on a float32 rate
+# The keys that a group of torch.optim.AdamW lacks.
+ADDED = (*SHARED, *BITS, "seed")
+_FLAGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
+# PyTorch's choices of implementation, which matter again when its class loads the state.
+_UNUSED_FLAGS = ("foreach", "capturable", "fused")
+_KEYS = ("eps", "weight_decay", *_FLAGS, *ADDED)
+_NUMBERS = {"lr", "initial_lr", *_KEYS, *_UNUSED_FLAGS}
 
 ParamGroups = Sequence[Mapping[str, Any]]
 
 
 def number(value: Any) -> Any:
-    """PyTorch takes a tensor of one element, in any shape, for a number."""
-    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    """The Python number in a scalar of any library, or in an array of one element. Other values pass."""
+    if value is None or type(value) in (float, bool, int):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        item = value.item() if all(length == 1 for length in value.shape) else value
+        return float(item) if isinstance(item, np.floating) else item  # a long double stays one in item()
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real | decimal.Decimal) else _options.unwrap(value)
+
+
+def _storable(value: Any) -> Any:
+    """A group's value in the types that `torch.load(weights_only=True)` accepts, where it has such a form."""
+    if isinstance(value, torch.Tensor | bytes):
+        return value
+    if isinstance(value, np.ndarray):
+        return _storable(value.tolist())
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return {_storable(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return (list if isinstance(value, list) else tuple)(map(_storable, value))
+    return number(value)
+
+
+def stored(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group as a state dict holds it. ZeroRedundancyOptimizer copies `norm_group` into the groups."""
+    return {
+        key: _storable(number(value) if isinstance(value, np.ndarray) and key in _NUMBERS else value)
+        for key, value in group.items()
+        if key != "norm_group"
+    }
+
+
+def tidy(group: dict[str, Any]) -> None:
+    """Converts a new group's settings to Python's types, which schedulers can compute with.
+
+    Tensors, arrays and lists stay, since their owner may edit them in place.
+    """
+
+    def tidied(value: Any) -> Any:
+        return value if isinstance(value, torch.Tensor | np.ndarray) else number(value)
+
+    for key in group.keys() & _NUMBERS:
+        group[key] = tidied(group[key])
+    if isinstance(betas := group.get("betas"), Iterable) and not isinstance(
+        betas, list | str | bytes | Mapping | set | torch.Tensor | np.ndarray
+    ):
+        group["betas"] = tuple(
+            beta.squeeze() if isinstance(beta, torch.Tensor) else tidied(beta) for beta in betas
+        )
 
 
 class Settings(NamedTuple):
@@ -45,58 +92,109 @@ class Settings(NamedTuple):
     clipping: Clipping
     skip_nonfinite: bool
 
+    @property
+    def measures(self) -> bool:
+        """Whether a step measures the gradients, and may skip because of them."""
+        return self.skip_nonfinite or self.clipping.max_norm is not None
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value := number(value), float) and value.is_integer() else value
+
+
+def _flag(group: Mapping[str, Any], key: str) -> bool:
+    return group[key] is not None and _options.flag(key, _whole(group[key]))
+
+
+def _betas(group: Mapping[str, Any]) -> list[Any]:
+    betas = group["betas"]
+    try:
+        if isinstance(betas, str | bytes | Mapping | set):
+            raise TypeError
+        return list(map(number, betas))
+    except TypeError:
+        raise TypeError(f"betas must be a sequence of two numbers, not {type(betas).__name__}") from None
+
 
 def _read_group(group: Mapping[str, Any]) -> Group:
-    if group["differentiable"]:
+    flags = {key: _flag(group, key) for key in (*_FLAGS, *_UNUSED_FLAGS)}
+    if flags["differentiable"]:
         raise ValueError("differentiable=True is not supported: the fused step records no graph")
-    base = _options.base_group(
-        list(map(number, group["betas"])), number(group["eps"]), "torch", bool(group["amsgrad"])
-    )
-    weight_decay = _options.non_negative("weight_decay", number(group["weight_decay"]))
-    if weight_decay and not group["decoupled_weight_decay"]:
+    base = _options.base_group(_betas(group), number(group["eps"]), "torch", flags["amsgrad"])
+    weight_decay = _options.scheduled("weight_decay", number(group["weight_decay"]))
+    if weight_decay and not flags["decoupled_weight_decay"]:
         raise ValueError(
             "decoupled_weight_decay=False is not supported: that is Adam's L2 penalty, not AdamW's"
         )
-    return base._replace(
-        weight_decay=weight_decay, maximize=bool(group["maximize"]), seed=_options.seed(group["seed"])
-    )
+    seed = _options.seed(_whole(group["seed"]))
+    return base._replace(weight_decay=weight_decay, maximize=flags["maximize"], seed=seed)
+
+
+def _read_shared(group: Mapping[str, Any]) -> tuple[Clipping, bool]:
+    return _options.clipping(*(number(group[key]) for key in CLIPS)), _flag(group, "skip_nonfinite")
+
+
+def _read_bits(group: Mapping[str, Any]) -> Bits:
+    return read_bits(*(number(group[key]) for key in BITS))
+
+
+def _check_agreement(first: Mapping[str, Any], group: Mapping[str, Any], index: int) -> None:
+    if _read_shared(group) != _read_shared(first):
+        key = next(key for key in SHARED if (number(group[key]) or 0) != (number(first[key]) or 0))
+        raise ValueError(
+            f"{key} is {first[key]} in parameter group 0 but {group[key]} in group {index}; it spans all "
+            "groups, so they must agree"
+        )
+
+
+def check_new_group(group: Mapping[str, Any], first: Mapping[str, Any], index: int) -> None:
+    """Checks one group, beside the optimizer's first, at a cost that does not grow with their number."""
+    _read_group(group), _read_bits(group), _rate(group)
+    _check_agreement(first, group, index)
 
 
 def read(param_groups: ParamGroups) -> Settings:
-    first = param_groups[0]
-    clipping = _options.clipping(*(number(first[key]) for key in _CLIPS))
-    for index, group in enumerate(param_groups):
-        for key in SHARED:
-            if group[key] != first[key]:
-                raise ValueError(
-                    f"{key} is {first[key]} in parameter group 0 but {group[key]} in group {index}; it "
-                    "spans all groups, so they must agree"
-                )
+    for index, group in enumerate(param_groups[1:], 1):
+        _check_agreement(param_groups[0], group, index)
     return Settings(
         list(map(_read_group, param_groups)),
-        [read_bits(*(group[key] for key in BITS)) for group in param_groups],
-        clipping,
-        _options.flag("skip_nonfinite", first["skip_nonfinite"]),
+        list(map(_read_bits, param_groups)),
+        *_read_shared(param_groups[0]),
     )
+
+
+def shared_in_force(param_groups: ParamGroups) -> dict[str, Any]:
+    """The clips and the skip, which a load or an edit may have changed from the defaults."""
+    values: dict[str, Any] = {}
+    for group in param_groups:
+        values = {key: group[key] for key in SHARED if key in group} | values
+        if len(values) == len(SHARED):
+            break
+    return values
+
+
+def complete(param_groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]) -> None:
+    """Fills in the groups that a host made by itself, or took from another optimizer."""
+    if incomplete := [group for group in param_groups if not group.keys() >= defaults.keys()]:
+        values = {**defaults, **shared_in_force(param_groups)}
+        for group in incomplete:
+            group.update({**values, **group})
 
 
 def snapshot(param_groups: ParamGroups) -> list[Any]:
     """Equal snapshots give equal settings, and are quicker to take."""
-    values = [value for group in param_groups for value in (*group["betas"], *map(group.__getitem__, _KEYS))]
-    # A tensor may be changed in place, so its value is what counts.
+    values = [value for group in param_groups for value in (*_betas(group), *map(group.__getitem__, _KEYS))]
+    # A tensor or an array may be changed in place, so its value is what counts.
     return [value if value is None or type(value) in (float, bool) else number(value) for value in values]
 
 
 def _rate(group: Mapping[str, Any]) -> Any:
-    # A schedule that multiplies its way down to zero, as LinearLR does, may end a rounding error below it.
-    if type(lr := group["lr"]) is not float and device_of(lr) is not None:
-        if "initial_lr" not in group:
+    if isinstance(lr := group["lr"], torch.Tensor):
+        if lr.numel() != 1:
+            raise ValueError(f"lr must be one number, not a tensor of shape {tuple(lr.shape)}")
+        if device_of(lr) is not None:
             return lr
-        return torch.where(lr < -_ROUNDING * group["initial_lr"], lr, lr.clamp(min=0))
-    lr = _options.real("lr", number(lr))
-    if lr < 0 and -lr <= _ROUNDING * number(group.get("initial_lr", 0)):
-        return 0.0
-    return _options.non_negative("lr", lr)
+    return _options.scheduled("lr", number(lr))
 
 
 def rates(param_groups: ParamGroups) -> list[Any]:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..kernels.tables import Array, Measures
+from ..kernels.tables import Array
 
 
 def dtensor_module() -> Any:
-    """None until someone has imported it, as whoever has a DTensor has."""
+    """`torch.distributed.tensor`, or None if nobody has imported it, in which case no DTensor exists."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -43,6 +43,13 @@ def placed_like(param: Any, tensor: Any, label: str) -> Any:
     )
 
 
+def sharded_like(param: Any, whole: torch.Tensor) -> Any:
+    """This rank's part of a tensor that every rank has in full, as a DTensor placed like `param`."""
+    return dtensor_module().distribute_tensor(
+        whole.detach(), param.device_mesh, param.placements, src_data_rank=None
+    )
+
+
 def element_offset(tensor: Any) -> int:
     """Where the local part starts in the whole tensor's C order, if it is one run of that.
 
@@ -61,18 +68,15 @@ def element_offset(tensor: Any) -> int:
     )
 
 
-def refuse_hidden_shards(tensors: Sequence[Any]) -> None:
-    if any(getattr(tensor, "_fsdp_flattened", False) for tensor in tensors):
-        raise ValueError(
-            "FullyShardedDataParallel hides its shards in plain tensors, so a norm or a skip would be one "
-            "rank's alone; use fully_shard, or that module's own clip_grad_norm_"
-        )
+def is_flat_shard(tensor: object) -> bool:
+    """Whether FSDP1 manages the tensor, which then looks plain but holds only this rank's elements."""
+    return bool(getattr(tensor, "_fsdp_flattened", False))
 
 
 class Sharding:
     """How some tensors, of which at least one is a DTensor, lie over the ranks.
 
-    Plain tensors are taken to be replicated.
+    In its sums, plain tensors count as replicas.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -83,6 +87,8 @@ class Sharding:
         ranks = {key: set(mesh.mesh.flatten().tolist()) for key, mesh in meshes.items()}
         widest = max(ranks, key=lambda key: len(ranks[key]))
         self.mesh = meshes[widest]
+        self.is_plain = np.array([not is_dtensor(tensor) for tensor in tensors])
+        self._ranks = ranks[widest]
         self._nested = all(some <= ranks[widest] for some in ranks.values())
         rank, first = torch.distributed.get_rank(), min(ranks[widest])
         self._inside = all(rank in some for some in ranks.values())
@@ -99,6 +105,10 @@ class Sharding:
     @classmethod
     def of(cls, tensors: Sequence[Any]) -> "Sharding | None":
         return cls(tensors) if any(map(is_dtensor, tensors)) else None
+
+    def is_first_among(self, ranks: Sequence[int]) -> bool:
+        """Whether this rank is the one of `ranks` that contributes the mesh's sum to theirs."""
+        return bool(torch.distributed.get_rank() == min(self._ranks.intersection(ranks)))
 
     def check_reducible(self) -> None:
         if not self._nested:
@@ -118,15 +128,13 @@ class Sharding:
             torch.distributed.all_reduce(total, group=group)
         return total.cpu().numpy()
 
-    def sum_squares(
-        self, measures: Measures, positions: Array, *, per_tensor: bool, veto: bool = False
-    ) -> Array:
-        """Sums over all ranks: one for each tensor, or a scalar. Row i measured the tensor at `positions[i]`.
+    def sum_squares(self, squares: Array, positions: Array, *, per_tensor: bool, veto: bool = False) -> Array:
+        """Sums over all ranks: one for each tensor, or a scalar. `squares[i]` is of tensor `positions[i]`.
 
-        A veto from any rank, or a measure that is not finite in any replica, makes them not finite.
+        A veto from any rank, or a measure that is not finite in any replica, makes the sums not finite.
         """
         local_sums = np.zeros(len(self._counts_here))
-        local_sums[positions] = measures.sum_squares[: len(positions)]
+        local_sums[positions] = squares
         local_sums[~self._counts_here & np.isfinite(local_sums)] = 0
         if veto:
             local_sums += math.inf

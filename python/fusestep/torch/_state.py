@@ -7,14 +7,20 @@ import torch
 
 from .._arrays import device_of
 from .._slots.bits import Bits
+from .._slots.saved_values import check_loaded
+from ..kernels.rules import ADAMW_SLOTS
 from ..kernels.tables import BFLOAT16
 from . import _compact
-from ._allocation import empty_like, zeros_like
+from ._allocation import empty_like, serial_in_forked_child, zeros_like
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
-from ._sharding import is_dtensor, local, placed_like
+from ._plain import check_wrapper, plain
+from ._sharding import is_dtensor, local, placed_like, sharded_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+# PyTorch's key for each of the rule's slots.
+_SLOTS = dict(zip(MOMENTS, ADAMW_SLOTS, strict=True))
 MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": torch.float32}
+KEYS = ("step", *(key + form for key in MOMENTS for form in ("", CODES, SCALES)), *MASTER_DTYPES)
 _MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
 _RESIDUAL_DTYPES = {"residual": (torch.int16, torch.int32), RESIDUAL_BYTE: (torch.int8,)}
 _CODED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # parameters that can have 8-bit moments
@@ -38,6 +44,7 @@ def _check_shape(param: torch.Tensor, value: Any, label: str) -> None:
 
 def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, label: str) -> torch.Tensor:
     """`value` itself if it can serve as it is, or else a copy that can."""
+    dtype = dtype.to_complex() if param.is_complex() else dtype
     if value is None:
         return zeros_like(param, dtype, c_order)
     _check_shape(param, value, label)
@@ -46,7 +53,7 @@ def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, lab
         and value.dtype == torch.int16
         and value.placements != getattr(param, "placements", None)
     ):
-        value = value.int()  # see `exported`
+        value = value.int()  # no collective takes int16
     value = placed_like(param, value, label)
     in_order = local(value).is_contiguous() if c_order else _same_order(local(value), local(param))
     if value.dtype == dtype and value.device == param.device and in_order:
@@ -55,29 +62,26 @@ def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, lab
 
 
 def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits, name: str) -> None:
-    """Gives the moment `key` the format of `bits`. A plain one wins over codes: a host put it there."""
+    """Gives the moment `key` the format of `bits`. A plain moment beside codes is a host's, and is used."""
     code, label = _compact.dtype_code(param.dtype), f"state[{name!r}][{key!r}]"
-    dtype = _compact.torch_dtype(bits.moment_dtype(code, second=key != MOMENTS[0]))
-    c_order, value, scales = bits.rounds_at_random(code), entry.pop(key, None), None
+    dtype = _compact.torch_dtype(bits.moment_dtype(code, second=_SLOTS[key].kind == "positive"))
+    value, scales = entry.pop(key, None), None
     if value is None and (value := entry.get(key + CODES)) is not None:
         _check_shape(param, value, label)
         scales = _compact.checked_scales(entry, key, name)
     entry.pop(key + CODES, None)
     entry.pop(key + SCALES, None)
-    if bits.moment != 8 and scales is None:
-        entry[key] = _fit(param, value, dtype, c_order, label)
-        return
+    # Codes that move to other ranks would be parted from their scales.
+    if scales is not None and (
+        bits.moment != 8 or getattr(value, "placements", None) != getattr(param, "placements", None)
+    ):
+        value, scales = _compact.decoded(value, scales), None
 
-    _compact.refuse_shards(param, name)
     if bits.moment != 8:
-        plain = empty_like(param, torch.float32 if dtype == torch.float64 else dtype, c_order)
-        _compact.convert(value, scales, plain, None)
-        entry[key] = plain.to(dtype)
+        entry[key] = _fit(param, value, dtype, bits.rounds_at_random(code), label)
     elif scales is not None:
-        entry[key + CODES], entry[key + SCALES] = (
-            _fit(param, value, dtype, True, label),
-            scales.to(param.device),
-        )
+        entry[key + CODES] = _fit(param, value, dtype, True, label)
+        entry[key + SCALES] = scales.to(plain(param).device)
     else:
         entry[key + CODES], entry[key + SCALES] = zeros_like(param, dtype, True), _compact.new_scales(param)
         if value is not None:
@@ -107,17 +111,63 @@ def _check_keys(entry: Mapping[str, Any], name: str) -> None:
         raise ValueError(f"state[{name!r}] lacks {', '.join(missing)}, so it is not AdamW's")
 
 
-def _residual(entry: Mapping[str, Any], dtype: torch.dtype) -> Any:
-    """None if there is none, or if PyTorch's own loader ruined it by a cast to the parameter's dtype."""
-    whole, byte = (
-        entry[key] if getattr(entry.get(key), "dtype", None) in dtypes else None
-        for key, dtypes in _RESIDUAL_DTYPES.items()
-    )
-    return _compact.residual_as(dtype, whole, byte)
+def _check_bits(param: torch.Tensor, bits: Bits, name: str) -> None:
+    if param.is_complex() and bits.moment < 32:
+        raise ValueError(
+            f"moment_bits={bits.moment} is not supported for {name!r}, which is complex; put it in a group "
+            "with moment_bits=None"
+        )
+
+
+def _master(param: torch.Tensor, entry: Mapping[str, Any], key: str) -> Any:
+    """The entry's master in the form `key`, or None if it has none that belongs to the parameter.
+
+    A host that prunes or reshapes a parameter knows only PyTorch's keys, and leaves the master in the old
+    shape. PyTorch's own loader ruins a residual, by a cast to the parameter's dtype.
+    """
+
+    def usable(name: str) -> Any:
+        value = entry.get(name)
+        if not isinstance(value, torch.Tensor) or value.dtype not in _RESIDUAL_DTYPES.get(
+            name, [value.dtype]
+        ):
+            return None
+        return value if torch.nn.parameter.is_lazy(param) or value.shape == param.shape else None
+
+    if key == "master":
+        return usable(key)
+    return _compact.residual_as(MASTER_DTYPES[key], usable("residual"), usable(RESIDUAL_BYTE))
+
+
+def full_dtype(param: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
+def full_weight(param: torch.Tensor, entry: Mapping[str, Any]) -> torch.Tensor:
+    """A copy of the parameter, of at least float32, with the low bits that its entry holds.
+
+    After `model.float()` the entry still has the master of the former dtype. It applies to the elements
+    that 16 bits still hold exactly; the others have been given more precise values since.
+    """
+    full = empty_like(param, full_dtype(param))
+    plain(full).copy_(plain(param))
+    for key, narrow_dtype in (("residual", torch.bfloat16), ("master", torch.float16)):
+        is_wide = param.dtype == full.dtype
+        if (is_wide or param.dtype.to_real() == narrow_dtype) and (
+            master := _master(param, entry, key)
+        ) is not None:
+            master = _fit(param, master, MASTER_DTYPES[key], False, f"the state's {key}")
+            narrow, joined = plain(param).to(narrow_dtype), torch.empty_like(plain(full), dtype=torch.float32)
+            _compact.cast(narrow, joined, source_master=master)
+            plain(full).copy_(torch.where(narrow == plain(param), joined, plain(full)) if is_wide else joined)
+    return full
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+@serial_in_forked_child()
 def fitted(
     param: torch.Tensor, entry: Mapping[str, Any], amsgrad: bool, bits: Bits, name: str
 ) -> dict[str, Any]:
@@ -126,6 +176,8 @@ def fitted(
         _check_keys(entry, name)
     code = _compact.dtype_code(param.dtype)
     bits.check(code, repr(name))
+    _check_bits(param, bits, name)
+    check_wrapper(param, name)
     new = {key: value for key, value in entry.items() if key not in MASTER_DTYPES}
     new["step"] = _count(entry.get("step", 0), param, f"state[{name!r}]['step']")
     for key in MOMENTS[: 2 + amsgrad]:
@@ -133,57 +185,121 @@ def fitted(
     if master_code := bits.master_dtype(code):
         dtype = _compact.torch_dtype(master_code)
         key = _MASTER_KEYS[dtype]
-        master = _residual(entry, dtype) if key in _RESIDUAL_DTYPES else entry.get(key)
-        new[key] = _fit(param, master, dtype, bits.rounds_at_random(code), f"state[{name!r}][{key!r}]")
+        label = f"state[{name!r}][{key!r}]"
+        new[key] = _fit(param, _master(param, entry, key), dtype, bits.rounds_at_random(code), label)
     return new
 
 
+def install(param: torch.Tensor, live: dict[str, Any], entry: Mapping[str, Any]) -> None:
+    """Makes a fitted entry the live one, in place, since hosts hold on to the state's dicts.
+
+    A parameter that was widened to float32 or float64 takes in the master that its entry now loses.
+    """
+    if not live.keys().isdisjoint(MASTER_DTYPES) and param.dtype == full_dtype(param):
+        with torch.no_grad(), serial_in_forked_child():
+            plain(param).copy_(plain(full_weight(param, live)))
+    live.update(entry)
+    for key in live.keys() - entry.keys():
+        del live[key]
+
+
+def _check_values(saved: Mapping[str, Any], name: str) -> None:
+    """Refuses moments that no step can have written. This reads the values, so it waits for a GPU."""
+    for key, slot in _SLOTS.items():
+        stored = key if saved.get(key + CODES) is None else key + CODES
+        if not isinstance(values := plain(saved.get(stored)), torch.Tensor) or values.is_meta:
+            continue
+        label = f"state[{name!r}][{stored!r}]"
+        if stored != key:
+            check_loaded(
+                label, slot, values.cpu().numpy(), _compact.checked_scales(saved, key, name).cpu().numpy()
+            )
+        elif slot.kind == "positive":
+            check_loaded(label, slot, values.detach().to("cpu", full_dtype(values)).numpy())
+
+
+def _without_template(
+    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Removes what torch.distributed.checkpoint added to a saved entry from this optimizer's own.
+
+    It merges a full state into the live entry, so a value that was saved in another format arrives beside
+    the live one, and is not sharded.
+    """
+    entry = dict(saved)
+    if "residual" in entry and RESIDUAL_BYTE in entry:
+        del entry["residual" if "residual" in live else RESIDUAL_BYTE]
+    for key in MOMENTS:
+        if key in entry and key + CODES in entry:
+            for unwanted in [key] if key in live or is_dtensor(param) else [key + CODES, key + SCALES]:
+                entry.pop(unwanted, None)
+    return entry
+
+
+def _sharded(param: torch.Tensor, entry: dict[str, Any]) -> None:
+    """Gives a DTensor its part of the whole tensors that `_without_template` has kept."""
+    for key in MOMENTS:
+        if entry.get(key + CODES) is not None and not is_dtensor(entry[key + CODES]):
+            entry[key] = sharded_like(
+                param, _compact.decoded(entry.pop(key + CODES), entry.pop(key + SCALES))
+            )
+    for key in _RESIDUAL_DTYPES:
+        if isinstance(value := entry.get(key), torch.Tensor) and not is_dtensor(value):
+            entry[key] = sharded_like(param, value)
+
+
 def _adopted_dtype(key: str, dtype: torch.dtype, bits: Bits) -> torch.dtype:
-    if key in MOMENTS:
-        return torch.bfloat16 if bits.moment == 16 else torch.promote_types(dtype, torch.float32)
-    return MASTER_DTYPES.get(key, dtype)
+    if key in MOMENTS and bits.moment == 16:
+        return torch.bfloat16
+    return (
+        torch.promote_types(dtype, torch.float32)
+        if key in (*MOMENTS, "master")
+        else MASTER_DTYPES.get(key, dtype)
+    )
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@serial_in_forked_child()
 def adopted(
     param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], bits: Bits, name: str
 ) -> dict[str, Any]:
-    """A saved entry for our own, in the formats of `bits`, with no memory shared with its source.
+    """A saved entry as this optimizer keeps it, in the formats of `bits`, sharing no memory with its source.
 
     The weights may be loaded, converted or sharded after this, so fitting it to them waits for the step.
     """
     if not saved:
         return {}
+    saved = _without_template(param, saved, live)
     _check_keys(saved, name)
-    tensors = {key: saved.get(key) for key in (*(key + CODES for key in MOMENTS), *MOMENTS, "master")}
-    entry = {key: value for key, value in saved.items() if key not in (*tensors, *_RESIDUAL_DTYPES)}
+    _check_bits(param, bits, name)
+    lazy = torch.nn.parameter.is_lazy(param)
+    keys = (*(key + CODES for key in MOMENTS), *MOMENTS)
+    for key in keys:
+        if saved.get(key) is not None and not lazy:
+            _check_shape(param, saved[key], f"state[{name!r}][{key!r}]")
+    _check_values(saved, name)
+    if is_dtensor(param):
+        _sharded(param, saved)
+
+    tensors = {key: saved.get(key) for key in keys} | {"master": _master(param, saved, "master")}
+    entry = {key: value for key, value in saved.items() if key not in (*keys, *MASTER_DTYPES)}
     entry["step"] = _count(saved["step"], None, f"state[{name!r}]['step']").clone()
     if residual_code := bits.master_dtype(BFLOAT16):
-        dtype = _compact.torch_dtype(residual_code)
-        tensors[_MASTER_KEYS[dtype]] = _residual(saved, dtype)
-    lazy = torch.nn.parameter.is_lazy(param)
+        key = _MASTER_KEYS[_compact.torch_dtype(residual_code)]
+        tensors[key] = _master(param, saved, key)
     converts = not (lazy or param.is_meta) and param.dtype in _CODED_DTYPES
     for key, value in tensors.items():
         if value is None:
             continue
-        if not lazy:
-            _check_shape(param, value, f"state[{name!r}][{key!r}]")
         device = value.device if param.is_meta or is_dtensor(value) else param.device
         entry[key], moment, coded = value, key.removesuffix(CODES), key.endswith(CODES)
         if coded:
-            entry[moment + SCALES] = _compact.loaded_scales(saved, moment, name).to(device, copy=True)
+            entry[moment + SCALES] = _compact.checked_scales(saved, moment, name).to(device, copy=True)
         if converts and moment in MOMENTS and coded != (bits.moment == 8):
-            # Waiting would keep a float32 copy of it all, or leave codes in the next state_dict().
+            # Waiting would keep a float32 copy of every moment, or leave codes in the next state_dict().
             _fit_moment(param, entry, moment, bits, name)
         # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
         elif value is not live.get(key):
             entry[key] = empty_like(value.to(device), _adopted_dtype(key, value.dtype, bits)).copy_(value)
     return entry
-
-
-def exported(entry: Any) -> Any:
-    """An entry that a checkpoint can gather or broadcast: no collective takes int16."""
-    if not (isinstance(entry, dict) and "residual" in entry):
-        return entry
-    return {**entry, "residual": entry["residual"].int()}

@@ -6,7 +6,7 @@ from typing import Any
 from .._arrays import Column, read_entries
 from .._arrays.structure import Structure
 from ._compact import CODES, SCALES
-from ._sharding import local
+from ._plain import plain
 from ._state import MASTER_DTYPES, MOMENTS
 
 Entries = Sequence[dict[str, Any]]
@@ -34,9 +34,9 @@ class StateColumns:
         amsgrad: Sequence[bool],
         entries: Entries,
         structure: Structure,
-        sharded: bool,
+        indirect: bool,
     ) -> None:
-        self._keys, self._sharded = _keys(entries, amsgrad), sharded
+        self._keys, self._indirect = _keys(entries, amsgrad), indirect
         self._coded = [
             (row, name)
             for name in MOMENTS
@@ -55,7 +55,7 @@ class StateColumns:
     def _tensors(self, name: str, entries: Entries) -> tuple[Any, ...]:
         get: Callable[[Any, Any], Any] = dict.get
         tensors = map(get, entries, self._keys[name])
-        return tuple(map(local, tensors) if self._sharded else tensors)
+        return tuple(map(plain, tensors) if self._indirect else tensors)
 
     def over(self, entries: Entries) -> dict[str, Column] | None:
         """Columns that hold the tensors in `entries`, or None if any is not where it was."""

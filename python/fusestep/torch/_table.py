@@ -11,10 +11,11 @@ import torch
 from .. import _arrays
 from .._arrays.structure import Structure
 from .._engine.engine import StepColumns
-from ..kernels.tables import Descriptor, Groups, Rows
+from ..kernels.tables import BLOCK, Descriptor, Groups, Rows
 from . import _allocation, _state
+from ._plain import plain, readable
 from ._settings import ParamGroups, Settings
-from ._sharding import Sharding, element_offset, local, placed_like, refuse_hidden_shards
+from ._sharding import Sharding, element_offset, local, placed_like
 from ._state_columns import Entries, StateColumns
 
 State = MutableMapping[Any, dict[str, Any]]
@@ -48,6 +49,7 @@ def _outline(param_groups: ParamGroups, settings: Settings) -> tuple[object, ...
         amsgrad,
         settings.bits,
         settings.clipping.max_norm is None,
+        settings.clipping.tensor_norm is None,
         settings.skip_nonfinite,
     )
 
@@ -66,14 +68,15 @@ class Operands(NamedTuple):
 class Table:
     """A row for each parameter that has a gradient, or with `keep_idle` has had one.
 
-    Making a table changes nothing until `commit`.
+    With `spare_row`, an empty last row can carry the norm of other ranks' tensors. Making a table changes
+    nothing until `commit`.
     """
 
-    def __init__(self, param_groups: ParamGroups, state: State, settings: Settings, keep_idle: bool) -> None:
+    def __init__(
+        self, param_groups: ParamGroups, state: State, settings: Settings, keep_idle: bool, spare_row: bool
+    ) -> None:
         self._outline = _outline(param_groups, settings)
         self._listed = listed = params_in(param_groups)
-        if settings.clipping.max_norm is not None or settings.skip_nonfinite:
-            refuse_hidden_shards(listed)
         self.sharding = Sharding.of(listed)
 
         # A tied weight may be listed twice, and is updated once.
@@ -92,13 +95,14 @@ class Table:
         names = [all_names[place] for place in places]
         group_of_listed = [index for index, group in enumerate(param_groups) for _ in group["params"]]
         group_of_row = [group_of_listed[place] for place in places]
-        if not places or (self.sharding and self._idle):
+        if not places or spare_row or (self.sharding and self._idle):
             # Other ranks may have gradients that this one lacks, and their norm needs a row to travel in.
             device = local(self._params[0]).device if places else "cpu"
             self._params += (torch.empty(0, dtype=torch.float32, device=device),)
             names.append("")
             group_of_row.append(0)
 
+        self._indirect = any(plain(param) is not param for param in self._params)
         self._structure = Structure("params", len(names), tuple(names))
         self._param_column = self._read_params()
         amsgrad = [settings.groups[index].amsgrad for index in group_of_row]
@@ -110,23 +114,27 @@ class Table:
             _state.fitted(param, state.get(param) or first_entries.get(param, {}), flag, its, name)
             for param, flag, its, name in zip(self._params, amsgrad, bits, names, strict=True)
         ]
-        self._state_columns = StateColumns(amsgrad, self._entries, self._structure, bool(self.sharding))
+        self._state_columns = StateColumns(amsgrad, self._entries, self._structure, self._indirect)
         self.rows = Rows(Groups(settings.groups, group_of_row), self._state_columns.steps)
         self.compact = any(its.compact for its in settings.bits)
         self.rows.records["position"][: len(places)] = places
         if self.compact and self.sharding:
-            self.rows.records["offset"] = list(map(element_offset, self._params))
+            # A shard's 8-bit blocks start at its first element, so its random bits must start at a block's.
+            self.rows.records["offset"] = [
+                offset - offset % BLOCK if its.moment == 8 else offset
+                for offset, its in zip(map(element_offset, self._params), bits, strict=True)
+            ]
         self._state_keys: tuple[object, ...] = ()
         self._state_places: list[int] = []
 
     def _unwrap(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(local, tensors)) if self.sharding else tensors
+        return tuple(map(plain, tensors)) if self._indirect else tensors
 
     def _read(self, name: str, tensors: tuple[Any, ...]) -> _arrays.Column:
         return _arrays.read_entries(name, self._structure, self._unwrap(tensors))
 
     def _read_params(self) -> _arrays.Column:
-        return self._read("params", self._params)._replace(wrappers=self._params if self.sharding else ())
+        return self._read("params", self._params)._replace(wrappers=self._params if self._indirect else ())
 
     def _operands(self, entries: Entries) -> Operands | None:
         if (state := self._state_columns.over(entries)) is None:
@@ -135,9 +143,13 @@ class Table:
         if self.sharding:
             labels = (self._structure.label("grad", row) for row in range(len(grads)))
             grads = tuple(map(placed_like, self._params, grads, labels))
+        try:
+            grad_column = self._read("grad", grads)
+        except (TypeError, ValueError):
+            grad_column = self._read("grad", tuple(map(readable, grads)))
         columns = StepColumns(
             self._param_column,
-            self._read("grad", grads),
+            grad_column,
             state["exp_avg"],
             state["exp_avg_sq"],
             state.get("max_exp_avg_sq"),
@@ -158,10 +170,7 @@ class Table:
         """Hands new and refitted entries over to `state`, in place, since hosts hold on to its dicts."""
         params = self._params[: len(self.positions)]
         for param, entry in zip(params, self._entries, strict=False):
-            live = state.setdefault(param, {})
-            live.update(entry)
-            for key in live.keys() - entry.keys():
-                del live[key]
+            _state.install(param, state.setdefault(param, {}), entry)
         del self._entries[: len(params)]
         self._state_keys = tuple(state)
         place_of = {id(key): place for place, key in enumerate(self._state_keys)}

@@ -64,12 +64,12 @@ def test_an_overflow_in_any_copy_of_a_slice_makes_all_skip(culprit):
 
 @pytest.mark.parametrize("axes", ["tensor", ("tensor", "spare")], ids=str)
 @on_ranks(4)
-def test_ranks_beyond_the_widest_mesh_keep_their_own_norm(axes):
+def test_with_self_ranks_beyond_the_widest_mesh_keep_their_own_norm(axes):
     cube = mesh(2, 2, 1)
     scale, over = 1 + cube.get_local_rank("data"), cube[axes]
     grad = spread(torch.tensor([3.0, 4]) * scale, [Shard(0)] * over.ndim, over)
     params = [with_gradient(grad), with_gradient(torch.tensor([12.0 * scale]))]
-    assert step_beside_twin(params, clip_global_norm=1).grad_norm == 13 * scale
+    assert step_beside_twin(params, clip_global_norm=1, norm_group="self").grad_norm == 13 * scale
 
 
 @on_ranks(4)

@@ -112,12 +112,17 @@ def test_huge_finite_gradients_are_no_reason_to_skip():
     assert not step_beside_twin(params, skip_nonfinite=True).skipped
 
 
+@pytest.mark.parametrize("as_dtensor", [False, True])
 @on_ranks(2)
-def test_a_scalers_verdict_on_one_rank_binds_both():
-    optimizer = AdamW(thirteen())
-    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.tensor(float(dist.get_rank()))
-    optimizer.step()
-    assert optimizer.last_step.skipped
+def test_a_known_norm_needs_no_exchange(as_dtensor):
+    params = thirteen()
+    optimizer, twin = AdamW(params, clip_global_norm=1), AdamW(twins_of(params), clip_global_norm=1)
+    norm = clip_grad_norm_(params, math.inf)
+    with all_reduces() as spy:
+        optimizer.step(known_norm=norm if as_dtensor else norm.item())
+    twin.step()
+    assert spy.call_count == 0
+    assert_same_records(everything(optimizer), everything(twin))
 
 
 @pytest.mark.parametrize("clip", NORM_CLIPS)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fusestep.torch import AdamW, _adamw, clip_grad_norm_
+from fusestep.torch import AdamW, _stepper, clip_grad_norm_
 from pytorch.distributed.ranks import on_ranks
 from pytorch.distributed.twins import (
     assert_same_records,
@@ -71,7 +71,7 @@ def test_the_network_has_an_uneven_and_an_empty_shard():
 def follow_with_gathered_gradients(model, optimizer, options, rank):
     params = list(model.parameters())
     twins = twins_of(params)
-    twin = AdamW(twins, **options)
+    twin = AdamW(twins, **options, norm_group="self")
     for step in range(2):
         optimizer.zero_grad()
         loss(model, step, rank).backward()
@@ -104,7 +104,7 @@ def test_parameters_may_be_swapped_for_dtensors_after_construction(round_trip):
 def test_the_table_is_built_once_under_fully_shard(dtype):
     model = sharded(network(dtype))
     optimizer = AdamW(model.parameters(), clip_global_norm=1)
-    with mock.patch.object(_adamw, "Table", wraps=_adamw.Table) as table:
+    with mock.patch.object(_stepper, "Table", wraps=_stepper.Table) as table:
         for step in range(4):
             optimizer.zero_grad()
             loss(model, step, dist.get_rank()).backward()
@@ -211,5 +211,7 @@ LAYOUTS = {
 @on_ranks(4)
 def test_a_two_dimensional_mesh_trains_as_one_process_does(layout, clip):
     model = LAYOUTS[layout](network(torch.bfloat16))
-    optimizer = AdamW(model.parameters(), **OPTIONS[clip])
+    # Without a reduction over the data axis, each pair of ranks trains a model of its own.
+    norm_group = "self" if layout == "tensor parallel" else None
+    optimizer = AdamW(model.parameters(), norm_group=norm_group, **OPTIONS[clip])
     follow_with_gathered_gradients(model, optimizer, OPTIONS[clip], mesh(2, 2).get_local_rank("data"))
