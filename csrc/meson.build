@@ -56,12 +56,14 @@ endforeach
 never_unload = ['-Wl,-z,nodelete']
 
 # What only the Python package uses. Its cffi module declares these headers too.
-private_sources = get_option('python') ? files('hosts/numba/arrays.c') : []
+private_sources = get_option('python') ? files('calls/traced.c', 'hosts/numba/arrays.c') : []
 private_headers = files(
   'math/scalars.h',
   'math/kernel.h',
   'math/adamw_scalars.h',
   'runtime/kernel_table.h',
+  'calls/slot.h',
+  'calls/traced.h',
   'hosts/numba/arrays.h',
 )
 

@@ -2,15 +2,19 @@
 
 from typing import Literal, NamedTuple
 
+# In the order of fs_slot_kind.
+SlotKind = Literal["signed", "positive", "exact"]
+
 
 class Slot(NamedTuple):
-    """One state array, with its parameter's shape and zero at first. `name` is its field in fusestep.h.
+    """One state array, with its parameter's shape and zero at first.
 
-    `kind` selects the 8-bit format, and says whether a loaded value may be negative.
+    `kind` selects the 8-bit format, and says whether a loaded value may be negative. Exact state is never
+    narrowed.
     """
 
     name: str
-    kind: Literal["signed", "positive"]
+    kind: SlotKind
 
 
 Slots = tuple[Slot, ...]

@@ -4,13 +4,17 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .devices import Device, DeviceScalar
-from .library import ffi
+from .library import constant, ffi
+from .rules import ADAMW_SLOTS, Slots, adamw_slots
+
+if TYPE_CHECKING:
+    from .tracing.program import Program
 
 Array = NDArray[Any]
 
@@ -28,6 +32,7 @@ DTYPE_NAMES = {
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 READ_ONLY = 1
 AMSGRAD, MAXIMIZE, KERAS_EPS = 1, 2, 4
+_FIRST_SLOT_FLAG = constant("FS_FIRST_SLOT_FLAG")
 # The 8-bit moments that share a scale.
 BLOCK = 32
 
@@ -53,6 +58,8 @@ def _record(**fields: str) -> np.dtype[np.void]:
 
 TENSOR = _record(dtype="i4", data="u8", shape="u8", strides="u8", ndim="i4", flags="u4")
 GROUP = _record(flags="u4", lr="u8", beta1="f8", beta2="f8", eps="f8", weight_decay="f8", seed="u8")
+# An fs_traced_group.
+TRACED_GROUP = np.dtype([*GROUP.descr, ("program", "u8"), ("values", "u8")], align=True)
 ROW = _record(group="i4", steps="u8", position="i8", offset="i8")
 RESULT = _record(
     skipped="u2", has_norm="u2", grad_norm="f8", steps="i8", skipped_steps="i8", skips_in_a_row="i8"
@@ -151,33 +158,82 @@ class Group(NamedTuple):
     maximize: bool = False
     seed: int = 0
 
+    @property
+    def slots(self) -> Slots:
+        """The state that the group's rows keep."""
+        return adamw_slots(self.amsgrad)
+
+    @property
+    def columns(self) -> Slots:
+        """All the slots of the group's rule, in the order of a step's columns."""
+        return ADAMW_SLOTS
+
+    def record(self, rate_address: int) -> tuple[Any, ...]:
+        flags = AMSGRAD * self.amsgrad | MAXIMIZE * self.maximize | KERAS_EPS * self.keras_eps
+        return (
+            GROUP.itemsize,
+            flags,
+            rate_address,
+            self.beta1,
+            self.beta2,
+            self.eps,
+            self.weight_decay,
+            self.seed,
+        )
+
+
+class TracedGroup(NamedTuple):
+    """A `Group` of a traced rule. `values` are the numbers among its hyper-parameters.
+
+    A built-in rule repeats its `eps` and `weight_decay` here, and the step holds them to AdamW's limits.
+    """
+
+    program: "Program"
+    values: tuple[float, ...]
+    eps: float = 1.0
+    weight_decay: float = 0.0
+    maximize: bool = False
+    seed: int = 0
+
+    @property
+    def slots(self) -> Slots:
+        return self.program.kept_slots
+
+    @property
+    def columns(self) -> Slots:
+        return self.program.slots
+
+    def record(self, rate_address: int) -> tuple[Any, ...]:
+        """All but the address of the values."""
+        size, flags, *rest = Group(
+            0, 0, self.eps, self.weight_decay, maximize=self.maximize, seed=self.seed
+        ).record(rate_address)
+        flags |= sum(_FIRST_SLOT_FLAG << self.columns.index(slot) for slot in self.slots)
+        return size, flags, *rest, self.program.address, 0
+
+
+AnyGroup = Group | TracedGroup
+
 
 class Groups:
     """The groups of a step, and which of them each row is in. Set `rates` before stepping."""
 
-    def __init__(self, groups: Sequence[Group], group_of_row: Sequence[int] | Array) -> None:
+    def __init__(self, groups: Sequence[AnyGroup], group_of_row: Sequence[int] | Array) -> None:
         self.groups = groups
         self.group_of_row = np.asarray(group_of_row, np.int32)
         self.rates = np.zeros(len(groups))
         # On a GPU these may stand in for `rates`.
         self.device_rates: Sequence[DeviceScalar] | None = None
-        rates = address_of(self.rates)
+        traced = [group for group in groups if isinstance(group, TracedGroup)]
+        self.are_traced = bool(traced)
+        first_rate = address_of(self.rates)
         self.records = np.array(
-            [
-                (
-                    GROUP.itemsize,
-                    AMSGRAD * g.amsgrad | MAXIMIZE * g.maximize | KERAS_EPS * g.keras_eps,
-                    rates + 8 * i,
-                    g.beta1,
-                    g.beta2,
-                    g.eps,
-                    g.weight_decay,
-                    g.seed,
-                )
-                for i, g in enumerate(groups)
-            ],
-            GROUP,
+            [group.record(first_rate + 8 * i) for i, group in enumerate(groups)],
+            TRACED_GROUP if traced else GROUP,
         )
+        if traced:
+            self._values = [np.array(group.values) for group in traced]
+            self.records["values"] = list(map(address_of, self._values))
 
     def set_rates(self, rates: Sequence[Any] | Array, device: Device | None) -> None:
         """With a device, any of them may be a `DeviceScalar`."""

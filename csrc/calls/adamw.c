@@ -26,6 +26,7 @@ static void set_coefficients(double coefficients[FS_MAX_COEFFICIENTS], bool sing
 const fs_rule fs_adamw = {
     .has_c_kernels = true,
     .slot_count = 3,
+    .coefficient_count = sizeof(fs_coefficients) / sizeof(double),
     .slots = {{"m", "m_scales", FS_SIGNED},
               {"v", "v_scales", FS_POSITIVE},
               {"v_max", "v_max_scales", FS_POSITIVE, FUSESTEP_AMSGRAD}},

@@ -2,27 +2,14 @@
  * What the coefficients mean is between the rule and its kernels. */
 #pragma once
 
+#include "calls/slot.h"
 #include "runtime/job.h"
-
-/* How FUSESTEP_COMPACT may narrow a slot. The slots of a row that can be narrowed all have one width. */
-typedef enum {
-    FS_SIGNED,   /* to bfloat16, or to int8 codes */
-    FS_POSITIVE, /* to bfloat16, or to uint8 codes */
-    FS_EXACT     /* not at all */
-} fs_slot_kind;
-
-/* A slot is an array of state with the shape of its parameter. */
-typedef struct {
-    const char *name, *scales_name; /* of its two columns, for faults */
-    fs_slot_kind kind;
-    uint32_t group_flag; /* if not 0, only the groups with this flag have the slot */
-} fs_slot;
 
 /* A rule with more hyper-parameters than fusestep_group has keeps them behind each group, within
  * `group_stride`. */
 typedef struct fs_rule {
     bool has_c_kernels; /* else a step needs an fs_kernel_table with the rule's updates */
-    int slot_count;
+    int slot_count, coefficient_count;
     fs_slot slots[FS_MAX_SLOTS];
     uint32_t group_flags; /* the flags that the rule knows, beside FUSESTEP_MAXIMIZE and FUSESTEP_LAZY_ROWS */
     fusestep_status (*check_group)(const fs_job *job, const fusestep_group *group, int64_t index);
@@ -32,6 +19,8 @@ typedef struct fs_rule {
     /* `step` counts from 1, and `single` says that the row's arithmetic is float32. */
     void (*set_coefficients)(double coefficients[FS_MAX_COEFFICIENTS], bool single,
                              const fusestep_group *group, int64_t step);
+    /* Optional: which of the rule's kernels a group takes. See fs_pass. */
+    int32_t (*program_of)(const fusestep_group *group);
 } fs_rule;
 
 /* A rule, with a step's columns for its slots. */

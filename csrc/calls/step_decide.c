@@ -33,7 +33,7 @@ static void decide_rows(const fs_job *job, const fs_policy *policy, fs_verdict v
                        fs_row_is_single(args, last_row) == single;
         if (repeats)
             memcpy(decision->update.coefficients, last->update.coefficients,
-                   sizeof last->update.coefficients);
+                   (size_t)job->rule->coefficient_count * sizeof(double));
         else
             job->rule->set_coefficients(decision->update.coefficients, single, fs_group(args, row->group),
                                         decision->step);

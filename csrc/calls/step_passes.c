@@ -50,6 +50,7 @@ static fs_pass update_pass(const fs_job *job, int64_t row) {
     if (sparse) pass.operands[FS_GRAD].tensor = adding_pass(job, row).operands[FS_SUM].tensor;
     pass.operands[FS_CAST_OUT].access = FS_WRITE;
     if (fs_row_is_lazy(args, row)) pass.operands[FS_CAST_OUT].tensor = NULL;
+    if (job->rule->program_of) pass.program = job->rule->program_of(fs_group(args, fs_row(args, row)->group));
     return pass;
 }
 

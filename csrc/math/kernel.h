@@ -9,7 +9,7 @@ enum {
     /* The elements that share an 8-bit scale, and the lanes of a norm on every instruction set. */
     FS_BLOCK = FUSESTEP_BLOCK,
     FS_MAX_SLOTS = 4, /* state arrays of an update rule, such as AdamW's moments */
-    FS_MAX_COEFFICIENTS = 16
+    FS_MAX_COEFFICIENTS = 32
 };
 
 /* The operands of an update, of an accumulation or a combination, and of a cast. Other kernels have one. */

@@ -11,8 +11,9 @@ enum {
     FS_MISSING_KERNEL = 64,     /* a status */
     FS_HOSTED_ISA = 0x6F737465, /* as a context's `isa`: the context is the start of an fs_hosted_context */
     /* A key is a number of hexadecimal digits. From the lowest they are the kind, whether the arithmetic is
-     * float32, the mode (see fs_pass), and the dtype of each operand. */
-    FS_KEY_DIGIT_BITS = 4
+     * float32, the mode (see fs_pass), and the dtype of each operand. The pass's program lies above them. */
+    FS_KEY_DIGIT_BITS = 4,
+    FS_KEY_PROGRAM_SHIFT = FS_KEY_DIGIT_BITS * (3 + FS_MAX_OPERANDS)
 };
 
 typedef struct {

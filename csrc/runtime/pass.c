@@ -10,7 +10,7 @@ static int64_t key_of(const fs_pass *pass) {
         key = key << FS_KEY_DIGIT_BITS | (pass->operands[i].tensor ? pass->operands[i].tensor->dtype : 0);
     key = key << FS_KEY_DIGIT_BITS | pass->mode;
     key = key << FS_KEY_DIGIT_BITS | pass->single;
-    return key << FS_KEY_DIGIT_BITS | pass->kind;
+    return (int64_t)pass->program << FS_KEY_PROGRAM_SHIFT | key << FS_KEY_DIGIT_BITS | pass->kind;
 }
 
 static fs_kernel *look_up(const fs_kernel_table *table, int64_t key) {

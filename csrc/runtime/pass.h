@@ -22,6 +22,7 @@ typedef struct {
     fs_kernel_kind kind;
     bool single;     /* the arithmetic is float32 */
     int mode;        /* whether a measure clamps, or an accumulation overwrites; a combination's operation */
+    int32_t program; /* of a traced rule's update, and else 0 */
     bool in_c_order; /* else the walk follows the memory order of the first operand */
     int count;       /* of operands, or 0 where the row has no work */
     fs_operand operands[FS_MAX_OPERANDS];

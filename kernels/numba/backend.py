@@ -1,6 +1,6 @@
 """Private: the C back end, with Numba's loops in place of its kernels. See csrc/runtime/kernel_table.h."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ..library import constant, ffi
 from ..native.cpu import NativeBackend
@@ -12,24 +12,27 @@ from . import compiling, loops
 class _KernelTable:
     """An fs_kernel_table. Other threads' calls may be reading one, so a new loop makes a new table."""
 
-    def __init__(self, addresses: Mapping[int, int]) -> None:
+    def __init__(self, kinds: Sequence[int], addresses: Mapping[int, int]) -> None:
         self.addresses = addresses
         entries = [(key, ffi.cast("fs_kernel *", address)) for key, address in sorted(addresses.items())]
         self._entries = ffi.new("fs_kernel_entry[]", entries)
-        kinds = sum(1 << kind for kind in loops.KINDS)
-        self.native = ffi.new("fs_kernel_table *", (kinds, len(entries), self._entries))
+        mask = sum(1 << kind for kind in kinds)
+        self.native = ffi.new("fs_kernel_table *", (mask, len(entries), self._entries))
 
 
 class NumbaBackend(NativeBackend):
-    def __init__(self) -> None:
+    """With `updates_only`, the C kernels still measure and cast, so that less has to be compiled."""
+
+    def __init__(self, *, updates_only: bool = False) -> None:
         super().__init__()
-        self._table = _KernelTable({})
+        self._kinds = loops.UPDATE_KINDS if updates_only else loops.KINDS
+        self._table = _KernelTable(self._kinds, {})
         self._context = {"size": ffi.sizeof("fusestep_context"), "isa": constant("FS_HOSTED_ISA")}
 
     def _add_loop(self, key: int) -> None:
         with compiling.lock:
             address = compiling.address_of(loops.loop_for(key))
-            self._table = _KernelTable({**self._table.addresses, key: address})
+            self._table = _KernelTable(self._kinds, {**self._table.addresses, key: address})
 
     def _call(
         self, context: Context, function: Callable[..., int], first: Tensors, *arguments: object

@@ -1,5 +1,6 @@
 """Fused optimizer kernels: unscale, clip, accumulate, AdamW and cast in the fewest passes over memory."""
 
+from . import rules as rules
 from ._engine.diagnostics import get_include, get_library_dir, get_num_threads, info, set_num_threads
 from ._engine.results import StepResult
 from ._optim.functions import (

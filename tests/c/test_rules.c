@@ -33,6 +33,7 @@ static void set_coefficients(double c[FS_MAX_COEFFICIENTS], bool single, const f
 
 static const fs_rule toy = {
     .slot_count = 4,
+    .coefficient_count = FS_MAX_COEFFICIENTS,
     .slots = {{"sum", "sum_scales", FS_SIGNED},
               {"count", "count_scales", FS_EXACT},
               {"squares", "squares_scales", FS_POSITIVE},

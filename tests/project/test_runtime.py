@@ -135,8 +135,8 @@ def test_an_explicit_thread_count_wins():
 def test_threads_are_started_only_for_large_work(name):
     code = """
         import os, sys
-        # Numba's first use may import libraries that start threads of their own.
-        fs.global_norm([], backend=sys.argv[1])
+        # Numba's first loop imports SciPy, where it is installed, whose BLAS starts threads of its own.
+        fs.global_norm(np.ones(1, np.float32), backend=sys.argv[1])
         before = len(os.listdir("/proc/self/task"))
         for size in (100, 2**22):
             fs.global_norm(np.ones(size, np.float32), backend=sys.argv[1])

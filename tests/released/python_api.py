@@ -23,6 +23,7 @@ MODULES = [
     "fusestep.distribute.examples",
     "fusestep.jax",
     "fusestep.numba",
+    "fusestep.rules",
     "fusestep.testing",
     "fusestep.torch",
 ]

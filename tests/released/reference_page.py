@@ -23,6 +23,7 @@ _SECTIONS = {
     "ReplicaContext": ("`fusestep.distribute`", "[Replicas](distribute.md)"),
     "fusestep.jax.": ("`fusestep.jax`", "[JAX](jax.md)"),
     "fusestep.numba.": ("`fusestep.numba`", "[Numba](numba.md)"),
+    "fusestep.rules.": ("`fusestep.rules`", "[Update rules](rules.md)"),
     "fusestep.testing.": ("`fusestep.testing`", "[Testing](testing.md)"),
     "fusestep.torch.": ("`fusestep.torch`", "[PyTorch](pytorch.md)"),
     "fusestep.": ("`fusestep`", "[Usage](usage.md) and [Variables](variables.md)"),

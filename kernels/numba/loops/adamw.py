@@ -21,9 +21,9 @@ def adamw(frame: Frame, is_compact: int, param: int, grad: int, master: int, m_d
         """8-bit codes are never subnormal."""
         return moment if coded else formulas.flush(moment)
 
-    def kept(m: Vector, v: Vector) -> tuple[Vector, Vector]:
+    def kept(m: Vector, v: Vector) -> list[Vector]:
         """The moments to store. The weight moves by the moments as they were before this and the rounding."""
-        return compact.without_outliers(m, v) if coded else (m, v)
+        return compact.without_outliers(("signed", "positive"), (m, v)) if coded else [m, v]
 
     with update.each_vector(optional_slots=[maximum]) as (i, g, noise):
         p, m, v = update.weights.load(i), first.load(i), second.load(i)

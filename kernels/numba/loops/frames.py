@@ -41,6 +41,9 @@ class Frame:
         """A double in every lane, rounded to the arithmetic's precision."""
         return Vector.splat(self.builder, scalar.load(), self.lanes).to(self.real)
 
+    def constant(self, value: float) -> Vector:
+        return Vector.splat(self.builder, F64(value), self.lanes).to(self.real)
+
     def scaling(self, place: Place) -> Scaling:
         return Scaling(*(self.splat(place[name]) for name in Scaling._fields))
 

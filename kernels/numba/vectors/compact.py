@@ -4,6 +4,7 @@ A vector here is one whole block. The 8-bit codes are worked out on the high hal
 """
 
 import math
+from collections.abc import Sequence
 
 from .formats import bits_with_one_nan, split_master
 from .llvm import I8, I16, I32, call_named
@@ -38,16 +39,34 @@ def _base(scale: Vector) -> Vector:
     return (scale + 1) << 7
 
 
-def without_outliers(m: Vector, v: Vector) -> tuple[Vector, Vector]:
-    """A block's moments as they are encoded. csrc/math/outliers.h gives the rule."""
+def _outliers(v: Vector) -> tuple[Vector, Vector]:
+    """Which of a block's positive values are far above the rest, and the largest of the rest."""
     ordinary, one = v < _HUGE, v.bits.like(1)
     largest = v.like(0.0).unless(ordinary, v).bits.largest().as_float()
     votes = one.like(-1).unless(ordinary, one.unless(v < _SMALLEST_NORMAL, 0))
     majority = call_named(v.builder, f"llvm.vector.reduce.add.v{v.lanes}i32", I32, votes.value)
     are_few = Vector.splat(v.builder, majority, v.lanes) > 0
     least = v.like(math.inf).unless(are_few, largest.unless(largest < 1.0, 1.0) * _HUGE)
-    outliers = ((v > least) | v.equals(least)) & (abs(m) < math.inf)
-    return m.unless(outliers, 0.0), v.unless(outliers, largest)
+    return (v > least) | v.equals(least), largest
+
+
+def without_outliers(kinds: Sequence[str], state: Sequence[Vector]) -> list[Vector]:
+    """A block's state as it is encoded. csrc/math/outliers.h gives the rule for AdamW's `m` and `v`.
+
+    Each positive slot is treated like `v`. Each signed one is like `m`, beside the first positive one.
+    """
+    signed, positive = (
+        [k for k, kind in enumerate(kinds) if kind == each] for each in ("signed", "positive")
+    )
+    kept = list(state)
+    for k in positive:
+        outliers, largest = _outliers(state[k])
+        for other in signed:
+            outliers &= abs(state[other]) < math.inf
+        kept[k] = state[k].unless(outliers, largest)
+        for other in signed if k == positive[0] else ():
+            kept[other] = state[other].unless(outliers, 0.0)
+    return kept
 
 
 def encode(x: Vector, noise: Vector, *, signed: bool) -> tuple[Vector, Vector]:

@@ -125,7 +125,9 @@ def _fields(state: Any) -> dict[str, Any]:
     if isinstance(state, AdamWState):
         return state._asdict()
     fields = {key: field for field, key in (_state.CODED_KEYS | _state.SHORT_MASTER_KEYS).items()}
-    stored: dict[Any, Any] = {fields.get(key, key): state[key] for key in state} if isinstance(state, Mapping) else {}
+    stored: dict[Any, Any] = (
+        {fields.get(key, key): state[key] for key in state} if isinstance(state, Mapping) else {}
+    )
     if not stored.keys() >= {"count", "m", "v"}:
         raise TypeError(
             "state must be one of fusestep.jax.adamw, or a dict of its fields, "

@@ -38,13 +38,13 @@ class _StoringConvention(callconv.CPUCallConv):
                 cell = builder.bitcast(builder.function.args[_DATA], callconv.excinfo_ptr_t.as_pointer())
                 builder.store_atomic(status.excinfoptr, cell, "monotonic", 8)
             with from_python:
-                super().raise_error(builder, pyapi, status)
+                super().raise_error(builder, pyapi, status)  # type: ignore[no-untyped-call]
 
 
 class _StoringContext(cpu.CPUContext):
     @property
     def call_conv(self) -> _StoringConvention:
-        return _StoringConvention(self)
+        return _StoringConvention(self)  # type: ignore[no-untyped-call]
 
 
 def _new_cell(builder: Any) -> Any:

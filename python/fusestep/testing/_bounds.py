@@ -56,7 +56,9 @@ class Bounded(NamedTuple):
 
     # As a tuple, a Bounded would be joined, repeated or ordered in silence, and NumPy would broadcast it.
     __add__ = __radd__ = __mul__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse  # type: ignore[misc]
-    __array_ufunc__ = None  # type: ignore[misc]
+
+
+Bounded.__array_ufunc__ = None  # type: ignore[attr-defined]
 
 
 def exact(x: ArrayLike) -> Bounded:
