@@ -12,7 +12,7 @@ import fusestep as fs
 from fusestep import _arrays, testing
 from fusestep._arrays import batch
 from fusestep.kernels import protocol, tables
-from fusestep.kernels.library import ffi, load
+from fusestep.kernels.library import constant, ffi, load
 from fusestep.testing import Layout, place
 from fusestep.testing._floats import F32
 from support import strategies
@@ -38,7 +38,8 @@ def test_the_constants_are_the_headers():
     def declared(enum, prefix="FUSESTEP_"):
         return {name.removeprefix(prefix): value for name, value in ffi.typeof(enum).relements.items()}
 
-    assert {"OK": 0, **protocol.Status.__members__} == declared("fusestep_status")
+    private = {"MISSING_KERNEL": constant("FS_MISSING_KERNEL")}
+    assert {"OK": 0, **protocol.Status.__members__} == declared("fusestep_status") | private
     constants = declared("enum fusestep_dtype") | declared("enum fusestep_group_flags")
     assert {name: getattr(tables, name) for name in constants} == constants
     assert load().FUSESTEP_TENSOR_READ_ONLY == tables.READ_ONLY

@@ -54,7 +54,8 @@ class Rule:
     __name__: str
     __qualname__: str
 
-    def __init__(self, function: Callable[..., Any], slots: Slots) -> None:
+    def __init__(self, _function: Callable[..., Any], slots: Slots) -> None:
+        function = _function  # the underscore keeps this constructor out of the public interface
         functools.update_wrapper(self, function, updated=())
         self._function, self._slots = function, slots
         keywords = list(inspect.signature(function).parameters.values())[2 + len(slots) :]
