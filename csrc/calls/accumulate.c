@@ -5,6 +5,8 @@
 #include "runtime/validate.h"
 #include "runtime/walk.h"
 
+#define UNMEASURED ((fs_measure){.largest = -1})
+
 static double scale_of(const fusestep_accumulate_args *args) { return args->scale ? *args->scale : 1; }
 
 static bool overwrites(const fusestep_accumulate_args *args, int64_t row) {
@@ -56,9 +58,30 @@ static void accumulate_chunk(const fs_job *job, const fs_chunk *chunk) {
     } else {
         fs_accumulate_args kernel_args = {.scale = scale_of(args),
                                           .overwrites = overwrites(args, chunk->row)};
-        fs_walk(job, chunk, &pass, &kernel_args);
-        fs_finish_chunk(job, chunk, &kernel_args.lanes);
+        if (fs_walk_in_tiles(job, chunk, &pass, &kernel_args))
+            job->partials[chunk->index] = UNMEASURED;
+        else
+            fs_finish_chunk(job, chunk, &kernel_args.lanes);
     }
+}
+
+/* Tiles change the order of a sum of squares, and with that its bits. So their sums are measured afterwards.
+ */
+static fs_pass late_measure_pass(const fs_job *job, int64_t row) {
+    const fusestep_accumulate_args *args = job->args;
+    const fusestep_tensor *sum = fs_tensor(job, args->sums, row), *grad = fs_tensor(job, args->grads, row);
+    const bool may_tile = grad && fs_elements(grad) && !(fs_is_contiguous(sum) && fs_is_contiguous(grad));
+    return may_tile ? fs_first_column_measure(job, row) : (fs_pass){0};
+}
+
+static void measure_if_tiled(const fs_job *job, const fs_chunk *chunk) {
+    if (job->partials[chunk->index].largest < 0) fs_measure_first_column(job, chunk);
+}
+
+static bool any_tiled(const fs_job *job) {
+    for (int64_t chunk = 0; chunk < job->plan->chunks; chunk++)
+        if (job->partials[chunk].largest < 0) return true;
+    return false;
 }
 
 static fusestep_status run(fs_job *job, const void *unused) {
@@ -72,9 +95,11 @@ static fusestep_status run(fs_job *job, const void *unused) {
     if (fs_checks_only(job)) return FUSESTEP_OK;
     FS_TRY(fs_require_kernels(job, adding_pass));
     FS_TRY(fs_require_kernels(job, pass_of));
+    FS_TRY(fs_require_kernels(job, late_measure_pass));
     FS_TRY(fs_reserve_threads(job));
 
     fs_run_all_chunks(job, accumulate_chunk);
+    if (any_tiled(job)) fs_run_all_chunks(job, measure_if_tiled);
     fs_measure_into(job, args->sum_squares, args->largest);
     double sum_squares = 0;
     for (int64_t row = 0; row < args->count; row++) {

@@ -24,7 +24,7 @@ static void cast_chunk(const fs_job *job, const fs_chunk *chunk) {
     const fs_pass pass = pass_of(job, chunk->row);
     fs_compact_args compact = {.scales = {[FS_SOURCE] = fs_scales(job, args->source_scales, chunk->row),
                                           [FS_TARGET] = fs_scales(job, args->target_scales, chunk->row)}};
-    fs_walk(job, chunk, &pass, &compact);
+    fs_walk_in_tiles(job, chunk, &pass, &compact);
 }
 
 static fusestep_status run(fs_job *job, const void *unused) {

@@ -63,9 +63,14 @@ static fs_pass copy_pass(const fs_job *job, int64_t row) {
                      .operands = {[FS_SOURCE] = {param, FS_READ}, [FS_TARGET] = {copy, FS_WRITE}}};
 }
 
+static void walk(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, void *args) {
+    if (fs_row_is_lazy(job->args, chunk->row))
+        fs_walk_listed_slices(job, chunk, pass, args);
+    else
+        fs_walk_in_tiles(job, chunk, pass, args);
+}
+
 static void update(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, fs_update_args *args) {
-    void (*walk)(const fs_job *, const fs_chunk *, const fs_pass *, void *) =
-        fs_row_is_lazy(job->args, chunk->row) ? fs_walk_listed_slices : fs_walk;
     if (pass->kind == FS_UPDATE) {
         walk(job, chunk, pass, args);
         return;

@@ -7,10 +7,9 @@ FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_mast
     const fs_array source = as(from, span->arrays[FS_SOURCE]), target = as(to, span->arrays[FS_TARGET]);
     const fs_array source_master = has_masters ? span->arrays[FS_SOURCE_MASTER] : none;
     const fs_array target_master = has_masters ? span->arrays[FS_TARGET_MASTER] : none;
-    const int64_t ahead = span->jump ? span->jump : FAR;
-    const bool past_cache = span->reads_past_cache;
+    const int64_t ahead = span->jump ? span->jump : FS_SCAN_AHEAD;
     for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
-        prefetch(source, block, ahead, past_cache);
+        prefetch(source, block, ahead);
         for (int n = 0; n < FS_BLOCK; n += WIDE)
             store_weight(target, target_master, block + n, load_weight(source, source_master, block + n));
     }

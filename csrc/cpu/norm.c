@@ -1,6 +1,7 @@
 /* The read-only pass that measures a tensor. */
 #include "cpu/kernels.h"
 #include "cpu/squares.h"
+#include "cpu/weights.h"
 
 #include "math/adamw.h"
 
@@ -8,9 +9,8 @@ FS_INLINE void measure(const fs_span *span, fs_measure_args *args, int32_t dtype
     const fs_array array = as(dtype, span->arrays[0]);
     const fs_scaling scaling = clamps ? *args->scaling : (fs_scaling){0};
     squares s = resume_squares(&args->lanes);
-    const bool past_cache = span->reads_past_cache;
     for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
-        prefetch(array, block, FAR, past_cache);
+        prefetch(array, block, FS_SCAN_AHEAD);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             pack x = load(array, block + n * FS_LANES);
@@ -23,6 +23,27 @@ FS_INLINE void measure(const fs_span *span, fs_measure_args *args, int32_t dtype
     suspend_squares(&args->lanes, s);
 }
 
+#if FS_BITS == 32
+/* `measure` for bfloat16, whose magnitudes are compared as integers, twice as many at a time. */
+static void measure_bfloat16(const fs_span *span, fs_measure_args *args) {
+    const fs_array array = as(FUSESTEP_BFLOAT16, span->arrays[0]);
+    squares s = resume_squares(&args->lanes);
+    vw16 largest = w16_splat(0);
+    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
+        prefetch(array, block, FS_SCAN_AHEAD);
+#pragma GCC unroll 8
+        for (int n = 0; n < FS_BLOCK / WIDE; n++) {
+            const vw16 x = load_w16(array, block + n * WIDE);
+            largest = w16_max(largest, (vw16)(x & 0x7FFF));
+            const packs widened = from_wide(join(x, w16_splat(0)));
+            FS_EACH_WIDE_PART (k) add_squares(&s, n * FS_WIDE_PARTS + k, widened.of[k]);
+        }
+    }
+    note_largest(&s, from_f32(f32_from_bits(u32_splat((uint32_t)w16_largest(largest) << 16))));
+    suspend_squares(&args->lanes, s);
+}
+#endif
+
 void FS_NAME(measure)(const fs_span *span, void *untyped) {
     fs_measure_args *args = untyped;
     int32_t dtype = span->arrays[0].dtype;
@@ -30,8 +51,10 @@ void FS_NAME(measure)(const fs_span *span, void *untyped) {
         measure(span, args, dtype, true);
     else if (dtype == FS_REAL_DTYPE)
         measure(span, args, FS_REAL_DTYPE, false);
+#if FS_BITS == 32
     else if (dtype == FUSESTEP_BFLOAT16)
-        measure(span, args, FUSESTEP_BFLOAT16, false);
+        measure_bfloat16(span, args);
+#endif
     else
         measure(span, args, dtype, false);
 }

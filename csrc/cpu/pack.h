@@ -25,19 +25,11 @@ FS_INLINE fs_array in_place(int32_t dtype, fs_array array) { return (fs_array){a
 
 FS_INLINE char *address(fs_array array, int64_t i) { return array.data + i * fs_dtype_bytes(array.dtype); }
 
-/* Bytes to read ahead in each array: the fewer arrays a kernel reads, the further. */
-enum { NEAR = 2048, FAR = 4096 };
-
-/* Asks for the block that a kernel will reach a memory latency from now. The processor's own prefetcher
- * stops at each page and runs too little ahead to fill the memory bus from a few cores. */
-FS_INLINE void prefetch(fs_array array, int64_t i, int64_t ahead, bool past_cache) {
-    for (int line = 0; line < FS_BLOCK * fs_dtype_bytes(array.dtype); line += 64) {
-        const void *target = (const void *)((uintptr_t)address(array, i) + ahead + line);
-        if (past_cache)
-            __builtin_prefetch(target, 0, 0);
-        else
-            __builtin_prefetch(target);
-    }
+/* Asks for the block that lies `ahead` bytes after element i. The processor's own prefetcher stops at each
+ * page, and runs too little ahead to fill the memory bus from a few cores. */
+FS_INLINE void prefetch(fs_array array, int64_t i, int64_t ahead) {
+    for (int line = 0; line < FS_BLOCK * fs_dtype_bytes(array.dtype); line += 64)
+        __builtin_prefetch((const void *)((uintptr_t)address(array, i) + ahead + line));
 }
 
 FS_INLINE void put(fs_array array, int64_t i, const void *from, size_t bytes) {

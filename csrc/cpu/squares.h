@@ -5,6 +5,11 @@
 
 #define FS_PACKS (FS_BLOCK / FS_LANES)
 
+#define FS_EACH_SUM(n, k)                                                                                    \
+    _Pragma("GCC unroll 8") for (int n = 0; n < FS_PACKS; n++) for (int k = 0; k < FS_F64_PARTS; k++)
+
+typedef char vf64_bytes[sizeof(vf64)];
+
 typedef struct {
     vf64 sums[FS_PACKS][FS_F64_PARTS];
     vreal largest;
@@ -12,7 +17,11 @@ typedef struct {
 
 FS_INLINE squares resume_squares(const fs_lanes *lanes) {
     squares s;
-    memcpy(s.sums, lanes->squares, sizeof s.sums);
+    FS_EACH_SUM(n, k) {
+        vf64 sum; /* copied one by one, or the compiler would keep the sums in memory */
+        memcpy(&sum, (const vf64_bytes *)lanes->squares + n * FS_F64_PARTS + k, sizeof sum);
+        s.sums[n][k] = sum;
+    }
     s.largest = vsplat((real)lanes->largest);
     return s;
 }
@@ -35,8 +44,12 @@ FS_INLINE void note_largest(squares *s, pack x) {
 
 FS_INLINE void suspend_squares(fs_lanes *lanes, squares s) {
     real largest[FS_LANES / FS_PARTS];
-    memcpy(lanes->squares, s.sums, sizeof s.sums);
-    memcpy(largest, &s.largest, sizeof largest);
+    FS_EACH_SUM(n, k) {
+        const vf64 sum = s.sums[n][k];
+        memcpy((vf64_bytes *)lanes->squares + n * FS_F64_PARTS + k, &sum, sizeof sum);
+    }
+    const vreal by_lane = s.largest;
+    memcpy(largest, &by_lane, sizeof largest);
     for (int lane = 1; lane < FS_LANES / FS_PARTS; lane++)
         largest[0] = largest[lane] > largest[0] ? largest[lane] : largest[0];
     lanes->largest = largest[0];

@@ -21,6 +21,7 @@ typedef struct {
     int wides;
     noise_stream stream;
     wide m[TILE / WIDE], v[TILE / WIDE]; /* the new moments, before they are rounded */
+    wide denominators[TILE / WIDE];
     wide_bits noise[TILE / WIDE];
 } tile;
 
@@ -56,8 +57,8 @@ FS_INLINE uint8_t *scales_of(const fs_span *span, const fs_compact_args *args, i
     return scales ? scales + span->first / FS_BLOCK : NULL;
 }
 
-FS_INLINE void fetch(fs_array array, int64_t i, bool past_cache) {
-    prefetch(array, i, AHEAD / 2 * fs_dtype_bytes(array.dtype), past_cache);
+FS_INLINE void fetch(fs_array array, int64_t i) {
+    prefetch(array, i, AHEAD / 2 * fs_dtype_bytes(array.dtype));
 }
 
 FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype,
@@ -69,19 +70,16 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
     fs_scaling scaling = args->update->scaling;
     if (!multiplies) scaling.multiplier = 1; /* which the compiler can then leave out */
     const fs_coefficients c = fs_coefficients_in(args->update);
-    const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
     const int wides = t->wides;
-    noise_stream stream = t->stream;
     FS_EACH_BLOCK(block, wides) {
         const int64_t at = start + block * WIDE;
-        fetch(grad, at, past_cache);
-        fetch(first, at, past_cache);
-        fetch(second, at, past_cache);
+        fetch(grad, at);
+        fetch(first, at);
+        fetch(second, at);
         const vw16 m_base = load_base(first, m_scales, at), v_base = load_base(second, v_scales, at);
         FS_EACH_WIDE (n, block) {
             const int64_t i = at + (n - block) * WIDE;
-            t->noise[n] = next_noise(&stream);
             wide g = load_wide(grad, (fs_array){0}, i);
             wide m = load_moment(first, m_base, i), v = load_moment(second, v_base, i);
             FS_EACH_WIDE_PART (k) {
@@ -91,7 +89,6 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
             }
         }
     }
-    t->stream = stream;
 }
 
 /* Whether a block of second moments with this scale may hold one of FS_HUGE_MOMENT or more. */
@@ -120,18 +117,29 @@ static __attribute__((noinline)) void dither_without_outliers(const tile *t, int
     *v_scale = dither_block(false, v_highs, v.wides, t->noise + n);
 }
 
-FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, const tile *t,
-                             int32_t m_dtype) {
+FS_INLINE void find_denominators(tile *t, int block, const fs_coefficients *c) {
+    FS_EACH_WIDE (n, block)
+        FS_EACH_WIDE_PART (k) t->denominators[n].part[k] = fs_denominator(t->v[n].part[k], c);
+}
+
+/* Also draws the tile's noise, for which this loop has registers to spare, and takes the roots, which its
+ * integer work hides. */
+FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype) {
     const fs_array first = in_place(m_dtype, span->arrays[FS_M]);
     const fs_array second = in_place(fs_second_moment_dtype(m_dtype), span->arrays[FS_V]);
     uint8_t *m_scales = scales_of(span, args, FS_M), *v_scales = scales_of(span, args, FS_V);
     const int64_t start = t->first;
     const int wides = t->wides;
+    const fs_coefficients c = fs_coefficients_in(args->update);
+    noise_stream stream = t->stream;
     vw16 m_highs[TILE / WIDE], v_highs[TILE / WIDE];
     FS_EACH_BLOCK(n, wides) {
+        FS_EACH_WIDE (each, n) t->noise[each] = next_noise(&stream);
+        find_denominators(t, n, &c);
         store_moments(first, m_scales, start + n * WIDE, m_highs + n, t->m + n, t->noise + n);
         store_moments(second, v_scales, start + n * WIDE, v_highs + n, t->v + n, t->noise + n);
     }
+    t->stream = stream;
     FS_EACH_BLOCK(n, wides) {
         const uint64_t block = (uint64_t)(start + n * WIDE) / FS_BLOCK;
         if (m_dtype == FUSESTEP_INT8 && may_hold_outliers(v_scales[block]))
@@ -141,18 +149,20 @@ FS_INLINE void round_moments(const fs_span *span, const fs_compact_args *args, c
     }
 }
 
-/* Leaves AMSGrad's maximum in the tile, in place of `v`. One word rounds both, which keeps them in order. */
+/* Puts AMSGrad's maximum in the place of the tile's `v`. One word rounds both, which keeps them in order. */
 FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args, tile *t, int32_t dtype) {
     const fs_array maximum = in_place(dtype, span->arrays[FS_V_MAX]);
     uint8_t *scales = scales_of(span, args, FS_V_MAX);
+    const fs_coefficients c = fs_coefficients_in(args->update);
     FS_EACH_BLOCK(block, t->wides) {
         const vw16 base = load_base(maximum, scales, t->first + block * WIDE);
-        fetch(maximum, t->first + block * WIDE, span->reads_past_cache);
+        fetch(maximum, t->first + block * WIDE);
         FS_EACH_WIDE (n, block) {
             wide old = load_moment(maximum, base, t->first + n * WIDE);
             FS_EACH_WIDE_PART (k)
                 t->v[n].part[k] = flushed_for(dtype, fs_raw_running_max(old.part[k], t->v[n].part[k]));
         }
+        find_denominators(t, block, &c);
         vw16 highs[WIDES_PER_BLOCK];
         store_moments(maximum, scales, t->first + block * WIDE, highs, t->v + block, t->noise + block);
         const uint64_t index = (uint64_t)(t->first + block * WIDE) / FS_BLOCK;
@@ -182,19 +192,18 @@ FS_INLINE void advance_weights(const fs_span *span, const fs_compact_args *args,
     const fs_array param = in_place(param_dtype, span->arrays[FS_PARAM]);
     const fs_array master = in_place(master_dtype, span->arrays[FS_MASTER]);
     const fs_coefficients c = fs_coefficients_in(args->update);
-    const bool past_cache = span->reads_past_cache;
     const int64_t start = t->first;
     const int wides = t->wides;
     FS_EACH_BLOCK(block, wides) {
         const int64_t at = start + block * WIDE;
-        fetch(param, at, past_cache);
-        if (master_dtype) fetch(master, at, past_cache);
+        fetch(param, at);
+        if (master_dtype) fetch(master, at);
         wide p[WIDES_PER_BLOCK];
         FS_EACH_WIDE (n, 0) {
             p[n] = load_wide_weight(param, master, at + n * WIDE);
+            const wide *m = &t->m[block + n], *denominator = &t->denominators[block + n];
             FS_EACH_WIDE_PART (k)
-                p[n].part[k] =
-                    fs_new_weight(p[n].part[k], t->m[block + n].part[k], t->v[block + n].part[k], &c);
+                p[n].part[k] = fs_descend(p[n].part[k], fs_descent(m->part[k], denominator->part[k], &c), &c);
         }
         store_weights(param, master, at, p, t->noise + block);
     }

@@ -21,11 +21,9 @@ FS_INLINE vreal fs_clip(vreal grad, const fs_scaling *scaling, bool clamps) {
 }
 
 /* An idle moment would otherwise sink into the subnormals, stick there and slow every step. */
-FS_INLINE vreal fs_flush(vreal moment) {
-    return vselect(vless(vabs(moment), vsplat(REAL_MIN)), vsplat(0), moment);
-}
+FS_INLINE vreal fs_flush(vreal moment) { return vflush(moment); }
 
-/* 8-bit moments take these three unflushed, as their codes hold no subnormal. */
+/* The raw moments are not flushed. 8-bit moments use them, since encoding leaves no subnormal. */
 FS_INLINE vreal fs_raw_first_moment(vreal m, vreal g, const fs_coefficients *c) {
     return (real)c->beta1 * m + (real)c->gain1 * g;
 }
@@ -49,6 +47,18 @@ FS_INLINE vreal fs_second_moment(vreal v, vreal g, const fs_coefficients *c) {
 
 FS_INLINE vreal fs_running_max(vreal v_max, vreal v) { return fs_flush(fs_raw_running_max(v_max, v)); }
 
+/* The new weight comes in three parts, so that a kernel can put other work between the root and the quotient,
+ * which share one slow unit of the processor. */
+FS_INLINE vreal fs_denominator(vreal v, const fs_coefficients *c) { return vsqrt(v) + (real)c->eps; }
+
+FS_INLINE vreal fs_descent(vreal m, vreal denominator, const fs_coefficients *c) {
+    return (real)c->step_size * m / denominator;
+}
+
+FS_INLINE vreal fs_descend(vreal p, vreal descent, const fs_coefficients *c) {
+    return p * (real)c->decay - descent;
+}
+
 FS_INLINE vreal fs_new_weight(vreal p, vreal m, vreal v, const fs_coefficients *c) {
-    return p * (real)c->decay - (real)c->step_size * m / (vsqrt(v) + (real)c->eps);
+    return fs_descend(p, fs_descent(m, fs_denominator(v, c), c), c);
 }

@@ -54,16 +54,6 @@ static bool cpu_runs(int32_t isa) {
     return isa != FUSESTEP_ISA_DEFAULT;
 }
 
-/* On Zen 5, non-temporal prefetches save a few percent. Other designs may drop such lines before their use,
- * so only the AMD cores with AVX-512 get them. */
-bool fs_gains_by_reading_past_cache(void) {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
-#else
-    return false;
-#endif
-}
-
 uint32_t fs_supported_isas(void) {
     static _Atomic uint32_t known;
     uint32_t isas = known;

@@ -10,6 +10,3 @@ uint32_t fs_supported_isas(void);
 
 /* FUSESTEP_ISA if it is set, or else the best supported. */
 fusestep_status fs_default_isa(int32_t *isa, fusestep_fault *fault);
-
-/* Whether non-temporal prefetches speed up a job that is too large for the cache. */
-bool fs_gains_by_reading_past_cache(void);

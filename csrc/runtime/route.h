@@ -9,6 +9,9 @@
 typedef struct {
     int count;
     int64_t length[FS_MAX_NDIM], stride[FS_MAX_NDIM];
+    /* Where an outer axis is the dense one, the route goes row by row through matrices that are stored column
+     * by column. `rows` is the length of that axis, and 0 for any other route. */
+    int64_t rows, columns;
 } fs_route;
 
 void fs_find_route(const fusestep_tensor *tensor, const int *order, int axes, fs_route *r);
@@ -20,6 +23,11 @@ static inline bool fs_route_is_dense(const fs_route *r, const fusestep_tensor *t
 /* Reads elements [first, first + count) of the route into `buffer`, or writes them from it. */
 void fs_transfer(char *data, int item, const fs_route *r, int64_t first, int64_t count, char *buffer,
                  fs_access access);
+
+/* fs_transfer for `rows` rows of one of the route's matrices at once: the `columns` elements of each that lie
+ * below element `first`. In the buffer, rows are `row_stride` bytes apart. */
+void fs_transfer_rows(char *data, int item, const fs_route *r, int64_t first, int64_t rows, int64_t columns,
+                      char *buffer, int64_t row_stride, fs_access access);
 
 /* A tensor that is not empty, as slices along its first axis, each of `width` elements in C order. */
 typedef struct {

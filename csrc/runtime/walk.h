@@ -14,6 +14,10 @@ enum { FS_STAGE = 512, FS_STAGE_BYTES = (FS_STAGE + FS_BLOCK) * sizeof(double) }
 /* Runs the pass's kernel, if the pass has work. A last partial block is padded with zeros in a buffer. */
 void fs_walk(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, void *args);
 
+/* fs_walk for a pass that runs on all of its row's chunks, and may take the elements in any order. Where an
+ * operand is transposed, each chunk then stands for a share of the row's tiles, and the call returns true. */
+bool fs_walk_in_tiles(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass, void *args);
+
 static inline void fs_zero_chunk(const fs_job *job, const fs_chunk *chunk, const fusestep_tensor *tensor) {
     fs_walk(job, chunk, &(fs_pass){FS_ZERO, .count = 1, .operands = {{tensor, FS_WRITE}}}, NULL);
 }

@@ -13,6 +13,9 @@ FS_INLINE vf32 f32_sqrt(vf32 x) { return _mm256_sqrt_ps(x); }
 FS_INLINE vf64 f64_sqrt(vf64 x) { return _mm256_sqrt_pd(x); }
 FS_INLINE vf32 f32_max(vf32 a, vf32 b) { return _mm256_max_ps(a, b); }
 FS_INLINE vf64 f64_max(vf64 a, vf64 b) { return _mm256_max_pd(a, b); }
+FS_INLINE vf32 f32_flush(vf32 x) {
+    return (vf32)_mm256_sign_epi32((__m256i)x, (__m256i)((vu32)x & 0x7F800000u));
+}
 FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) { return _mm256_fmadd_pd(x, x, sum); }
 
 FS_INLINE vu32 u32_from_u16(vu16 x) { return (vu32)_mm256_cvtepu16_epi32((__m128i)x); }

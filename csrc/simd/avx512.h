@@ -11,6 +11,9 @@ FS_INLINE vf32 f32_sqrt(vf32 x) { return _mm512_sqrt_ps(x); }
 FS_INLINE vf64 f64_sqrt(vf64 x) { return _mm512_sqrt_pd(x); }
 FS_INLINE vf32 f32_max(vf32 a, vf32 b) { return _mm512_max_ps(a, b); }
 FS_INLINE vf64 f64_max(vf64 a, vf64 b) { return _mm512_max_pd(a, b); }
+FS_INLINE vf32 f32_flush(vf32 x) {
+    return _mm512_maskz_mov_ps(_mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(0x7F800000)), x);
+}
 FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) { return _mm512_fmadd_pd(x, x, sum); }
 
 FS_INLINE __mmask16 f32_less(vf32 a, vf32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
@@ -66,8 +69,12 @@ FS_INLINE vu32 u32_min(vu32 a, vu32 b) { return (vu32)_mm512_min_epu32((__m512i)
 FS_INLINE vw16 w16_max(vw16 a, vw16 b) { return (vw16)_mm512_max_epu16((__m512i)a, (__m512i)b); }
 FS_INLINE vw16 w16_minus(vw16 a, vw16 b) { return (vw16)_mm512_subs_epu16((__m512i)a, (__m512i)b); }
 FS_INLINE vw16 w16_abs(vw16 x) { return (vw16)_mm512_abs_epi16((__m512i)x); }
-FS_INLINE vw16 w16_times_sign(vw16 x, vw16 s) { return (x ^ w16_sign_fill(s)) - w16_sign_fill(s); }
-FS_INLINE vw16 w16_unless_zero(vw16 x, vw16 s) { return x & (vw16)(s != 0); }
+FS_INLINE vw16 w16_times_sign(vw16 x, vw16 s) {
+    return (vw16)_mm512_mask_mov_epi16((__m512i)x, _mm512_movepi16_mask((__m512i)s), (__m512i)-x);
+}
+FS_INLINE vw16 w16_unless_zero(vw16 x, vw16 s) {
+    return (vw16)_mm512_maskz_mov_epi16(_mm512_test_epi16_mask((__m512i)s, (__m512i)s), (__m512i)x);
+}
 FS_INLINE uint16_t w16_largest(vw16 x) {
     __m256i half =
         _mm256_max_epu16(_mm512_castsi512_si256((__m512i)x), _mm512_extracti64x4_epi64((__m512i)x, 1));

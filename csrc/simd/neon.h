@@ -12,6 +12,7 @@ FS_INLINE vf32 f32_sqrt(vf32 x) { return (vf32)vsqrtq_f32((float32x4_t)x); }
 FS_INLINE vf64 f64_sqrt(vf64 x) { return (vf64)vsqrtq_f64((float64x2_t)x); }
 FS_INLINE vf32 f32_max(vf32 a, vf32 b) { return (vf32)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
 FS_INLINE vf64 f64_max(vf64 a, vf64 b) { return (vf64)vmaxq_f64((float64x2_t)a, (float64x2_t)b); }
+FS_INLINE vf32 f32_flush(vf32 x) { return (vf32)((vu32)x & (vu32)(((vu32)x & 0x7F800000u) != 0)); }
 FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) {
     return (vf64)vfmaq_f64((float64x2_t)sum, (float64x2_t)x, (float64x2_t)x);
 }

@@ -39,6 +39,7 @@ FS_INLINE vf32 f32_sqrt(vf32 x) { return sqrtf(x); }
 FS_INLINE vf64 f64_sqrt(vf64 x) { return sqrt(x); }
 FS_INLINE vf32 f32_max(vf32 a, vf32 b) { return a > b ? a : b; }
 FS_INLINE vf64 f64_max(vf64 a, vf64 b) { return a > b ? a : b; }
+FS_INLINE vf32 f32_flush(vf32 x) { return fabsf(x) < FLT_MIN ? 0 : x; }
 FS_INLINE vf64 f64_add_square(vf64 sum, vf64 x) { return sum + x * x; }
 
 FS_INLINE vu32 u32_from_u16(vu16 x) { return x; }

@@ -5,6 +5,7 @@
  *   vf32, vu32, vu16   FS_LANES lanes each
  *   vf64, vu64         FS_F64_PARTS of them match one vf32
  *   *_sqrt, *_max      IEEE root; a maximum that may do anything with NaN
+ *   f32_flush          +0 in place of a subnormal or a zero
  *   f64_add_square     sum + x*x, fused or not
  *   comparisons        which give masks, and the selects that take them
  *   conversions        16 to 32 bits, the high half of 32 bits, half and f32, f32 and f64
@@ -38,11 +39,11 @@
 #if FS_BITS == 32
 typedef float real;
 typedef vf32 vreal;
-#define REAL_MIN FLT_MIN
 #define FS_PARTS 1
 #define vsplat(x) f32_splat(x)
 #define vsqrt(x) f32_sqrt(x)
 #define vmax(a, b) f32_max(a, b)
+#define vflush(x) f32_flush(x)
 #define vless(a, b) f32_less(a, b)
 #define visnan(x) f32_is_nan(x)
 #define vabs(x) f32_from_bits(f32_bits(x) & 0x7FFFFFFFu)
@@ -50,11 +51,11 @@ typedef vf32 vreal;
 #else
 typedef double real;
 typedef vf64 vreal;
-#define REAL_MIN DBL_MIN
 #define FS_PARTS FS_F64_PARTS
 #define vsplat(x) f64_splat(x)
 #define vsqrt(x) f64_sqrt(x)
 #define vmax(a, b) f64_max(a, b)
+#define vflush(x) vselect(vless(vabs(x), vsplat(DBL_MIN)), vsplat(0), x)
 #define vless(a, b) f64_less(a, b)
 #define visnan(x) f64_is_nan(x)
 #define vabs(x) f64_from_bits(f64_bits(x) & (UINT64_MAX >> 1))

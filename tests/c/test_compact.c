@@ -25,6 +25,20 @@ TEST_ON_EACH_ISA(compact_bits_depend_on_no_layout_or_instruction_set) {
     }
 }
 
+TEST(transposed_compact_rows_have_the_bits_of_dense_ones) {
+    uint64_t seed = 2;
+    for (const shape *s = crossed_shapes; s < crossed_shapes + CROSSED_SHAPES; s++)
+        for (int rotation = 1; rotation < s->ndim; rotation++)
+            for (int crosses_state = 0; crosses_state < 2; crosses_state++) {
+                describe_case("seed %lu", seed);
+                layout layouts[COLUMNS] = {0};
+                for (int column = 0; column <= (crosses_state ? MASTERS : GRADS); column++)
+                    layouts[column] = crossed_layout(&seed, *s, rotation);
+                CHECK_EQUAL(run_and_free(compact_new(smallest, *s, layouts, ORDINARY, 0), ORDINARY),
+                            run_and_free(compact_new(smallest, *s, NULL, ORDINARY, 0), ORDINARY));
+            }
+}
+
 TEST_ON_EACH_ISA(a_compact_shard_has_the_bits_of_the_whole_tensor) {
     const struct {
         int32_t m;

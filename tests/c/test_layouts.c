@@ -107,6 +107,38 @@ TEST_ON_EACH_ISA(strides_carry_across_chunks) {
     }
 }
 
+/* Each bit of `columns` rotates a column. The second rotation makes a last column cross memory in another
+ * way. */
+static void check_crossed(const recipe *r, shape s, int rotation, unsigned columns, uint64_t *seed) {
+    describe_case("%s, rotation %d of columns %x, seed %lu", recipe_name(r), rotation, columns, *seed);
+    layout layouts[COLUMNS] = {0};
+    for (int column = 0; column < COLUMNS; column++)
+        if (columns >> column & 1)
+            layouts[column] = crossed_layout(seed, s, rotation + (column == COLUMNS - 1));
+    const value_kind kind = r->call == ADAMW && couples_elements(r) ? DYADIC : ORDINARY;
+    check_same_and_free(single_row(r, s, layouts, kind, 0, current_isa),
+                        single_row(r, s, NULL, kind, 0, current_isa));
+}
+
+/* The sums of an accumulation stay in C order here, so their squares must have the very bits of the dense
+ * case. */
+TEST(transposed_operands_give_the_bits_of_dense_ones) {
+    const recipe recipes[] = {adamw_recipe(F32, F32, 0, 0, 0),
+                              adamw_recipe(F64, F64, F16, FUSESTEP_ZERO_GRADS, FUSESTEP_AMSGRAD),
+                              full_recipe(ADAMW),
+                              full_recipe(CAST),
+                              full_recipe(ACCUMULATE),
+                              {ACCUMULATE, FUSESTEP_OVERWRITE, 0, {F64, F32}}};
+    uint64_t seed = 3;
+    for (int i = 0; i < LENGTH_OF(recipes); i++)
+        for (const shape *s = crossed_shapes; s < crossed_shapes + CROSSED_SHAPES; s++)
+            for (int rotation = 1; rotation < s->ndim; rotation++) {
+                check_crossed(&recipes[i], *s, rotation, 1u << GRADS, &seed);
+                check_crossed(&recipes[i], *s, rotation, (unsigned)random_below(&seed, 1u << COLUMNS) & ~1u,
+                              &seed);
+            }
+}
+
 TEST_ON_EACH_ISA(the_stride_of_an_axis_of_length_one_is_ignored) {
     recipe r = full_recipe(ADAMW);
     const shape s = {3, {1, 50, 1}};

@@ -21,6 +21,18 @@ layout random_layout(uint64_t *seed) {
     return l;
 }
 
+const shape crossed_shapes[CROSSED_SHAPES] = {{2, {67, 1013}},    {2, {40, 576}},    {2, {3, 2999}},
+                                              {2, {900, 9}},      {3, {2, 35, 290}}, {4, {3, 41, 3, 3}},
+                                              {4, {9, 2, 17, 33}}};
+
+layout crossed_layout(uint64_t *seed, shape s, int rotation) {
+    layout l = {
+        .offset = (int)random_below(seed, 64), .rotation = rotation, .ends_block = random_below(seed, 2)};
+    if (random_below(seed, 4) == 0) l.gap[random_below(seed, s.ndim)] = 8;
+    if (random_below(seed, 4) == 0) l.reversed = 1u << random_below(seed, s.ndim);
+    return l;
+}
+
 void array_init(array *a, int32_t dtype, shape s, layout l) {
     *a = (array){.dtype = dtype, .shape = s, .elements = 1, .dense = true};
     int64_t span = bytes_of(dtype), start = 0;

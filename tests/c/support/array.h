@@ -25,6 +25,14 @@ typedef struct {
 
 layout random_layout(uint64_t *seed);
 
+/* Shapes whose rotations are walked in tiles or transposed in stages: with rows of whole blocks and of ragged
+ * ones, with several tiles each way, across chunks, and as stacks of matrices. */
+enum { CROSSED_SHAPES = 7 };
+extern const shape crossed_shapes[CROSSED_SHAPES];
+
+/* Rotated, and now and then not quite dense, so that axes do not merge or columns run backwards. */
+layout crossed_layout(uint64_t *seed, shape s, int rotation);
+
 typedef struct {
     int32_t dtype;
     shape shape;
