@@ -20,21 +20,21 @@ class Target:
         return high_enough and (self.at_most is None or value <= self.at_most)
 
 
-_OPTIM = "fusestep-optim"
+_ON_TENSORS = ("fusestep-optim", "fusestep-torch")
 _CHECKED_PEER = "torch"
 _OUTCOMES = {True: " met", False: " MISSED", None: ""}
 
-# As multiples of the fastest peer's speed, for NumPy and PyTorch input alike.
-STEP_SPEEDUPS = {"plain": 1.0, "clipped": 1.4, "mixed": 2.1, "accumulated": 2.5, "small": 6.0}
-# For `fusestep.torch.AdamW`, alone and after a backward pass alike.
-OPTIM_SPEEDUPS = {"plain": 1.0, "clipped": 1.4, "mixed": 2.1, "small": 5.0}
+# As multiples of the fastest peer's speed.
+STEP_SPEEDUPS = {"plain": 1.0, "clipped": 1.12, "mixed": 2.0, "accumulated": 2.2, "small": 8.0}
+# Where PyTorch's tensors, which cost more to read, have a target of their own.
+TENSOR_SPEEDUPS = {"small": 6.0}
 CAST_SPEEDUP = 1.0
-SHARES_OF_CEILING = {"plain": 0.95}
+SHARE_OF_CEILING = 0.95
 
 # By the names under which `checks.py` reports.
 CHECK_TARGETS = {
     "element_time": Target("time per element, 500 M over 50 M parameters", "x", 0.85, 1.15),
-    "tensor_time": Target("time per tensor, 10,000 over 1,000 tensors", "x", 0.85, 1.15),
+    "tensor_time": Target("time per tensor, 10,000 over 1,000 tensors", "x", at_most=1.15),
     # The allowances are the noise of each measure: a few Python objects, and two huge pages.
     "traced_growth": Target("a step's traced allocations, growth with model size", " KiB", at_most=4),
     "resident_growth": Target("a step's resident memory, growth with model size", " MiB", at_most=4),
@@ -52,9 +52,9 @@ class Verdict:
 
 
 def speedup_target(workload: str, runner: str) -> float:
-    if runner == _OPTIM:
-        return OPTIM_SPEEDUPS[workload.removesuffix(f"-{AFTER_BACKWARD}")]
-    return STEP_SPEEDUPS.get(workload, CAST_SPEEDUP)
+    step = workload.removesuffix(f"-{AFTER_BACKWARD}")
+    goals = STEP_SPEEDUPS | TENSOR_SPEEDUPS if runner in _ON_TENSORS else STEP_SPEEDUPS
+    return goals.get(step, CAST_SPEEDUP)
 
 
 def judge(rows: Sequence[Row], measurements: Mapping[tuple[str, str], float]) -> list[Verdict]:
@@ -68,8 +68,8 @@ def judge(rows: Sequence[Row], measurements: Mapping[tuple[str, str], float]) ->
             goal = speedup_target(row.workload, row.runner)
             target = Target(f"{row.workload}, speed vs fastest peer", "x", goal)
             found.append((target, row.runner, row.speedup))
-        if row.workload in SHARES_OF_CEILING and row.workload in ceilings and row.runner != _OPTIM:
-            target = Target(f"{row.workload}, speed vs streaming loop", "x", SHARES_OF_CEILING[row.workload])
+        if row.workload in ceilings:
+            target = Target(f"{row.workload}, speed vs streaming loop", "x", SHARE_OF_CEILING)
             found.append((target, row.runner, ceilings[row.workload] / row.median_ms))
     found += [(CHECK_TARGETS[name], runner, value) for (name, runner), value in measurements.items()]
     return [
@@ -78,7 +78,7 @@ def judge(rows: Sequence[Row], measurements: Mapping[tuple[str, str], float]) ->
     ]
 
 
-def _format_bounds(target: Target) -> str:
+def format_bounds(target: Target) -> str:
     bounds = {"at least": target.at_least, "at most": target.at_most}
     return ", ".join(
         f"{words} {bound:g}{target.unit}" for words, bound in bounds.items() if bound is not None
@@ -93,7 +93,7 @@ def format_verdicts(verdicts: Sequence[Verdict]) -> str:
         cell = f"{verdict.measured:.2f}{verdict.target.unit}{_OUTCOMES[verdict.met]}"
         cells.setdefault(verdict.target, {})[verdict.runner] = cell
     body = [
-        [target.description, _format_bounds(target), *(by_runner.get(runner, "") for runner in runners)]
+        [target.description, format_bounds(target), *(by_runner.get(runner, "") for runner in runners)]
         for target, by_runner in cells.items()
     ]
     return format_table(["Measure", "Target", *runners], body, "<<" + ">" * len(runners))

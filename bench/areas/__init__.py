@@ -18,7 +18,15 @@ AREAS = {
     "variables": ("bench.areas.variables", "Variables", ("torch",)),
     "jax": ("bench.areas.jax_step", "JAX", ("jax", "optax")),
     "distribute": ("bench.areas.distribute", "Replicas", ("jax",)),
-    "compact": ("bench.areas.compact", "Compact state", ("torch", "deepspeed")),
+    "compact": ("bench.areas.compact", "Compact state", ()),
+    "small-state": (
+        "bench.areas.small_state",
+        "Optimizers with little state",
+        ("torch", "bitsandbytes", "torchao"),
+    ),
+    "compiled": ("bench.areas.compiled", "torch.compile", ("torch",)),
+    "sweep": ("bench.areas.sweep", "Model sizes and thread counts", ("torch",)),
+    "layouts": ("bench.areas.layouts", "Transposed and channels-last tensors", ()),
 }
 
 
@@ -27,7 +35,8 @@ def measure_and_report(name: str, folder: Path | None, args: argparse.Namespace)
     module_name, title, packages = AREAS[name]
     module = importlib.import_module(module_name)
     verdicts = []
-    for key, value in module.measure(args.rounds).items():
+    values = module.measure(args.rounds)
+    for key, value in values.items():
         target = module.TARGETS[key]
         has_bounds = (target.at_least, target.at_most) != (None, None)
         verdicts.append(Verdict(target, "Measured", value, target.is_met_by(value) if has_bounds else None))
@@ -40,6 +49,6 @@ def measure_and_report(name: str, folder: Path | None, args: argparse.Namespace)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.md").write_text(report)
-        record = {**asdict(setup), "targets": list(map(asdict, verdicts))}
+        record = {**asdict(setup), "values": values, "targets": list(map(asdict, verdicts))}
         (folder / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     return 0

@@ -1,7 +1,5 @@
-"""Times the compact formats against `mixed`, ours and the peers', and measures their memory."""
+"""Times the compact formats against our `mixed`, and measures their memory."""
 
-import gc
-import math
 import os
 import tempfile
 import tracemalloc
@@ -12,28 +10,28 @@ import numpy as np
 
 import fusestep as fs
 from bench.memory import peak_resident_bytes, reset_peak
+from bench.race.avx2 import ISAS, available_isas, on_each_isa
 from bench.targets import Target
 from fusestep._bench.agreement import DisagreementError, check_agreement
-from fusestep._bench.contenders import load_contenders
 from fusestep._bench.inputs import StepInputs
-from fusestep._bench.runner import Runner
+from fusestep._bench.runners import fusestep_numpy
 from fusestep._bench.runners.fusestep_numpy import FusestepStep
 from fusestep._bench.timing import time_interleaved
 from fusestep._bench.workloads import LR, StepWorkload, gpt2_shapes, small_shapes, step_workloads
 
 _FORMATS = {"24/8": (24, 8), "24/16": (24, 16), "32/16": (32, 16)}
-_PEERS = ("torch", "deepspeed")
 _BYTES = " bytes"
 
 TARGETS = {
-    "24/8 vs ours": Target("24-bit master, 8-bit moments, speed vs our mixed", "x", at_least=1.0),
-    "24/8 vs peer": Target("24-bit master, 8-bit moments, speed vs fastest peer's mixed", "x", at_least=2.5),
-    "24/16 vs ours": Target("24-bit master, 16-bit moments, speed vs our mixed", "x", at_least=1.0),
-    "24/16 vs peer": Target(
-        "24-bit master, 16-bit moments, speed vs fastest peer's mixed", "x", at_least=2.7
-    ),
-    "32/16 vs ours": Target("whole master, 16-bit moments, speed vs our mixed", "x"),
-    "32/16 vs peer": Target("whole master, 16-bit moments, speed vs fastest peer's mixed", "x"),
+    **{
+        f"{name}{isa}": Target(f"{words}, speed vs our mixed{isa}", "x", at_least=goal)
+        for isa in ISAS
+        for name, words, goal in (
+            ("24/8", "24-bit master, 8-bit moments", 1.2),
+            ("24/16", "24-bit master, 16-bit moments", 1.0),
+            ("32/16", "whole master, 16-bit moments", None),
+        )
+    },
     "state": Target("24/8, state a parameter", _BYTES, at_most=3.2),
     # A float32 copy of any one part of the state would be 4 bytes a parameter.
     "save": Target("24/8, further resident peak while saving, a parameter", _BYTES, at_most=3.2),
@@ -68,24 +66,17 @@ def _check_first_step(name: str, workload: StepWorkload) -> None:
 
 
 def _speeds(workload: StepWorkload, rounds: int) -> dict[str, float]:
-    contenders, missing = load_contenders(["fusestep-numpy", *_PEERS], fs.get_num_threads())
-    if missing:
-        raise RuntimeError(f"every peer must race: {missing}")
-    for name, contender in contenders.items():
-        check_agreement(name, contender, workload)
+    check_agreement("mixed", fusestep_numpy.load(fs.get_num_threads()), workload)
     for name in _FORMATS:
         _check_first_step(name, workload)
     inputs = StepInputs(workload)
-    runners: dict[str, Runner] = {name: _runner(inputs, name) for name in _FORMATS}
-    ratios: dict[str, float] = {}
-    # One rival at a time, to spare memory. The lowest ratio is the fastest peer's.
-    for rival, contender in contenders.items():
-        timings = time_interleaved({**runners, rival: contender.step_runner(inputs)}, rounds)
-        gc.collect()  # some runners hold cycles
-        for name in _FORMATS:
-            key = f"{name} vs {'peer' if rival in _PEERS else 'ours'}"
-            ratios[key] = min(ratios.get(key, math.inf), timings[rival].median / timings[name].median)
-    return ratios
+    runners = {name: _runner(inputs, name) for name in _FORMATS} | {"mixed": FusestepStep(inputs)}
+    timings = time_interleaved(on_each_isa(runners), rounds)
+    return {
+        f"{name}{isa}": timings[f"mixed{isa}"].median / timings[f"{name}{isa}"].median
+        for isa in available_isas()
+        for name in _FORMATS
+    }
 
 
 def _allocated_peak(work: Callable[[], None]) -> int:

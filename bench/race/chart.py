@@ -1,4 +1,4 @@
-"""Draws the race: in full, with each step's times and the casts, and as the README's headline."""
+"""Draws the race: in full, with each step's times and the casts."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -15,6 +15,7 @@ _LABELS = {
     "fusestep-numpy": "fusestep, NumPy",
     "fusestep-torch": "fusestep, PyTorch",
     "fusestep-optim": "fusestep.torch.AdamW",
+    "fusestep-avx2": "fusestep, NumPy, AVX2",
     "torch": "PyTorch, tuned",
     "torch-stock": "PyTorch, stock",
     "deepspeed": "DeepSpeed, tuned",
@@ -22,22 +23,8 @@ _LABELS = {
     "stream": "streaming loop",
 }
 _CAST_COLORS = {"fusestep-numpy": "#1b5fa8", "fusestep-torch": "#5fa3e0"}
-_OUR_COLORS = {**_CAST_COLORS, "fusestep-optim": "#2a9d8f"}
+_OUR_COLORS = {**_CAST_COLORS, "fusestep-optim": "#2a9d8f", "fusestep-avx2": "#9cc3ea"}
 _OTHER_COLORS = {"peer": "#9a9a9a", "ceiling": "#e3c78f"}
-_HEADLINES = {
-    "plain": "float32",
-    "clipped": "with a\nglobal clip",
-    "mixed": "bfloat16,\nclipped",
-    "accumulated": "bfloat16, four\nmicro-batches",
-    "small": "1,000 small\ntensors, clipped",
-}
-_HEADLINE_RUNNERS = {
-    "fusestep-numpy": ("fusestep.AdamW", _OUR_COLORS["fusestep-numpy"]),
-    "fusestep-optim": ("fusestep.torch.AdamW", _OUR_COLORS["fusestep-optim"]),
-    "torch": ("PyTorch fused", "#6f6f6f"),
-    "deepspeed": ("DeepSpeed CPUAdam", "#a2a2a2"),
-    "optax": ("optax", "#cfcfcf"),
-}
 
 
 def _draw_step(axes: Axes, rows: Sequence[Row]) -> None:
@@ -88,27 +75,4 @@ def draw_chart(rows: Sequence[Row], setup: Setup, path: Path) -> None:
         f"AdamW on {setup.cpu}, {setup.isa}, {setup.threads} threads\n"
         f"Median of {setup.rounds} rounds and 20th to 80th percentile; in brackets, speed vs fastest peer"
     )
-    figure.savefig(path, dpi=110)
-
-
-def draw_headline(rows: Sequence[Row], setup: Setup, path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    axes = figure.subplots()
-    width = 0.88 / len(_HEADLINE_RUNNERS)
-    for slot, (runner, (label, color)) in enumerate(_HEADLINE_RUNNERS.items()):
-        speedups = {
-            list(_HEADLINES).index(row.workload) + (slot + 0.5) * width - 0.44: row.speedup
-            for row in rows
-            if row.runner == runner and row.workload in _HEADLINES and row.speedup
-        }
-        bars = axes.bar(list(speedups), list(speedups.values()), width, color=color, label=label)
-        if runner in _OUR_COLORS:
-            axes.bar_label(bars, fmt="%.2f", fontsize="small", padding=2)
-    axes.axhline(1, color="#333333", linewidth=0.8, linestyle="--", zorder=0)
-    axes.set_xticks(range(len(_HEADLINES)), list(_HEADLINES.values()))
-    axes.set_ylabel("speed vs fastest peer")
-    axes.set_title(f"One AdamW step on {setup.cpu}, {setup.isa}, {setup.threads} threads", loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(x=0.01, y=0.1)
-    axes.legend(frameon=False, ncols=2, loc="upper left")
     figure.savefig(path, dpi=110)

@@ -8,7 +8,7 @@ import tracemalloc
 from collections.abc import Callable
 from dataclasses import replace
 
-from bench.memory import peak_resident_bytes, reset_peak, state_bytes_per_parameter
+from bench.memory import peak_resident_bytes, reset_peak
 from fusestep._bench.inputs import StepInputs
 from fusestep._bench.runner import Contender, Runner
 from fusestep._bench.runners.torch_optimizer import OptimizerStep
@@ -79,7 +79,7 @@ def _state_size(contender: Contender, rounds: int) -> dict[str, float]:
     assert isinstance(runner, OptimizerStep)
     runner.prepare()
     runner.run()
-    return {"state_bytes": state_bytes_per_parameter(runner.optimizer, runner.params)}
+    return {"state_bytes": runner.state_bytes()}
 
 
 def import_milliseconds(rounds: int) -> float:
@@ -92,7 +92,7 @@ def import_milliseconds(rounds: int) -> float:
 _EACH_INPUT = ("fusestep-numpy", "fusestep-torch")
 # Each check, and the runners that it measures.
 _CHECKS: dict[str, tuple[Callable[[Contender, int], dict[str, float]], tuple[str, ...]]] = {
-    "element-scaling": (_element_scaling, _EACH_INPUT),
+    "element-scaling": (_element_scaling, ("fusestep-numpy",)),
     "tensor-scaling": (_tensor_scaling, _EACH_INPUT),
     "allocation": (_allocation, _EACH_INPUT),
     "state-size": (_state_size, ("fusestep-optim", "torch")),

@@ -1,17 +1,20 @@
 """The full benchmark: fusestep against its peers and a bare streaming loop, and every target.
 
-It takes about 12 minutes and 19 GiB. Only a complete run writes to bench/results/.
+It has parts: the race and each area. A part that runs whole rewrites its own files in bench/results/.
+Then the summary and the README's chart are made again from all that folder's files.
 """
 
 import argparse
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
 from bench import areas
 from bench.memory import reset_peak
-from bench.race import checks, training
+from bench.race import avx2, checks, training
 from bench.race.results import format_markdown, write_results
+from bench.race.summary import write_summary
 from bench.targets import judge
 from fusestep._bench import contenders
 from fusestep._bench.options import add_race_arguments, chosen_runners, chosen_workloads, with_threads
@@ -21,21 +24,29 @@ from fusestep._bench.report import describe_setup
 from fusestep._bench.workloads import gpt2_shapes, make_workloads, small_shapes
 
 RESULTS = Path(__file__).parents[1] / "results"
-ROUNDS = 15
-MODULES = {**contenders.MODULES, "stream": "bench.race.stream"}
-WORKLOADS = make_workloads(gpt2_shapes(), small_shapes(), cast_elements=1 << 26)
+RACE = "race"
+ROUNDS = 9
+MODULES = {**contenders.MODULES, avx2.NAME: "bench.race.avx2", "stream": "bench.race.stream"}
+WORKLOADS = make_workloads(gpt2_shapes(), small_shapes(), cast_elements=1 << 25)
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_race_arguments(parser, [*WORKLOADS, training.NAME, *checks.NAMES, *areas.AREAS], MODULES, ROUNDS)
+    add_race_arguments(
+        parser, [RACE, *WORKLOADS, training.NAME, *checks.NAMES, *areas.AREAS], MODULES, ROUNDS
+    )
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="write the results here, even if partial")
     return parser.parse_args(argv)
 
 
-def output_folder(args: argparse.Namespace) -> Path | None:
-    complete = args.only is None and set(chosen_runners(args)) == set(MODULES) and args.rounds >= ROUNDS
-    return args.out or (RESULTS if complete else None)
+def _race_parts(args: argparse.Namespace) -> list[str] | None:
+    """Return the chosen parts of the race, or None for all."""
+    return None if args.only is None or RACE in args.only else args.only
+
+
+def output_folder(args: argparse.Namespace, part: str = RACE) -> Path | None:
+    whole = part != RACE or (_race_parts(args) is None and set(chosen_runners(args)) == set(MODULES))
+    return args.out or (RESULTS if whole and args.rounds >= ROUNDS else None)
 
 
 def measure_and_report(args: argparse.Namespace) -> int:
@@ -46,12 +57,13 @@ def measure_and_report(args: argparse.Namespace) -> int:
         print(f"Install bench/requirements.txt, or pass --without {' '.join(missing)}", file=sys.stderr)
         return 1
 
+    only = _race_parts(args)
     # First, while memory is free and unfragmented: the largest model would otherwise get no huge pages.
-    check_names = [name for name in checks.NAMES if args.only is None or name in args.only]
+    check_names = [name for name in checks.NAMES if only is None or name in only]
     measurements = checks.run_checks(check_names, loaded, args.rounds)
     reset_peak()
-    rows = race(chosen_workloads(WORKLOADS, args.only), loaded, args.rounds)
-    trains = args.only is None or training.NAME in args.only
+    rows = race(chosen_workloads(WORKLOADS, only), loaded, args.rounds)
+    trains = only is None or training.NAME in only
     training_rows = training.measure_training(loaded, (args.rounds + 1) // 2) if trains else []
     verdicts = judge(rows, measurements)
 
@@ -67,14 +79,25 @@ def measure_and_report(args: argparse.Namespace) -> int:
 
 def main(argv: list[str]) -> int:
     args = with_threads(parse_arguments(argv))
-    parts: list[Main] = [
-        partial(areas.measure_and_report, name, output_folder(args))
+    parts: dict[str, Main] = {
+        name: partial(areas.measure_and_report, name, output_folder(args, name))
         for name in areas.AREAS
         if args.only is None or name in args.only
-    ]
+    }
     if args.only is None or not areas.AREAS.keys() >= set(args.only):
-        parts.insert(0, measure_and_report)
-    for part in parts:
-        if status := run_in_fair_process(part, args):
+        parts = {RACE: measure_and_report, **parts}
+    failed = []
+    for name, part in parts.items():
+        start = time.monotonic()
+        status = run_in_fair_process(part, args)
+        print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+        if status == 130:  # interrupted
             return status
-    return 0
+        if status:
+            failed.append(name)
+    for folder in {output_folder(args, name) for name in parts if name not in failed}:
+        if folder:
+            print(write_summary(folder))
+    if failed:
+        print(f"These parts failed, and their files are as before: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from bench.race.chart import draw_chart, draw_headline
+from bench.race.chart import draw_chart
 from bench.race.training import TrainingRow, format_training
 from bench.targets import Verdict, format_verdicts
 from fusestep._bench.race import Row
@@ -47,4 +47,3 @@ def write_results(
     (folder / "cpu.json").write_text(json.dumps(record, indent=1) + "\n")
     if charted := [row for row in rows if AFTER_BACKWARD not in row.workload]:
         draw_chart(charted, setup, folder / "cpu.png")
-        draw_headline(charted, setup, folder / "headline.png")

@@ -40,8 +40,9 @@ typedef struct {
     size_t threads;
     size_t ways;           /* parts of a chunk that advance together; a power of two */
     size_t prefetch_bytes; /* 0 leaves it to the hardware */
-    size_t prefetch_once;  /* with the non-temporal hint */
-    size_t bypass_cache;   /* non-temporal stores for write-only arrays */
+    size_t
+        prefetch_hint;   /* the locality of __builtin_prefetch: 3 for the first cache, 2 the second, 0 none */
+    size_t bypass_cache; /* non-temporal stores for write-only arrays */
 } walk;
 
 const size_t stream_units_per_chunk = UNITS_PER_CHUNK;
@@ -56,10 +57,13 @@ const size_t stream_units_per_chunk = UNITS_PER_CHUNK;
 
 static inline const line *fetched(const line *source, walk how) {
     const void *ahead = (const void *)((uintptr_t)source + how.prefetch_bytes);
-    if (how.prefetch_once)
+    if (!how.prefetch_bytes) return source;
+    if (how.prefetch_hint == 3)
+        __builtin_prefetch(ahead, 0, 3);
+    else if (how.prefetch_hint == 2)
+        __builtin_prefetch(ahead, 0, 2);
+    else
         __builtin_prefetch(ahead, 0, 0);
-    else if (how.prefetch_bytes)
-        __builtin_prefetch(ahead);
     return source;
 }
 

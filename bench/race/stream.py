@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import shlex
+import statistics
 import subprocess
 import tempfile
 import time
@@ -20,14 +21,18 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp"]
 _LINE_BYTES = 64
 _PAGE_BYTES = 4096
 _ELEMENTS_PER_UNIT = 32
-_TUNING_TRIALS = 3
+_PREFETCHES = [(0, 0), *itertools.product((256, 512, 1024, 2048, 4096, 8192), (3, 2, 0))]  # bytes, hint
+_WAYS = (1, 2, 4)
 
 
 class Walk(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_size_t)
-        for name in ("units", "threads", "ways", "prefetch_bytes", "prefetch_once", "bypass_cache")
+        for name in ("units", "threads", "ways", "prefetch_bytes", "prefetch_hint", "bypass_cache")
     )
+
+
+_Key = tuple[str, int, int]
 
 
 def _compile() -> ctypes.CDLL:
@@ -47,7 +52,10 @@ def _address(buffer: Array) -> ctypes.c_void_p:
 
 
 class StreamStep(Runner):
-    def __init__(self, library: ctypes.CDLL, threads: int, inputs: StepInputs) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, threads: int, walks: dict[_Key, Walk], inputs: StepInputs
+    ) -> None:
+        """`walks` keeps each pass's best walk from one workload to the next."""
         self._library = library
         self._threads = threads
         self._workload = workload = inputs.workload
@@ -58,8 +66,12 @@ class StreamStep(Runner):
         self.sums = self._ones(lines_per_unit=2, slot=4) if workload.micro_batches > 1 else None
         self.micro_batches: list[Array] = []
 
+        self._walks = walks
         self.prepare()
-        self._walks = {name: self._fastest_walk(name, run) for name, run in dict(self._passes()).items()}
+        for name, run in self._passes():
+            if self._key(name) not in walks:
+                walks[self._key(name)] = self._fastest_walk(name, run)
+        self.variants = ("; ".join(dict.fromkeys(self._describe(name) for name, _ in self._passes())),)
         self.release()
 
     def prepare(self) -> None:
@@ -68,10 +80,21 @@ class StreamStep(Runner):
 
     def run(self) -> None:
         for name, run in self._passes():
-            run(self._walks[name])
+            run(self._walks[self._key(name)])
 
     def release(self) -> None:
         self.micro_batches = []
+
+    def _key(self, name: str) -> _Key:
+        reads_sums = name == "update" and self.sums is not None
+        return name, self._units, 2 if reads_sums else self._grad_lines
+
+    def _describe(self, name: str) -> str:
+        walk = self._walks[self._key(name)]
+        prefetch = (
+            f"{walk.prefetch_bytes} B, hint {walk.prefetch_hint}" if walk.prefetch_bytes else "no prefetch"
+        )
+        return f"{name}: {walk.ways} ways, {prefetch}" + (", streamed" if walk.bypass_cache else "")
 
     def _ones(self, lines_per_unit: int, slot: int) -> Array:
         """Allocate through NumPy, for its huge pages; slots start in different cache sets."""
@@ -103,15 +126,19 @@ class StreamStep(Runner):
             run(walk)
             return time.perf_counter() - start
 
-        prefetches = (0, 0), (512, 0), (2048, 0), (2048, 1)
-        choices = itertools.product((1, 2, 4), prefetches, (0, 1) if name == "overwrite" else (0,))
-        walks = [
-            Walk(self._units, self._threads, ways, *prefetch, bypass) for ways, prefetch, bypass in choices
+        choices = itertools.product(_WAYS, _PREFETCHES, (0, 1) if name == "overwrite" else (0,))
+        trials: list[tuple[Walk, list[float]]] = [
+            (Walk(self._units, self._threads, ways, *prefetch, bypass), [])
+            for ways, prefetch, bypass in choices
         ]
-        trials = [[seconds(walk) for walk in walks] for _ in range(_TUNING_TRIALS)]
-        return walks[np.median(trials, axis=0).argmin()]
+        # Each round drops the slower half, so that the time goes to telling the best walks apart.
+        while len(trials) > 1:
+            for walk, times in trials:
+                times.append(seconds(walk))
+            trials = sorted(trials, key=lambda trial: statistics.median(trial[1]))[: (len(trials) + 1) // 2]
+        return trials[0][0]
 
 
 def load(threads: int) -> Contender:
-    runner = partial(StreamStep, _compile(), threads)
+    runner = partial(StreamStep, _compile(), threads, {})
     return Contender("ceiling", f"({' '.join(_FLAGS)})", runner, runs=is_large_without_autograd)

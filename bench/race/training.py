@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from bench.memory import peak_resident_bytes, reset_peak, state_bytes_per_parameter
+from bench.memory import peak_resident_bytes, reset_peak
 from bench.trainers import TOKENS, TRAINERS, load_model
 from bench.widening import needs_widening
 from fusestep._bench.report import format_table
+from fusestep._bench.runners.torch_optimizer import state_bytes_per_parameter
 from fusestep._bench.timing import time_interleaved
 
 NAME = "training"

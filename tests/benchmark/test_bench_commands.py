@@ -75,6 +75,20 @@ def test_a_partial_run_leaves_the_published_results_alone(argv):
     assert full_run.output_folder(full_run.parse_arguments(argv)) is None
 
 
+def test_a_whole_part_rewrites_its_own_results():
+    args = full_run.parse_arguments(["--only", "race", "layouts"])
+    assert full_run.output_folder(args) == full_run.output_folder(args, "layouts") == full_run.RESULTS
+    assert full_run.output_folder(full_run.parse_arguments(["--rounds", "2"]), "layouts") is None
+
+
+def test_a_part_that_fails_does_not_stop_the_others(monkeypatch, tmp_path, capsys):
+    statuses = [1, 0]
+    monkeypatch.setattr(full_run, "run_in_fair_process", lambda part, args: statuses.pop(0))
+    assert full_run.main(["--only", "sweep", "layouts", "--out", str(tmp_path)]) == 1
+    assert not statuses
+    assert "as before: sweep\n" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("argv", [["--only", "tiny"], ["--runners", "sgd"], ["--rounds", "0"]])
 def test_bad_options_are_refused(argv, capsys):
     with pytest.raises(SystemExit):

@@ -8,8 +8,10 @@ import pytest
 import torch
 from tiny_race import AFTER_BACKWARD, ENTRIES, STEPS, TINY
 
-from bench.race import stream
+from bench.areas import layouts, small_state
+from bench.race import avx2, stream
 from fusestep._bench.agreement import DisagreementError, check_agreement
+from fusestep._bench.inputs import StepInputs
 from fusestep._bench.options import chosen_workloads
 from fusestep._bench.race import race
 from fusestep._bench.runner import Contender, Runner
@@ -74,6 +76,43 @@ def test_the_class_is_caught_if_it_does_not_clip(contenders, monkeypatch):
     monkeypatch.setattr(fusestep_torch_class, "MAX_NORM", None)
     with pytest.raises(DisagreementError, match="step 1: m"):
         check_agreement("cheat", contenders["fusestep-optim"], TINY["mixed-after-backward"])
+
+
+def test_pytorch_races_with_grad_scale_and_without(contenders):
+    runner = contenders["torch"].runner(TINY["clipped"])
+    seen = {}
+    for variant in runner.variants:
+        runner.variant = variant
+        runner.prepare()
+        runner.run()
+        seen[runner.variant] = runner.optimizer.grad_scale is not None
+    assert seen == {"norm by dot": False, "norm by dot, grad_scale": True}
+
+
+def test_the_avx2_runner_chooses_the_kernels_of_a_warm_optimizer(monkeypatch):
+    runner = fusestep_numpy.FusestepStep(StepInputs(TINY["plain"]))
+    runner.prepare()
+    runner.run()
+    monkeypatch.setattr(avx2, "_AVX2", 99)
+    with pytest.raises(RuntimeError, match=r"(?i)isa|instruction set"):
+        avx2.OnAvx2(runner).run()
+    runner.run()
+
+
+@pytest.mark.parametrize("case", layouts.CASES, ids=lambda case: case.description)
+def test_each_layout_case_steps_on_tensors_that_are_not_in_c_order(case):
+    shape = (4, 5, 3, 3)[: len(case.workload.shapes[0])]
+    runner = layouts.LaidOutStep(replace(case, workload=replace(case.workload, shapes=(shape,))))
+    runner.prepare()
+    assert not any(grads[0].flags.c_contiguous for grads in runner.micro_batches)
+
+
+def test_the_count_of_kept_updates_tells_a_master_from_none():
+    # At the end a weight is off its master by up to half a spacing, 2^-13 below 1/16, of a way of 0.01.
+    assert small_state.kept_share(small_state.OURS["fusestep, default"]) == pytest.approx(
+        100, abs=100 * 2**-13 / 0.01
+    )
+    assert small_state.kept_share(small_state.PEERS["PyTorch on bfloat16"]) < 50
 
 
 def test_only_the_steps_after_a_backward_pass_have_one_and_no_pause(contenders, monkeypatch):

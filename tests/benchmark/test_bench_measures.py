@@ -12,6 +12,7 @@ from bench.race import checks, results, training
 from fusestep._bench.contenders import MODULES
 from fusestep._bench.report import describe_setup
 from fusestep._bench.runner import Runner
+from fusestep._bench.runners.torch_optimizer import state_bytes_per_parameter
 
 
 def test_the_allocation_check_sees_a_temporary():
@@ -38,7 +39,7 @@ def test_the_state_check_sees_a_further_tensor():
     params[0].grad = torch.ones(5)
     optimizer = torch.optim.AdamW(params, amsgrad=True)
     optimizer.step()
-    assert memory.state_bytes_per_parameter(optimizer, params) == 12
+    assert state_bytes_per_parameter(optimizer, params) == 12
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from tiny_race import ENTRIES, TINY
 
 from bench import areas, targets
-from bench.race import full_run, results
+from bench.race import full_run, results, summary
 from fusestep._bench.options import with_threads
 from fusestep._bench.race import Row, race
 from fusestep._bench.report import describe_setup, format_rows, format_table
@@ -25,6 +25,11 @@ def test_an_area_is_judged_and_written_to_files_of_its_own(monkeypatch, tmp_path
     rows = json.loads((tmp_path / "toy.json").read_text())["targets"]
     assert [(row["measured"], row["met"]) for row in rows] == [(1.5, False), (3, None)]
     assert "1.50x MISSED" in (tmp_path / "toy.md").read_text()
+
+
+def test_being_cheaper_at_scale_is_no_miss():
+    verdicts = targets.judge([], {("tensor_time", "a"): 0.5, ("tensor_time", "b"): 2.0})
+    assert [verdict.met for verdict in verdicts] == [True, False]
 
 
 def test_targets_are_judged_on_both_sides():
@@ -46,7 +51,7 @@ def test_targets_are_judged_on_both_sides():
 
 @pytest.mark.parametrize("workload", ["small", "small-after-backward"])
 def test_the_class_has_its_own_targets(workload):
-    goal = targets.OPTIM_SPEEDUPS["small"]
+    goal = targets.TENSOR_SPEEDUPS["small"]
     rows = [Row(workload, 1, "fusestep-optim", "ours", "", 1, 1, 1, 1, x) for x in (goal, goal - 0.1)]
     assert [verdict.met for verdict in targets.judge(rows, {})] == [True, False]
 
@@ -80,5 +85,9 @@ def test_results_are_written_as_markdown_json_and_a_chart(contenders, tmp_path):
     assert f'"{socket.gethostname()}"' not in text
     markdown = (tmp_path / "cpu.md").read_text()
     assert all(f"| {name} " in markdown for name in TINY)
+    index = summary.write_summary(tmp_path)
+    missed = sum(not verdict.met for verdict in verdicts)
+    assert f" {len(verdicts) - missed} of {len(verdicts)} " in index
+    assert index.count("\n| cpu ") == missed
     for chart in ("cpu.png", "headline.png"):
         assert (tmp_path / chart).read_bytes().startswith(b"\x89PNG")

@@ -23,6 +23,7 @@ class Row:
     p80_ms: float
     gb_per_s: float  # counts only the bytes that the workload needs
     speedup: float | None  # the fastest peer's median over this one; None if no peer ran
+    state_bytes: float | None = None  # a parameter
 
 
 def _race_one(
@@ -46,6 +47,7 @@ def _race_one(
             p80_ms=timing.p80 * 1e3,
             gb_per_s=workload.elements * workload.bytes_per_element / timing.median / 1e9,
             speedup=min(peer_medians) / timing.median if peer_medians else None,
+            state_bytes=runners[name].state_bytes(),
         )
         for name, timing in timings.items()
     ]

@@ -77,7 +77,8 @@ def format_table(header: Sequence[str], body: Sequence[Sequence[str]], align: st
 
 
 def format_rows(rows: Sequence[Row]) -> str:
-    header = ["Workload", "Runner", "Median, ms", "20th to 80th", "GB/s", "Speed vs fastest peer", "Variant"]
+    header = ["Workload", "Runner", "Median, ms", "20th to 80th", "GB/s", "Speed vs fastest peer"]
+    header += ["State, bytes", "Variant"]
     body = [
         [
             "" if index and rows[index - 1].workload == row.workload else row.workload,
@@ -86,11 +87,12 @@ def format_rows(rows: Sequence[Row]) -> str:
             f"{row.p20_ms:.2f} to {row.p80_ms:.2f}",
             f"{row.gb_per_s:.1f}",
             "no peer" if row.speedup is None else f"{row.speedup:.2f}x",
+            "" if row.state_bytes is None else f"{row.state_bytes:.3g}",
             row.variant,
         ]
         for index, row in enumerate(rows)
     ]
-    table = format_table(header, body, "<<>>>><")
+    table = format_table(header, body, "<<>>>>><")
     # OpenMP's barriers suffer far more than fusestep from a busy core, which would flatter us.
     unsteady = dict.fromkeys(row.workload for row in rows if row.p80_ms > _UNSTEADY_SPREAD * row.p20_ms)
     warning = f"\n\nTimes varied widely in {', '.join(unsteady)}: repeat on an idle machine."

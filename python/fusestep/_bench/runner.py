@@ -28,6 +28,10 @@ class Runner(ABC):
     def release(self) -> None:  # noqa: B027
         """Free what `prepare` made."""
 
+    def state_bytes(self) -> float | None:
+        """Return what the optimizer holds for each parameter, without gradients or their sums, if known."""
+        return None
+
 
 class State(NamedTuple):
     """What steps leave behind, tensor by tensor."""

@@ -11,7 +11,7 @@ import numpy as np
 from fusestep._bench.runner import Runner
 
 PAUSE_SECONDS = 0.03  # OpenMP workers spin for about 10 ms after their work, and would slow the next runner
-_TRIALS_PER_VARIANT = 5
+_TRIALS_PER_VARIANT = 3
 
 
 class Timing(NamedTuple):

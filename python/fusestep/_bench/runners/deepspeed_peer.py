@@ -19,6 +19,8 @@ from fusestep._bench.workloads import BETAS, EPS, LR, WEIGHT_DECAY
 
 
 class DeepSpeedStep(TorchStep):
+    takes_grad_scale = False
+
     def make_optimizer(self, masters: list[torch.Tensor]) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = DeepSpeedCPUAdam(
             masters, lr=LR, betas=BETAS, eps=EPS, weight_decay=WEIGHT_DECAY, adamw_mode=True

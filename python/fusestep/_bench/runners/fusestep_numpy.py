@@ -33,6 +33,14 @@ class FusestepStep(StepRunner[Any]):
             self._optimizer.accumulate(grads)
         self._optimizer.step(grad_multiplier=1 / len(self.micro_batches))
 
+    def state_bytes(self) -> float | None:
+        # Where the optimizer accumulates, its own count includes the sums.
+        return (
+            self._optimizer.state_nbytes / self.workload.elements
+            if self.workload.micro_batches == 1
+            else None
+        )
+
     def state(self) -> State:
         groups = (self._params, self._optimizer.master_weights(), *self._optimizer.moments())
         return State(*([self.copy_out(tensor) for tensor in group] for group in groups))

@@ -1,5 +1,7 @@
 """`fusestep.torch.AdamW`, as a training script uses it."""
 
+from typing import Any
+
 import torch
 
 import fusestep as fs
@@ -13,10 +15,12 @@ from fusestep.torch import AdamW
 
 
 class FusestepOptimStep(OptimizerStep):
-    def __init__(self, inputs: StepInputs) -> None:
+    def __init__(self, inputs: StepInputs, **options: Any) -> None:
         super().__init__(inputs)
         max_norm = MAX_NORM if self.workload.clipped else None
-        self.optimizer = AdamW(self.params, LR, BETAS, EPS, WEIGHT_DECAY, clip_global_norm=max_norm)
+        self.optimizer = AdamW(
+            self.params, LR, BETAS, EPS, WEIGHT_DECAY, clip_global_norm=max_norm, **options
+        )
 
     def run(self) -> None:
         self.optimizer.step()

@@ -1,5 +1,7 @@
 """PyTorch's fused AdamW with the passes that it needs around it, and `Tensor.copy_`."""
 
+import itertools
+
 import torch
 
 from fusestep._bench.inputs import Array, StepInputs, cast_source
@@ -8,14 +10,18 @@ from fusestep._bench.runners.torch_arrays import empty_tensor, to_array, to_tens
 from fusestep._bench.runners.torch_optimizer import OptimizerStep
 from fusestep._bench.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY, CastWorkload
 
+# A variant is a list of these, joined by commas.
 _STOCK_NORM = "get_total_norm"  # the one inside clip_grad_norm_
 _DOT_NORM = "norm by dot"
-_STAGED_SUM = "norm by dot, staged sum"
+_STAGED_SUM = "staged sum"
+_GRAD_SCALE = "grad_scale"  # GradScaler's attribute, by which the fused kernel divides the gradients itself
 _STAGE_ELEMENTS = 1 << 18
 
 
 class TorchStep(OptimizerStep):
     """The foreach operations are used throughout: the same kernels as a loop, with less Python."""
+
+    takes_grad_scale = True
 
     def __init__(self, inputs: StepInputs) -> None:
         super().__init__(inputs)
@@ -29,8 +35,12 @@ class TorchStep(OptimizerStep):
         self._stage = torch.zeros(_STAGE_ELEMENTS)
         self.optimizer = self.make_optimizer(self._masters)
         if self.workload.clipped:
-            staged = (_STAGED_SUM,) if self.workload.micro_batches > 1 else ()
-            self.variants = (_STOCK_NORM, _DOT_NORM, *staged)
+            choices = itertools.product(
+                (_STOCK_NORM, _DOT_NORM) if self.workload.many_small else (_DOT_NORM,),
+                ("", _STAGED_SUM) if self.workload.micro_batches > 1 else ("",),
+                ("", _GRAD_SCALE) if self.takes_grad_scale else ("",),
+            )
+            self.variants = tuple(", ".join(filter(None, choice)) for choice in choices)
 
     def make_optimizer(self, masters: list[torch.Tensor]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(masters, LR, BETAS, EPS, WEIGHT_DECAY, fused=True)
@@ -55,7 +65,7 @@ class TorchStep(OptimizerStep):
         return self._sums if self.workload.mixed else self.micro_batches[0]
 
     def _add(self, grads: list[torch.Tensor]) -> None:
-        if self.variant != _STAGED_SUM:
+        if _STAGED_SUM not in self.variant:
             torch._foreach_add_(self._sums, grads)
             return
         # Adding across dtypes allocates a widened copy; a small buffer keeps that copy in the cache.
@@ -66,13 +76,17 @@ class TorchStep(OptimizerStep):
 
     def _average_and_clip(self, grads: list[torch.Tensor]) -> None:
         """Do the work of clip_grad_norm_, with the average folded into its one multiplication."""
-        if self.variant == _STOCK_NORM:
+        if _STOCK_NORM in self.variant:
             norm = torch.nn.utils.get_total_norm(grads, foreach=True)
         else:
             # On the CPU a dot product uses every thread, where a norm may use one.
             vectors = (grad.view(-1) for grad in grads)
             norm = torch.stack([torch.dot(vector, vector) for vector in vectors]).sum().sqrt()
-        torch._foreach_mul_(grads, (MAX_NORM / norm).clamp(max=1 / len(self.micro_batches)))
+        divisor = (norm / MAX_NORM).clamp(min=len(self.micro_batches))
+        in_kernel = _GRAD_SCALE in self.variant
+        vars(self.optimizer)["grad_scale"] = divisor if in_kernel else None
+        if not in_kernel:
+            torch._foreach_mul_(grads, 1 / divisor)
 
 
 class TorchCast(CastRunner):
