@@ -62,9 +62,11 @@ private_headers = files(
   'math/kernel.h',
   'math/adamw_scalars.h',
   'runtime/kernel_table.h',
+  'runtime/plan.h',
   'calls/slot.h',
   'calls/traced.h',
   'hosts/numba/arrays.h',
+  'hosts/python/reader.h',
 )
 
 # GCC would clear each row's small structs with `rep stos`, which takes longer to start than a short row to run.
@@ -120,10 +122,12 @@ libfusestep = shared_library(
 
 if get_option('python')
   py.install_sources(header, subdir: 'fusestep/include')
-  foreach name, source : {'reader': 'hosts/python/reader.c', 'torch': 'hosts/torch/threads.c'}
-    shared_library(
+  # These are modules, because the reader calls into whichever Python loads it.
+  foreach name, sources : {'reader': ['hosts/python/arrays.c', 'hosts/python/reader.c'], 'torch': 'hosts/torch/threads.c'}
+    shared_module(
       f'fusestep_@name@',
-      source,
+      sources,
+      c_args: '-Wno-missing-field-initializers',
       include_directories: includes,
       gnu_symbol_visibility: 'hidden',
       install: true,

@@ -160,9 +160,8 @@ class Twins:
         offset = self._offsets[id(array)]
         return self._block[offset : offset + array.nbytes]
 
-    def clear(self, first: NDArray[Any], last: NDArray[Any]) -> None:
-        """Zeroes their twins and those between, in one go."""
-        self.device.fill(self._block[self._offsets[id(first)] : self._offsets[id(last)] + last.nbytes], 0)
+    def clear(self) -> None:
+        self.device.fill(self._block, 0)
 
     def _pairs(self, hosts: Sequence[NDArray[Any] | None] | None) -> list[tuple[Vector, NDArray[Any]]]:
         present = self.arrays if hosts is None else [host for host in hosts if host is not None]

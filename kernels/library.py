@@ -23,13 +23,17 @@ def shared_library_path(name: str) -> str:
     return package_path("lib", f"lib{name}.{'dylib' if sys.platform == 'darwin' else 'so'}")
 
 
+def damaged_install(error: OSError) -> str:
+    return f"fusestep's install is damaged: its C library did not load. Reinstall the package ({error})"
+
+
 @functools.cache
 def _library() -> Any:
     """The library, or a string that says why there is none."""
     try:
         return ffi.dlopen(shared_library_path("fusestep"))
     except OSError as error:
-        return f"fusestep's install is damaged: its C library did not load. Reinstall the package ({error})"
+        return damaged_install(error)
 
 
 def why_unavailable() -> str | None:

@@ -1,13 +1,12 @@
 """Private: what the engine asks of a back end."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from .devices import Twins
+from .library import ffi
 from .tables import Array, Measures, Rows, Tally, Tensors
 
 # A float, or beside tensors on a GPU a DeviceScalar. Any spares code for the CPU from telling them apart.
@@ -44,7 +43,7 @@ class Status(enum.IntEnum):
 SCATTER_OPS = ("update", "add", "sub", "mul", "div", "min", "max")
 
 
-@dataclass
+@dataclasses.dataclass
 class Refusal(Exception):
     """A call that was turned down with nothing written. Fields are named as in fusestep.h."""
 
@@ -77,58 +76,91 @@ class Threads(NamedTuple):
 
 
 class Context:
-    """What calls run with. A back end grows the scratch memory as it needs, so keep one to reuse that."""
+    """What one engine's calls run with: a fusestep_context, and the scratch memory that it points to."""
+
+    __slots__ = ("fault", "hosted", "native", "plan", "planned", "scalar", "twins", "workspace")
 
     def __init__(self) -> None:
-        self.workspace: Array = np.empty(0, np.uint8)
-        self.threads = Threads()
-        # For steps on a GPU: where their result, counts and tally are kept.
+        self.fault = ffi.new("fusestep_fault *", [ffi.sizeof("fusestep_fault")])
+        # Only the Numba back end uses the part of this struct that lies behind `native`.
+        self.hosted = ffi.new("fs_hosted_context *")
+        self.native = ffi.addressof(self.hosted, "context")
+        self.native.size, self.native.fault = ffi.sizeof("fusestep_context"), self.fault
+        self.scalar = ffi.new("double *")
+        self.workspace: Array | None = None
+        self.plan = ffi.NULL
+        # The step whose checks and plan are still in the workspace, and still true of its columns.
+        self.planned: Step | None = None
+        # For steps on a GPU: where their result and counts are kept.
         self.twins: Twins | None = None
 
+    def use_workspace(self, workspace: Array) -> None:
+        native, plan = self.native, ffi.cast("fs_plan *", ffi.from_buffer(workspace))
+        # One statement with no call in it, which an interrupt cannot split.
+        self.workspace, self.plan, native.workspace, native.workspace_bytes = (
+            workspace,
+            plan,
+            plan,
+            workspace.size,
+        )
 
-@dataclass(slots=True)
+    def use_threads(self, threads: Threads) -> None:
+        self.native.num_threads = threads.num_threads
+        self.native.parallel_for = ffi.cast("fusestep_parallel_for", threads.parallel_for)
+        self.native.pool = ffi.cast("void *", threads.pool)
+
+
+class StepOptions(NamedTuple):
+    """What a step does beside the update. With `compact`, each row's dtypes say which formats it has."""
+
+    clipping: Clipping = Clipping()
+    skip_nonfinite: bool = False
+    zero_grads: bool = False
+    compact: bool = False
+
+
+# Runs between measure and decide, and may change the measures in place: an all-reduce goes here. Returning
+# true skips the step.
+Reduce = Callable[[Measures], bool | None]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
 class Step:
-    """One AdamW step. The fields mean what they do in fusestep_adamw_args."""
+    """A step over one table, which can run again and again. Fields are as in fusestep_adamw_args."""
 
     params: Tensors
-    grads: Tensors | None
-    m: Tensors
-    v: Tensors
-    v_max: Tensors | None
+    grads: Tensors
+    # One column for each of the rule's slots, or None where no row has it.
+    slots: tuple[Tensors | None, ...]
+    scales: tuple[Tensors | None, ...]
     masters: Tensors | None
+    cast_out: Tensors | None
     rows: Rows
     result: Array
-    clipping: Clipping
-    skip_nonfinite: bool = False
-    cast_out: Tensors | None = None
-    zero_grads: bool = False
-    # FUSESTEP_COMPACT. Each row's dtypes then say which formats it has.
-    compact: bool = False
-    m_scales: Tensors | None = None
-    v_scales: Tensors | None = None
-    v_max_scales: Tensors | None = None
+    options: StepOptions
+    # Given when `grads` are accumulated sums, whose measures it already holds.
+    tally: Tally | None = None
+
+    # The fields from here on may change from run to run.
     grad_multiplier: Scalar = 1.0
     known_norm: Scalar | None = None
     skip: bool | Any = False
     # By row, for the gradients that are sparse: dense, sorted int64 arrays.
     grad_indices: Mapping[int, Array] | None = None
-    # Given when `grads` are accumulated sums, whose measures it already holds.
-    tally: Tally | None = None
-    # Runs between measure and decide, and may change the measures in place: an all-reduce goes here.
-    # Returning true skips the step.
-    reduce: Callable[[Measures], bool | None] | None = None
+    reduce: Reduce | None = None
+    # What the back end has worked out from the fields that do not change.
+    prepared: Any = dataclasses.field(default=None, init=False)
+
+    @property
+    def measures(self) -> bool:
+        """Whether the step needs each gradient's norm."""
+        options = self.options
+        return self.known_norm is None and (options.skip_nonfinite or options.clipping.max_norm is not None)
 
     @property
     def is_measured(self) -> bool:
         """Accumulation measures the sums as stored, which is not what a clip by value leaves."""
-        return self.tally is not None and self.clipping.value is None
-
-    def measures_to_reduce(self) -> Measures:
-        """For `reduce` to change, while any tally stays as it is."""
-        measures = Measures(len(self.params))
-        if self.tally is not None:
-            measures.sum_squares[:], measures.largest[:] = self.tally.sum_squares, self.tally.largest
-        return measures
+        return self.tally is not None and self.options.clipping.value is None
 
 
 class Backend(Protocol):
@@ -136,7 +168,8 @@ class Backend(Protocol):
 
     def check(self, context: Context, step: Step) -> None: ...
 
-    def step(self, context: Context, step: Step) -> None: ...
+    def step(self, context: Context, step: Step) -> bytes | None:
+        """Returns each row's sum of squares as float64, before any `reduce`, if the step measures."""
 
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> float: ...
 
@@ -154,16 +187,8 @@ class Backend(Protocol):
 
     def scale(self, context: Context, tensors: Tensors, factor: float) -> None: ...
 
-    def cast(
-        self,
-        context: Context,
-        sources: Tensors,
-        targets: Tensors,
-        source_masters: Tensors | None,
-        target_masters: Tensors | None,
-        source_scales: Tensors | None = None,
-        target_scales: Tensors | None = None,
-    ) -> None: ...
+    def cast(self, context: Context, sources: Tensors, targets: Tensors, *companions: Tensors | None) -> None:
+        """`companions` are none, or the sources' and the targets' masters and then their scales."""
 
     def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:
         """The columns have one row, here and in `scatter`, and `indices` is a dense int64 vector."""

@@ -1,5 +1,6 @@
 """Private: the tables that back ends work on. They are NumPy records, laid out as in fusestep.h."""
 
+import copy
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .devices import Device, DeviceScalar
+from .devices import Device, DeviceScalar, Twins
 from .library import constant, ffi
 from .rules import ADAMW_SLOTS, Slots, adamw_slots
 
@@ -90,12 +91,13 @@ class Descriptor(NamedTuple):
 class Tensors:
     """One column of a table. `owners` keep its shapes and strides alive; the caller, its data."""
 
-    __slots__ = ("address", "device", "owners", "rows")
+    __slots__ = ("address", "device", "owners", "pointer", "rows")
 
     def __init__(self, rows: Array, owners: list[object], device: Device | None = None) -> None:
         self.rows = rows
         self.device = device  # None for host memory
-        self.address = address_of(rows)
+        self.pointer = ffi.from_buffer("fusestep_tensor[]", rows)
+        self.address = int(ffi.cast("uintptr_t", self.pointer))
         self.owners = owners
 
     def __len__(self) -> int:
@@ -269,6 +271,11 @@ class Rows:
         else:
             self.records["steps"] = address_of(counts) + counts.itemsize * self._count_of_row
 
+    def restart(self, steps_taken: int, rate: float) -> None:
+        """For rows that share one count and one rate."""
+        self.counts[0] = steps_taken  # type: ignore[index]
+        self.groups.rates.fill(rate)
+
     def count(self, row: int) -> Array:
         """A 0-d view of the row's count."""
         index = self._count_of_row[row]
@@ -280,19 +287,37 @@ class Rows:
 class Measures:
     """Each tensor's sum of squares, and its largest magnitude: infinite if any element is not finite."""
 
-    def __init__(self, count: int) -> None:
-        self.sum_squares = np.zeros(count)
-        self.largest = np.zeros(count)
+    def __init__(self, count: int, memory: Array | None = None) -> None:
+        self.both = np.zeros((2, count)) if memory is None else memory.view(np.float64).reshape(2, count)
+        self.sum_squares, self.largest = self.both
 
 
 class Tally(Measures):
-    """What is known of some accumulated sums. A sum of no terms is empty, whatever its memory holds."""
+    """What is known of some accumulated sums. A sum of no terms is empty, whatever its memory holds.
 
-    def __init__(self, count: int) -> None:
-        super().__init__(count)
-        self._counters = np.zeros(count + 1, np.int64)
-        self.terms, self.batches = self._counters[:count], self._counters[count:]
+    With a device, calls keep the tally in `twins`, and these arrays are stale until `twins.pull()`.
+    """
+
+    def __init__(self, count: int, device: Device | None = None) -> None:
+        self.words = np.zeros(3 * count + 1, np.int64)
+        super().__init__(count, self.words[: 2 * count])
+        self.terms, self.batches = self.words[2 * count : -1], self.words[-1:]
+        self.twins = None if device is None else Twins(device, [self.words])
+        start = address_of(self.words) if self.twins is None else self.twins.address(self.words)
+        measures, counts = ffi.cast("double *", start), ffi.cast("int64_t *", start) + 2 * count
+        # The C ABI's sum_squares, largest, terms and batches.
+        self.pointers = measures, measures + count, counts, counts + count
+
+    def part(self, first: int, count: int = 1) -> "Tally":
+        """A view of some rows, for accumulating those sums alone. Doing so counts no batch."""
+        part, rows = copy.copy(self), slice(first, first + count)
+        part.both, part.terms, part.batches = self.both[:, rows], self.terms[rows], np.zeros(1, np.int64)
+        part.sum_squares, part.largest = part.both
+        part.pointers = *(pointer + first for pointer in self.pointers[:3]), ffi.NULL
+        return part
 
     def clear(self) -> None:
         # One write, so that an interrupt cannot leave half of it.
-        self._counters.fill(0)
+        if self.twins is not None:
+            self.twins.clear()
+        self.words.fill(0)

@@ -3,6 +3,7 @@
 
 #include "runtime/fault.h"
 #include "runtime/layout.h"
+#include "runtime/plan.h"
 
 enum { FS_MAX_COLUMNS = FS_MAX_OPERANDS + FS_MAX_SLOTS /* the slots' scales */ };
 
@@ -33,13 +34,6 @@ typedef struct {
     int64_t step;
     bool updates;
 } fs_decision;
-
-/* The start of the workspace. */
-typedef struct {
-    uint64_t magic;
-    int64_t count, chunks, elements;
-    uint32_t phases; /* the phases of a step that have run */
-} fs_plan;
 
 typedef struct {
     const char *name;

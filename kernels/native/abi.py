@@ -1,18 +1,32 @@
 """Private: fills in the C ABI's structs and makes its calls, for the CPU's library and for CUDA's."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..library import ffi, load
+from ..library import constant, ffi
 from ..protocol import Clipping, Context, Refusal, Status, Step
-from ..tables import GROUP, ROW, TENSOR, Array, Tensors
+from ..tables import ROW, TENSOR, Array, Tensors
+
+PLAN, MEASURE, DECIDE, APPLY = (
+    constant(f"FUSESTEP_{name}") for name in ("PLAN", "MEASURE", "DECIDE", "APPLY")
+)
+CHECK_ONLY, OVERWRITE = constant("FUSESTEP_CHECK_ONLY"), constant("FUSESTEP_OVERWRITE")
+NULL = ffi.NULL
+_STRIDE, _SMALL_WORKSPACE = TENSOR.itemsize, int(Status.SMALL_WORKSPACE)
+
+
+@functools.cache
+def _struct(name: str) -> tuple[Any, int]:
+    return ffi.typeof(f"{name} *"), ffi.sizeof(name)
 
 
 def new_struct(name: str, **fields: object) -> Any:
-    return ffi.new(f"{name} *", {"size": ffi.sizeof(name), **fields})
+    ctype, size = _struct(name)
+    return ffi.new(ctype, {"size": size, **fields})
 
 
 def refusal(status: int, fault: Any) -> Refusal:
@@ -26,19 +40,24 @@ def buffer_of(ctype: str, array: Array) -> Any:
     return ffi.from_buffer(f"{ctype}[]", array)
 
 
-def table(name: str, **columns: Tensors | None) -> Any:
-    """The arguments of a call, with its columns set. They must outlive it."""
-    args = new_struct(name, stride=TENSOR.itemsize, count=len(next(iter(columns.values())) or ()))
-    for field, column in columns.items():
-        if column is not None:
-            setattr(args, field, buffer_of("fusestep_tensor", column.rows))
-    return args
+def pointer(column: Tensors | None) -> Any:
+    return NULL if column is None else column.pointer
 
 
+def table(name: str, flags: int, first: Tensors, *fields: object) -> Any:
+    """A call's struct. `fields` follow the first column in the header's order, and must outlive it."""
+    ctype, size = _struct(name)
+    return ffi.new(ctype, (size, flags, len(first.rows), _STRIDE, first.pointer, *fields))
+
+
+def _flags(**switches: object) -> int:
+    return sum(constant(f"FUSESTEP_{name}") for name, is_on in switches.items() if is_on)
+
+
+@functools.lru_cache(64)
 def _clip_flags(clipping: Clipping) -> int:
-    lib = load()
-    flags = lib.FUSESTEP_CLIP_VALUE, lib.FUSESTEP_CLIP_TENSOR_NORM, lib.FUSESTEP_CLIP_GLOBAL_NORM
-    return sum(flag for flag, threshold in zip(flags, clipping, strict=True) if threshold is not None)
+    value, tensor_norm, global_norm = (threshold is not None for threshold in clipping)
+    return _flags(CLIP_VALUE=value, CLIP_TENSOR_NORM=tensor_norm, CLIP_GLOBAL_NORM=global_norm)
 
 
 def threshold(value: float | None) -> float:
@@ -46,78 +65,52 @@ def threshold(value: float | None) -> float:
     return 0.0 if value is None else value or math.ulp(0)
 
 
-def step_args(step: Step) -> Any:
-    """All but the scalars, the result and the measures, which lie wherever the tensors do."""
-    lib, groups = load(), step.rows.groups
-    args = table(
-        "fusestep_adamw_args",
-        params=step.params,
-        grads=step.grads,
-        m=step.m,
-        v=step.v,
-        v_max=step.v_max,
-        masters=step.masters,
-        cast_out=step.cast_out,
-        m_scales=step.m_scales,
-        v_scales=step.v_scales,
-        v_max_scales=step.v_max_scales,
+def describe_step(args: Any, step: Step) -> None:
+    """Fills in a fusestep_adamw_args, but for the rule's slots and what lies wherever the tensors do."""
+    options, groups = step.options, step.rows.groups
+    args.size, args.count, args.stride = ffi.sizeof("fusestep_adamw_args"), len(step.params), _STRIDE
+    args.flags = _clip_flags(options.clipping) | _flags(
+        SKIP_NONFINITE=options.skip_nonfinite,
+        ZERO_GRADS=options.zero_grads,
+        FLOAT_STEPS=step.rows.float_counts,
+        COMPACT=options.compact,
     )
-    args.flags = (
-        _clip_flags(step.clipping)
-        | lib.FUSESTEP_SKIP_NONFINITE * step.skip_nonfinite
-        | lib.FUSESTEP_ZERO_GRADS * step.zero_grads
-        | lib.FUSESTEP_FLOAT_STEPS * step.rows.float_counts
-        | lib.FUSESTEP_COMPACT * step.compact
+    args.params, args.grads, args.masters, args.cast_out = map(
+        pointer, (step.params, step.grads, step.masters, step.cast_out)
     )
     args.rows, args.row_stride = buffer_of("fusestep_row", step.rows.records), ROW.itemsize
-    args.groups, args.group_stride = buffer_of("fusestep_group", groups.records), GROUP.itemsize
+    args.groups, args.group_stride = buffer_of("fusestep_group", groups.records), groups.records.itemsize
     args.group_count = len(groups.records)
-    args.max_value, args.max_norm = map(threshold, (step.clipping.value, step.clipping.max_norm))
+    args.max_value, args.max_norm = map(threshold, (options.clipping.value, options.clipping.max_norm))
+
+
+def adamw_args(step: Step) -> Any:
+    describe_step(args := ffi.new("fusestep_adamw_args *"), step)
+    args.m, args.v, args.v_max = map(pointer, step.slots)
+    args.m_scales, args.v_scales, args.v_max_scales = map(pointer, step.scales)
     return args
 
 
-def step_phases(step: Step) -> tuple[int, int]:
-    """Those before `step.reduce`, and those after."""
-    lib = load()
-    before = lib.FUSESTEP_PLAN | (0 if step.is_measured else lib.FUSESTEP_MEASURE)
-    after = lib.FUSESTEP_DECIDE | lib.FUSESTEP_APPLY
-    return before, after
+def plan_phase(context: Context, step: Step) -> int:
+    """PLAN, or no phase if the workspace still has this step's plan. See csrc/runtime/plan.h."""
+    if context.planned is not step or step.grad_indices:
+        return PLAN
+    context.plan.phases = PLAN
+    return 0
 
 
-def clip_args(tensors: Tensors, clipping: Clipping) -> Any:
-    args = table("fusestep_clip_args", tensors=tensors)
-    args.flags = _clip_flags(clipping)
-    args.threshold = threshold(clipping.max_norm if clipping.value is None else clipping.value)
-    return args
+def clip_args(tensors: Tensors, clipping: Clipping, norm: Any) -> Any:
+    limit = threshold(clipping.max_norm if clipping.value is None else clipping.value)
+    return table("fusestep_clip_args", _clip_flags(clipping), tensors, limit, norm)
 
 
-def cast_args(*columns: Tensors | None) -> Any:
-    fields = "sources", "targets", "source_masters", "target_masters", "source_scales", "target_scales"
-    return table("fusestep_cast_args", **dict(zip(fields, columns, strict=True)))
-
-
-def call(
-    lib: Any,
-    context: Context,
-    native: Any,
-    function: Callable[..., int],
-    first: Tensors,
-    arguments: tuple[object, ...],
-) -> None:
-    """Gives the fusestep_context `native` its fault and a workspace that is large enough."""
-    native.fault = fault = new_struct("fusestep_fault")
-
-    def attempt() -> int:
-        native.workspace, native.workspace_bytes = ffi.from_buffer(context.workspace), len(context.workspace)
-        return function(*arguments, native)
-
-    status = attempt() if len(context.workspace) else Status.SMALL_WORKSPACE
-    if status == Status.SMALL_WORKSPACE:
-        size = lib.fusestep_workspace_bytes(
-            buffer_of("fusestep_tensor", first.rows), len(first), TENSOR.itemsize
-        )
+def call(lib: Any, context: Context, function: Callable[..., int], first: Tensors, arguments: Any) -> None:
+    """Raises a `Refusal` for any status, unless a larger workspace mends it."""
+    context.planned = None
+    if (status := function(*arguments, context.native)) == _SMALL_WORKSPACE:
         # A malformed table has no size; any that holds its rows lets the call say what is wrong.
-        context.workspace = np.empty(size or 1024 * (len(first) + 1), np.uint8)
-        status = attempt()
+        size = lib.fusestep_workspace_bytes(first.pointer, len(first), _STRIDE) or 1024 * (len(first) + 1)
+        context.use_workspace(np.empty(size, np.uint8))
+        status = function(*arguments, context.native)
     if status:
-        raise refusal(status, fault)
+        raise refusal(status, context.fault)

@@ -1,26 +1,24 @@
 """Private: the C back end on the CPU, through cffi, which releases the GIL for each call."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from ..library import ffi, load
 from ..protocol import SCATTER_OPS, Clipping, Context, Step
 from ..tables import Array, Measures, Tally, Tensors
-from .abi import buffer_of, call, cast_args, clip_args, new_struct, step_args, step_phases, table
+from . import abi
+from .abi import APPLY, DECIDE, MEASURE, NULL, buffer_of, pointer, table
+
+_NO_TALLY = (NULL,) * 4
 
 
-def _attach(args: Any, measures: Measures | None) -> None:
-    if measures is not None:
-        args.sum_squares = buffer_of("double", measures.sum_squares)
-        args.largest = buffer_of("double", measures.largest)
-
-
-def _attach_tally(args: Any, tally: Tally | None) -> None:
-    _attach(args, tally)
-    if tally is not None:
-        args.terms = buffer_of("int64_t", tally.terms)
-        args.batches = buffer_of("int64_t", tally.batches)
+def _measure_pointers(measures: Measures | None) -> tuple[Any, Any]:
+    if measures is None:
+        return NULL, NULL
+    return buffer_of("double", measures.sum_squares), buffer_of("double", measures.largest)
 
 
 def _index_pointers(indices: Mapping[int, Array], count: int) -> Any:
@@ -30,70 +28,91 @@ def _index_pointers(indices: Mapping[int, Array], count: int) -> Any:
     return pointers
 
 
+class _PreparedStep:
+    """A step's struct, filled in once, and the memory that the struct points to."""
+
+    __slots__ = ("args", "function", "indices", "known_norm", "measures", "multiplier", "skip", "struct")
+
+    def __init__(self, step: Step, function: Callable[..., int], struct: Any) -> None:
+        self.function, self.struct = function, struct
+        self.args = args = ffi.cast("fusestep_adamw_args *", struct)
+        self.multiplier, self.known_norm = ffi.new("double *"), ffi.new("double *")
+        args.grad_multiplier = self.multiplier
+        args.skip = self.skip = ffi.new("int32_t *")
+        args.result = buffer_of("fusestep_result", step.result)
+        self.measures = Measures(len(step.params))
+        args.sum_squares, args.largest = _measure_pointers(self.measures)
+        _, _, args.terms, args.batches = _NO_TALLY if step.tally is None else step.tally.pointers
+        self.indices = NULL
+
+
 class NativeBackend:
     def __init__(self, isa: int = 0, *, check_only: bool = False) -> None:
         self.isa = isa
-        self.check_only = check_only
+        self._flags = abi.CHECK_ONLY * check_only
+
+    @functools.cached_property
+    def _lib(self) -> Any:
+        return load()
 
     def _call(
         self, context: Context, function: Callable[..., int], first: Tensors, *arguments: object
     ) -> None:
-        self._call_in(new_struct("fusestep_context", isa=self.isa), context, function, first, arguments)
+        native = context.native
+        native.isa, native.flags = self.isa, self._flags
+        abi.call(self._lib, context, function, first, arguments)
 
-    def _call_in(
-        self,
-        native: Any,
-        context: Context,
-        function: Callable[..., int],
-        first: Tensors,
-        arguments: tuple[object, ...],
-    ) -> None:
-        """`native` is a fusestep_context that has only its size and its `isa`."""
-        native.flags = load().FUSESTEP_CHECK_ONLY * self.check_only
-        native.num_threads, parallel_for, pool = context.threads
-        if parallel_for:
-            native.parallel_for, native.pool = (
-                ffi.cast("fusestep_parallel_for", parallel_for),
-                ffi.cast("void *", pool),
-            )
+    def _step_call(self, step: Step) -> tuple[Callable[..., int], Any]:
+        """The C function of the step's rule, and its struct, which starts with a fusestep_adamw_args."""
+        return self._lib.fusestep_adamw, abi.adamw_args(step)
 
-        call(load(), context, native, function, first, arguments)
-
-    def _run_phases(
-        self, context: Context, step: Step, phases: int, measures: Measures | None = None
-    ) -> None:
-        args = step_args(step)
-        # A struct does not keep alive what it points to, so these have names.
-        scalars = ffi.new("double[]", [step.grad_multiplier, step.known_norm or 0])
-        skip = ffi.new("int32_t *", step.skip)
-        args.grad_multiplier, args.skip = scalars, skip
-        args.known_norm = ffi.NULL if step.known_norm is None else scalars + 1
-        args.result = buffer_of("fusestep_result", step.result)
-        if step.grad_indices:
-            args.grad_indices = _kept_alive = _index_pointers(step.grad_indices, len(step.params))
-        _attach_tally(args, step.tally)
-        _attach(args, measures)
-        self._call(context, load().fusestep_adamw, step.params, args, phases)
+    def _prepare(self, step: Step) -> _PreparedStep:
+        """Sets what changes from run to run."""
+        prepared: _PreparedStep | None = step.prepared
+        if prepared is None:
+            prepared = step.prepared = _PreparedStep(step, *self._step_call(step))
+        prepared.multiplier[0], prepared.skip[0] = step.grad_multiplier, step.skip
+        if step.known_norm is None:
+            prepared.args.known_norm = NULL
+        else:
+            prepared.args.known_norm, prepared.known_norm[0] = prepared.known_norm, step.known_norm
+        if step.grad_indices or prepared.indices:
+            indices = _index_pointers(step.grad_indices, len(step.params)) if step.grad_indices else NULL
+            prepared.args.grad_indices = prepared.indices = indices
+        return prepared
 
     def check(self, context: Context, step: Step) -> None:
-        NativeBackend(self.isa, check_only=True)._run_phases(context, step, load().FUSESTEP_STEP)
+        prepared, phases = self._prepare(step), abi.PLAN | MEASURE | DECIDE | APPLY
+        checker = NativeBackend(check_only=True)
+        checker._call(context, prepared.function, step.params, prepared.struct, phases)
 
-    def step(self, context: Context, step: Step) -> None:
-        before, after = step_phases(step)
-        if step.reduce is None:
-            self._run_phases(context, step, before | after)
-            return
-        measures = step.measures_to_reduce()
-        self._run_phases(context, step, before, measures)
-        skip = bool(step.reduce(measures)) or step.skip
-        self._run_phases(context, dataclasses.replace(step, skip=skip), after, measures)
+    def step(self, context: Context, step: Step) -> bytes | None:
+        prepared, phases = self._prepare(step), abi.plan_phase(context, step)
+        function, measures, tally = prepared.function, prepared.measures, step.tally
+        if tally is None and step.reduce is None:
+            self._call(context, function, step.params, prepared.struct, phases | MEASURE | DECIDE | APPLY)
+            squares = measures.sum_squares.tobytes() if step.measures else None
+        else:
+            if tally is not None and step.is_measured:
+                measures.both[...] = np.where(tally.terms, tally.both, 0)
+            else:
+                phases |= MEASURE
+            if phases:
+                self._call(context, function, step.params, prepared.struct, phases)
+            # The measures are copied now, since `reduce` changes them and deciding empties those of sums.
+            squares = measures.sum_squares.tobytes() if step.measures else None
+            if step.reduce is not None and step.reduce(measures):
+                prepared.skip[0] = True
+            self._call(context, function, step.params, prepared.struct, DECIDE | APPLY)
+        # A sparse gradient's plan does not hold for the dense one that may follow.
+        context.planned = None if step.grad_indices else step
+        return squares
 
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> float:
-        args = table("fusestep_norm_args", tensors=tensors)
-        args.norm = norm = ffi.new("double *")
-        _attach(args, measures)
-        self._call(context, load().fusestep_norm, tensors, args)
-        return float(norm[0])
+        args = table("fusestep_norm_args", 0, tensors, *_measure_pointers(measures), context.scalar)
+        self._call(context, self._lib.fusestep_norm, tensors, args)
+        norm: float = context.scalar[0]
+        return norm
 
     def accumulate(
         self,
@@ -104,45 +123,39 @@ class NativeBackend:
         overwrite: bool,
         tally: Tally | None,
     ) -> float:
-        args = table("fusestep_accumulate_args", sums=sums, grads=grads)
-        args.flags = load().FUSESTEP_OVERWRITE * overwrite
-        scalars = ffi.new("double[]", [scale, 0])
-        args.scale, args.norm = scalars, scalars + 1
-        _attach_tally(args, tally)
-        self._call(context, load().fusestep_accumulate, sums, args)
-        return float(scalars[1])
+        # The call has read the scale by the time that it writes the norm in the same place.
+        scalar = context.scalar
+        scalar[0] = scale
+        squares, largest, terms, batches = _NO_TALLY if tally is None else tally.pointers
+        fields = grads.pointer, scalar, squares, largest, scalar, terms, batches
+        args = table("fusestep_accumulate_args", abi.OVERWRITE * overwrite, sums, *fields)
+        self._call(context, self._lib.fusestep_accumulate, sums, args)
+        norm: float = scalar[0]
+        return norm
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:
-        args = clip_args(tensors, clipping)
-        args.norm = norm = ffi.new("double *")
-        self._call(context, load().fusestep_clip, tensors, args)
-        return float(norm[0])
+        context.scalar[0] = 0
+        self._call(
+            context, self._lib.fusestep_clip, tensors, abi.clip_args(tensors, clipping, context.scalar)
+        )
+        norm: float = context.scalar[0]
+        return norm
 
     def scale(self, context: Context, tensors: Tensors, factor: float) -> None:
-        args = table("fusestep_scale_args", tensors=tensors)
-        args.factor = _kept_alive = ffi.new("double *", factor)
-        self._call(context, load().fusestep_scale, tensors, args)
+        context.scalar[0] = factor
+        args = table("fusestep_scale_args", 0, tensors, context.scalar)
+        self._call(context, self._lib.fusestep_scale, tensors, args)
 
-    def cast(
-        self,
-        context: Context,
-        sources: Tensors,
-        targets: Tensors,
-        source_masters: Tensors | None,
-        target_masters: Tensors | None,
-        source_scales: Tensors | None = None,
-        target_scales: Tensors | None = None,
-    ) -> None:
-        args = cast_args(sources, targets, source_masters, target_masters, source_scales, target_scales)
-        self._call(context, load().fusestep_cast, sources, args)
+    def cast(self, context: Context, sources: Tensors, targets: Tensors, *companions: Tensors | None) -> None:
+        args = table("fusestep_cast_args", 0, sources, targets.pointer, *map(pointer, companions))
+        self._call(context, self._lib.fusestep_cast, sources, args)
 
     def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:
-        args = table("fusestep_gather_args", targets=target, sources=source)
-        args.indices = _kept_alive = _index_pointers({0: indices}, 1)
-        self._call(context, load().fusestep_gather, target, args)
+        pointers = _index_pointers({0: indices}, 1)
+        args = table("fusestep_gather_args", 0, target, source.pointer, pointers)
+        self._call(context, self._lib.fusestep_gather, target, args)
 
     def scatter(self, context: Context, target: Tensors, indices: Array, updates: Tensors, op: str) -> None:
-        args = table("fusestep_scatter_args", updates=updates, targets=target)
-        args.indices = _kept_alive = _index_pointers({0: indices}, 1)
-        args.op = SCATTER_OPS.index(op)
-        self._call(context, load().fusestep_scatter, updates, args)
+        pointers = _index_pointers({0: indices}, 1)
+        args = table("fusestep_scatter_args", 0, updates, target.pointer, pointers, SCATTER_OPS.index(op))
+        self._call(context, self._lib.fusestep_scatter, updates, args)

@@ -10,7 +10,7 @@ import numpy as np
 from ..devices import Device, DeviceScalar, Twins, Vector
 from ..library import ffi, shared_library_path
 from ..protocol import Clipping, Context, Scalar, Step
-from ..tables import RESULT, TENSOR, Array, Measures, Tally, Tensors, address_of
+from ..tables import RESULT, TENSOR, Array, Groups, Measures, Tally, Tensors, address_of
 from . import abi
 
 
@@ -46,25 +46,23 @@ def load() -> Any:
 
 
 class Receipt(NamedTuple):
-    """A step's own copy of its fusestep_result."""
+    """A step's own copies of its fusestep_result and, if it measured, of its rows' measures."""
 
     device: Device
     vector: Vector
+    measures: Vector | None
 
 
 def _pointer(ctype: str, address: int) -> Any:
     return ffi.cast(f"{ctype} *", address)
 
 
-def _attach(args: Any, twins: Twins, measures: Measures) -> None:
-    args.sum_squares = _pointer("double", twins.address(measures.sum_squares))
-    args.largest = _pointer("double", twins.address(measures.largest))
-
-
-def _attach_tally(args: Any, twins: Twins, tally: Tally) -> None:
-    _attach(args, twins, tally)
-    args.terms = _pointer("int64_t", twins.address(tally.terms))
-    args.batches = _pointer("int64_t", twins.address(tally.batches))
+def _edited(records: Array, field: str, addresses: Sequence[int] | Array) -> Array:
+    """A copy of some records, with one of their pointers changed."""
+    # As bytes, since NumPy copies records field by field.
+    copy = records.view(np.uint8).copy().view(records.dtype)
+    copy[field] = addresses
+    return copy
 
 
 class _Call:
@@ -72,9 +70,7 @@ class _Call:
 
     def __init__(self, context: Context, device: Device, first: Tensors) -> None:
         self.lib, self._context, self._device, self._first = load(), context, device, first
-        size = self.lib.fusestep_device_workspace_bytes(
-            _pointer("fusestep_tensor", first.address), len(first), TENSOR.itemsize
-        )
+        size = self.lib.fusestep_device_workspace_bytes(first.pointer, len(first), TENSOR.itemsize)
         # A new one each time, since only the framework knows when a stream or a graph is done with it.
         self._kept: list[object] = [workspace := device.empty(size, "uint8")]
         self.struct = abi.new_struct(
@@ -100,92 +96,109 @@ class _Call:
         self._kept.append(pointer := ffi.new("int32_t *", bool(value)))
         return pointer
 
-    def edited(self, ctype: str, records: Array, field: str, addresses: Sequence[int] | Array) -> Any:
-        """A copy of some records, with one of their pointers changed."""
-        # As bytes, since NumPy copies records field by field.
-        self._kept.append(copy := records.view(np.uint8).copy().view(records.dtype))
-        copy[field] = addresses
-        return _pointer(ctype, address_of(copy))
+    def groups(self, groups: Groups) -> Any:
+        if groups.device_rates is None:
+            self.struct.flags |= self.lib.FUSESTEP_HOST_RATES
+            return abi.buffer_of("fusestep_group", groups.records)
+        self._kept.append(records := _edited(groups.records, "lr", [x._address for x in groups.device_rates]))
+        return abi.buffer_of("fusestep_group", records)
 
-    def norm_for(self, args: Any) -> DeviceScalar:
+    def measures(self, vector: Vector) -> tuple[Any, Any]:
+        """The pointers to the two halves of a vector that holds `Measures.both`."""
+        self._kept.append(vector)
+        sum_squares = _pointer("double", self._device.address(vector))
+        return sum_squares, sum_squares + len(self._first)
+
+    def new_norm(self) -> tuple[DeviceScalar, Any]:
         norm = DeviceScalar(self._device, self._device.empty(1, "float64"))
-        args.norm = _pointer("double", norm._address)
-        return norm
+        return norm, _pointer("double", norm._address)
 
     def run(self, function: Any, *arguments: object, flags: int = 0) -> None:
-        struct = abi.new_struct("fusestep_context", device=self.struct, flags=flags)
-        abi.call(self.lib, self._context, struct, function, self._first, arguments)
+        native = self._context.native
+        native.isa, native.flags = 0, flags
+        try:
+            native.device = self.struct
+            abi.call(self.lib, self._context, function, self._first, arguments)
+        finally:
+            native.device = abi.NULL
 
 
 class CudaBackend:
-    """Follows `Backend`, without gathers and scatters, and with `DeviceScalar` for norms.
+    """Follows `Backend` without gathers and scatters. A norm is a `DeviceScalar`; a step gives a `Receipt`.
 
-    What steps keep between them, it finds in `Context.twins`. A step without those keeps nothing.
+    Steps keep their result and counts in `Context.twins`. A step without twins keeps nothing.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
 
     def _step_args(self, call: _Call, twins: Twins | None, step: Step) -> Any:
-        lib, args, rows = call.lib, abi.step_args(step), step.rows
+        lib, args, rows = call.lib, abi.adamw_args(step), step.rows
         args.grad_multiplier = call.scalar(step.grad_multiplier, lib.FUSESTEP_HOST_MULTIPLIER)
         if step.known_norm is not None:
             args.known_norm = call.scalar(step.known_norm, lib.FUSESTEP_HOST_KNOWN_NORM)
-        args.skip = call.skip(step.skip)
-        if (rates := rows.groups.device_rates) is None:
-            call.struct.flags |= lib.FUSESTEP_HOST_RATES
-        else:
-            args.groups = call.edited(
-                "fusestep_group", rows.groups.records, "lr", [rate._address for rate in rates]
-            )
-        if twins is None:
-            call.struct.flags |= lib.FUSESTEP_HOST_STEPS * (not rows.float_counts)
-            return args
-        if not isinstance(rows.counts, Tensors):
-            offsets = rows.records["steps"] - np.uint64(address_of(rows.counts))
-            args.rows = call.edited(
-                "fusestep_row", rows.records, "steps", offsets + np.uint64(twins.address(rows.counts))
-            )
+        args.skip, args.groups = call.skip(step.skip), call.groups(rows.groups)
         if step.tally is not None:
-            _attach_tally(args, twins, step.tally)
+            args.sum_squares, args.largest, args.terms, args.batches = step.tally.pointers
+        if isinstance(rows.counts, Tensors):
+            return args
+        if twins is None:
+            call.struct.flags |= lib.FUSESTEP_HOST_STEPS
+            return args
+        if step.prepared is None:
+            offsets = rows.records["steps"] - np.uint64(address_of(rows.counts))
+            step.prepared = _edited(rows.records, "steps", offsets + np.uint64(twins.address(rows.counts)))
+        args.rows = abi.buffer_of("fusestep_row", step.prepared)
         return args
 
     def check(self, context: Context, step: Step) -> None:
         call = _Call(context, self._device, step.params)
         args = self._step_args(call, None, step)
-        call.run(call.lib.fusestep_adamw, args, call.lib.FUSESTEP_STEP, flags=call.lib.FUSESTEP_CHECK_ONLY)
+        call.run(call.lib.fusestep_adamw, args, call.lib.FUSESTEP_STEP, flags=abi.CHECK_ONLY)
+
+    def _read_measures(self, vector: Vector, count: int) -> Measures:
+        return Measures(count, self._device.read(vector, "uint8"))
 
     def step(self, context: Context, step: Step) -> Receipt:
-        device, twins = self._device, context.twins
+        device, twins, tally, count = self._device, context.twins, step.tally, len(step.params)
         if twins is None:
             device.refuse_capture("this call has a fixed step number", "use fusestep.AdamW, which counts")
         call = _Call(context, device, step.params)
-        lib, args = call.lib, self._step_args(call, twins, step)
+        function, args = call.lib.fusestep_adamw, self._step_args(call, twins, step)
         result = device.full(RESULT.itemsize, "uint8") if twins is None else twins.vector(step.result)
         args.result = _pointer("fusestep_result", device.address(result))
-        before, after = abi.step_phases(step)
-        if step.reduce is None:
-            call.run(lib.fusestep_adamw, args, before | after)
-        else:
-            assert step.tally is None and not isinstance(step.skip, DeviceScalar), "no front end has both"
-            measures = Measures(len(step.params))
-            _attach(args, theirs := Twins(device, [measures.sum_squares, measures.largest]), measures)
-            call.run(lib.fusestep_adamw, args, before)
-            theirs.pull()
-            args.skip = call.skip(bool(step.reduce(measures)) or step.skip)
-            theirs.push()
-            call.run(lib.fusestep_adamw, args, after)
-        return Receipt(device, result if twins is None else device.converted(result, "uint8"))
+        phases = abi.plan_phase(context, step) | (0 if step.is_measured else abi.MEASURE)
+        measured = None
+        if tally is None and (step.measures or step.reduce):
+            args.sum_squares, args.largest = call.measures(measured := device.empty(16 * count, "uint8"))
+        if step.reduce or (tally and step.measures):
+            if phases:
+                call.run(function, args, phases)
+            phases = 0
+            if tally and tally.twins:
+                # Deciding empties the tally's own measures.
+                measured = device.converted(tally.twins.vector(tally.words)[: 16 * count], "uint8")
+        if step.reduce:
+            if step.reduce(measures := self._read_measures(measured, count)):
+                args.skip = call.skip(True)
+            args.sum_squares, args.largest = call.measures(
+                device.written(measures.both.ravel().view(np.uint8))
+            )
+        call.run(function, args, phases | abi.DECIDE | abi.APPLY)
+        if step.reduce and tally:
+            tally.clear()
+        context.planned = step
+        own_result = result if twins is None else device.converted(result, "uint8")
+        return Receipt(device, own_result, measured if step.measures else None)
 
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> DeviceScalar:
         call = _Call(context, self._device, tensors)
-        args = abi.table("fusestep_norm_args", tensors=tensors)
-        norm = call.norm_for(args)
+        norm, address = call.new_norm()
+        measured = None if measures is None else self._device.empty(16 * len(tensors), "uint8")
+        halves = (abi.NULL, abi.NULL) if measured is None else call.measures(measured)
+        call.run(call.lib.fusestep_norm, abi.table("fusestep_norm_args", 0, tensors, *halves, address))
         if measures is not None:
-            _attach(args, twins := Twins(self._device, [measures.sum_squares, measures.largest]), measures)
-        call.run(call.lib.fusestep_norm, args)
-        if measures is not None:
-            twins.pull()
+            measures.both[...] = self._read_measures(measured, len(tensors)).both
         return norm
 
     def accumulate(
@@ -198,27 +211,28 @@ class CudaBackend:
         tally: Tally | None,
     ) -> DeviceScalar:
         call = _Call(context, self._device, sums)
-        args = abi.table("fusestep_accumulate_args", sums=sums, grads=grads)
-        args.flags = call.lib.FUSESTEP_OVERWRITE * overwrite
-        args.scale, norm = call.scalar(scale, call.lib.FUSESTEP_HOST_MULTIPLIER), call.norm_for(args)
+        args = abi.table("fusestep_accumulate_args", abi.OVERWRITE * overwrite, sums, grads.pointer)
+        args.scale = call.scalar(scale, call.lib.FUSESTEP_HOST_MULTIPLIER)
+        norm, args.norm = call.new_norm()
         if tally is not None:
-            assert context.twins is not None, "a tally is kept between calls"
-            _attach_tally(args, context.twins, tally)
+            assert tally.twins is not None, "the tally was made for this device"
+            args.sum_squares, args.largest, args.terms, args.batches = tally.pointers
         call.run(call.lib.fusestep_accumulate, args)
         return norm
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> Scalar:
-        call, args = _Call(context, self._device, tensors), abi.clip_args(tensors, clipping)
-        norm = call.norm_for(args) if clipping.value is None else 0.0
-        call.run(call.lib.fusestep_clip, args)
+        call = _Call(context, self._device, tensors)
+        norm, address = call.new_norm() if clipping.value is None else (0.0, abi.NULL)
+        call.run(call.lib.fusestep_clip, abi.clip_args(tensors, clipping, address))
         return norm
 
     def scale(self, context: Context, tensors: Tensors, factor: Scalar) -> None:
         call = _Call(context, self._device, tensors)
-        args = abi.table("fusestep_scale_args", tensors=tensors)
-        args.factor = call.scalar(factor, call.lib.FUSESTEP_HOST_MULTIPLIER)
-        call.run(call.lib.fusestep_scale, args)
+        address = call.scalar(factor, call.lib.FUSESTEP_HOST_MULTIPLIER)
+        call.run(call.lib.fusestep_scale, abi.table("fusestep_scale_args", 0, tensors, address))
 
     def cast(self, context: Context, sources: Tensors, *others: Tensors | None) -> None:
         call = _Call(context, self._device, sources)
-        call.run(call.lib.fusestep_cast, abi.cast_args(sources, *others))
+        call.run(
+            call.lib.fusestep_cast, abi.table("fusestep_cast_args", 0, sources, *map(abi.pointer, others))
+        )

@@ -24,10 +24,9 @@ class NumbaBackend(NativeBackend):
     """With `updates_only`, the C kernels still measure and cast, so that less has to be compiled."""
 
     def __init__(self, *, updates_only: bool = False) -> None:
-        super().__init__()
+        super().__init__(constant("FS_HOSTED_ISA"))
         self._kinds = loops.UPDATE_KINDS if updates_only else loops.KINDS
         self._table = _KernelTable(self._kinds, {})
-        self._context = {"size": ffi.sizeof("fusestep_context"), "isa": constant("FS_HOSTED_ISA")}
 
     def _add_loop(self, key: int) -> None:
         with compiling.lock:
@@ -40,9 +39,9 @@ class NumbaBackend(NativeBackend):
         """A call that lacks a loop has written nothing, and so can be made again."""
         while True:
             table = self._table
-            hosted = ffi.new("fs_hosted_context *", (self._context, table.native))
+            context.hosted.kernels = table.native
             try:
-                return self._call_in(ffi.addressof(hosted, "context"), context, function, first, arguments)
+                return super()._call(context, function, first, *arguments)
             except Refusal as refusal:
                 if refusal.status != Status.MISSING_KERNEL:
                     raise

@@ -33,9 +33,9 @@ class ReferenceBackend:
         self._checker.check(context, step)
 
     @np.errstate(all="ignore")
-    def step(self, context: Context, step: Step) -> None:
+    def step(self, context: Context, step: Step) -> bytes | None:
         self.check(context, step)
-        reference_step.run(step)
+        return reference_step.run(step)
 
     @np.errstate(all="ignore")
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> float:
@@ -92,19 +92,9 @@ class ReferenceBackend:
             store(x, reference.widen(x) * factor)
 
     @np.errstate(all="ignore")
-    def cast(
-        self,
-        context: Context,
-        sources: Tensors,
-        targets: Tensors,
-        source_masters: Tensors | None,
-        target_masters: Tensors | None,
-        source_scales: Tensors | None = None,
-        target_scales: Tensors | None = None,
-    ) -> None:
-        self._checker.cast(
-            context, sources, targets, source_masters, target_masters, source_scales, target_scales
-        )
+    def cast(self, context: Context, sources: Tensors, targets: Tensors, *companions: Tensors | None) -> None:
+        self._checker.cast(context, sources, targets, *companions)
+        source_masters, target_masters, source_scales, target_scales = companions or (None,) * 4
         for row, (source, target) in enumerate(zip(arrays(sources), arrays(targets), strict=True)):
             value = load(source, optional(source_masters, row), optional(source_scales, row))
             store_state(target, value, None, optional(target_masters, row), optional(target_scales, row))

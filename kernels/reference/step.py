@@ -17,7 +17,7 @@ def _multiplier(step: Step, row: int) -> float:
 
 def _unscaled(step: Step, row: int) -> Array:
     return reference.clip_by_value(
-        reference.widen(required(step.grads, row)) * _multiplier(step, row), step.clipping.value
+        reference.widen(required(step.grads, row)) * _multiplier(step, row), step.options.clipping.value
     )
 
 
@@ -25,7 +25,16 @@ def _stays_finite(x: float, multiplier: float, dtype: reference.DType) -> bool:
     return math.isfinite(reference.round_scalar(reference.round_scalar(x, dtype) * multiplier, dtype))
 
 
-def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
+def _measures(step: Step, rows: list[int]) -> Measures:
+    measures = Measures(len(step.params))
+    for row in rows if step.known_norm is None else ():
+        measure(measures, row, required(step.grads, row))
+        if step.options.clipping.value is not None:
+            measures.sum_squares[row] = reference.sum_squares(_unscaled(step, row))
+    return measures
+
+
+def _norms(step: Step, measures: Measures) -> tuple[float, dict[int, float], bool]:
     """The global norm, each row's norm, and whether anything but a clip calls for a skip."""
     dtypes = {row: param.dtype for row, param in enumerate(arrays(step.params))}
     widest = np.dtype(np.float64 if np.float64 in dtypes.values() else np.float32)
@@ -33,13 +42,9 @@ def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
     if step.known_norm is not None:
         finite = _stays_finite(step.known_norm, multiplier, widest)
         norm = multiplier * step.known_norm
-        return norm, {}, not math.isfinite(norm) or (step.skip_nonfinite and not finite)
+        return norm, {}, not math.isfinite(norm) or (step.options.skip_nonfinite and not finite)
 
-    measures, clamps = Measures(len(step.params)), step.clipping.value is not None
-    for row in rows:
-        measure(measures, row, required(step.grads, row))
-        if clamps:
-            measures.sum_squares[row] = reference.sum_squares(_unscaled(step, row))
+    clamps = step.options.clipping.value is not None
     host_skips = step.reduce is not None and bool(step.reduce(measures))
 
     finite, norms = True, {}
@@ -49,7 +54,7 @@ def _norms(step: Step, rows: list[int]) -> tuple[float, dict[int, float], bool]:
             measures.sum_squares[row] += math.inf
         norms[row] = (1 if clamps else abs(_multiplier(step, row))) * math.sqrt(measures.sum_squares[row])
     norm = (1 if clamps else multiplier) * math.sqrt(measures.sum_squares.sum())
-    return norm, norms, host_skips or (step.skip_nonfinite and not finite)
+    return norm, norms, host_skips or (step.options.skip_nonfinite and not finite)
 
 
 def _update(step: Step, row: int, norm: float, count: int) -> None:
@@ -59,17 +64,17 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
     lr = reference.round_scalar(groups.rates[groups.group_of_row[row]], param.dtype)
 
     sign = -1 if group.maximize else 1
-    g = _unscaled(step, row) * reference.clip_factor(norm, step.clipping.max_norm) * sign
+    g = _unscaled(step, row) * reference.clip_factor(norm, step.options.clipping.max_norm) * sign
     if step.grad_indices and row in step.grad_indices:
         g, slices = np.zeros(param.shape), g
         np.add.at(g, step.grad_indices[row], slices)
     noise = None
-    if step.compact:
+    if step.options.compact:
         place = step.rows.records[row]
         key = reference_compact.noise_key(group.seed, int(place["position"]), count + 1)
         noise = reference_compact.noise(key, int(place["offset"]), param.shape)
 
-    m_scales, v_scales = optional(step.m_scales, row), optional(step.v_scales, row)
+    m_scales, v_scales, max_scales = (optional(column, row) for column in step.scales)
 
     def flushed(moment: Array) -> Array:
         """8-bit moments are flushed only as they are encoded."""
@@ -79,14 +84,14 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
         """The step itself goes on with the moments as they were before this and before rounding."""
         return (m, v) if m_scales is None else reference_compact.without_outliers(m, v)
 
-    stored_m, stored_v = required(step.m, row), required(step.v, row)
+    stored_m, stored_v = required(step.slots[0], row), required(step.slots[1], row)
     m = flushed(reference.first_moment(load(stored_m, scales=m_scales), g, group))
     v = flushed(reference.second_moment(load(stored_v, scales=v_scales), g, group))
     kept_m, kept_v = to_store(m, v)
     store_state(stored_m, kept_m, noise, scales=m_scales)
     store_state(stored_v, kept_v, noise, scales=v_scales)
     if group.amsgrad:
-        stored_max, max_scales = required(step.v_max, row), optional(step.v_max_scales, row)
+        stored_max = required(step.slots[2], row)
         v = flushed(np.maximum(load(stored_max, scales=max_scales), v))
         store_state(stored_max, to_store(m, v)[1], noise, scales=max_scales)
     if lr != 0:
@@ -97,7 +102,7 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
 
 def _next_count(step: Step, count: int) -> int:
     """A float32 count stalls at 2^24, and so would the random bits. It goes round its binade instead."""
-    if not (step.compact and step.rows.float_counts and count >= 2**24):
+    if not (step.options.compact and step.rows.float_counts and count >= 2**24):
         return count + 1
     start = 1 << (count.bit_length() - 1)
     return start + (count + (start >> 23)) % start
@@ -110,28 +115,33 @@ def _record(result: Array, skipped: bool, norm: float | None) -> None:
     result["skips_in_a_row"] = result["skips_in_a_row"] + 1 if skipped else 0
 
 
-def run(step: Step) -> None:
-    """The table has been checked."""
+def run(step: Step) -> bytes | None:
+    """Does `Backend.step` for a table that has been checked."""
     every_row = range(len(step.params))
     rows = [
         row
         for row in every_row
         if optional(step.grads, row) is not None and (step.tally is None or step.tally.terms[row])
     ]
-    norm, row_norms, objection = _norms(step, rows)
-    has_norm = step.clipping.max_norm is not None
+    measures = _measures(step, rows)
+    squares = measures.sum_squares.tobytes() if step.measures else None
+    norm, row_norms, objection = _norms(step, measures)
+    has_norm = step.options.clipping.max_norm is not None
     skipped = step.skip or (has_norm and not math.isfinite(norm)) or objection
 
     if not skipped:
         counts = [int(step.rows.count(row)) for row in every_row]
         for row in rows:
-            _update(step, row, norm if step.clipping.tensor_norm is None else row_norms[row], counts[row])
+            _update(
+                step, row, norm if step.options.clipping.tensor_norm is None else row_norms[row], counts[row]
+            )
             step.rows.count(row)[...] = _next_count(step, counts[row])
     for row in every_row:
         if (out := optional(step.cast_out, row)) is not None:
             store(out, reference.widen(required(step.params, row)))
-        if step.zero_grads and (grad := optional(step.grads, row)) is not None:
+        if step.options.zero_grads and (grad := optional(step.grads, row)) is not None:
             grad[...] = 0
     if step.tally is not None:
         step.tally.clear()
     _record(step.result, skipped, norm if has_norm else None)
+    return squares

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fusestep as fs
-from fusestep.kernels.native import cpu as native
+from fusestep.kernels import NATIVE
 from fusestep.testing import assert_same_bits, place
 from fusestep.testing._floats import BF16, F32, values
 from fusestep.testing._layouts import NAMED
@@ -130,8 +130,11 @@ class CountingLibrary:
         self._library, self.calls = library, collections.Counter()
 
     def __getattr__(self, name):
-        self.calls[name] += name.startswith("fusestep_")
-        return getattr(self._library, name)
+        def counted(*arguments):
+            self.calls[name] += 1
+            return getattr(self._library, name)(*arguments)
+
+        return counted
 
 
 def python_calls(call):
@@ -146,8 +149,8 @@ def python_calls(call):
 
 @pytest.mark.parametrize("ones", [lambda n: np.ones(n, F32), torch.ones], ids=["numpy", "torch"])
 def test_a_step_of_2000_tensors_makes_as_few_calls_as_one_of_two(monkeypatch, ones):
-    library, counts = CountingLibrary(native.load()), []
-    monkeypatch.setattr(native, "load", lambda: library)
+    library, counts = CountingLibrary(NATIVE._lib), []
+    monkeypatch.setattr(NATIVE, "_lib", library)
     for count in (2, 2000):
         params, grads = ([ones(64) for _ in range(count)] for _ in range(2))
         step = operations(params, grads)["step"]

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import fusestep as fs
 from fusestep import _arrays, testing
-from fusestep._engine.engine import Engine, StepColumns
-from fusestep.kernels.protocol import SCATTER_OPS, Clipping
+from fusestep._engine.engine import Engine
+from fusestep._engine.table import BoundTable
+from fusestep.kernels.protocol import SCATTER_OPS, Clipping, StepOptions
 from fusestep.kernels.reference import arithmetic_dtype
-from fusestep.kernels.tables import RESULT, Group, Groups, Rows, new_records
+from fusestep.kernels.tables import Group, Groups, Rows
 from fusestep.testing import assert_guards_intact, assert_same_bits, place
 from fusestep.testing._floats import BF16, F32, F64, FLAVOURS, FLOATS, values
 from support.backends import threads
@@ -29,17 +30,27 @@ def scatter(target, indices, updates, op, backend=None):
     Engine(backend).scatter(columns[0], np.array(indices, np.int64), columns[1], op)
 
 
-def step(params, grads, m, v, indices=None, *, clipping=(), masters=None, backend=None, **options):
+def step(
+    params,
+    grads,
+    m,
+    v,
+    indices=None,
+    *,
+    clipping=(),
+    masters=None,
+    backend=None,
+    grad_multiplier=1.0,
+    **options,
+):
     groups = Groups([Group(0.9, 0.999, 1e-8, 0.1)], [0] * len(params))
     groups.rates[:] = 0.01
-    columns = (_arrays.read(name, x) for name, x in zip("pgmv", (params, grads, m, v), strict=True))
-    return Engine(backend).step(
-        StepColumns(*columns, masters=masters and _arrays.read("masters", masters)),
-        rows=Rows(groups, np.zeros(len(params), np.int64)),
-        result=new_records(RESULT, 1),
-        clipping=Clipping(*clipping),
-        grad_indices=indices and {row: np.array(x, np.int64) for row, x in indices.items()},
-        **options,
+    p, g, m, v = (_arrays.read(name, x) for name, x in zip("pgmv", (params, grads, m, v), strict=True))
+    state = {"m": m, "v": v, "masters": masters and _arrays.read("masters", masters)}
+    rows = Rows(groups, np.zeros(len(params), np.int64))
+    table = BoundTable(Engine(backend), p, state, rows, StepOptions(Clipping(*clipping), **options), grads=g)
+    return table.step(
+        grad_multiplier, grad_indices=indices and {row: np.array(x, np.int64) for row, x in indices.items()}
     )
 
 

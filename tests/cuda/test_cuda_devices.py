@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusestep as fs
-from fusestep._arrays import batch
+from fusestep._arrays import torch_tensors
 from fusestep.kernels.native import cuda
 from support import emulated_cuda, gpus
 
@@ -25,13 +25,11 @@ def test_launches_do_not_grow_with_the_number_of_tensors(emulated):
     assert launches(1) == launches(30) == 4
 
 
-def test_the_gradients_of_a_step_are_read_once_and_natively(torch_gpu):
+def test_the_gradients_of_a_step_are_read_natively(torch_gpu):
     opt, grads = fs.AdamW([torch_gpu.ones(3), torch_gpu.ones(2)]), [torch_gpu.ones(3), torch_gpu.ones(2)]
-    with mock.patch.object(batch, "read", wraps=batch.read) as read:
+    with mock.patch.object(torch_tensors, "describe", side_effect=AssertionError("read in Python")):
         opt.step(grads)
-    read.assert_called_once()
-    _, left_to_python, _ = batch.read(*read.call_args.args)
-    assert not left_to_python
+    assert opt.steps == 1
 
 
 def test_the_state_claims_no_memory_of_the_host_s(emulated):

@@ -130,7 +130,7 @@ def test_a_bad_thread_count_is_refused(count, error):
     assert fs.get_num_threads() == before
 
 
-@pytest.mark.parametrize("name", ["weight_decay", "betas", "clip_global_norm", "learning_rate", "steps"])
+@pytest.mark.parametrize("name", ["amsgrad", "clip_global_norm", "learning_rate", "steps"])
 def test_assigning_what_cannot_be_changed_raises(name):
     with pytest.raises(AttributeError, match=name):
         setattr(fs.AdamW(tensors()), name, 0)

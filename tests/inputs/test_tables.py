@@ -1,5 +1,6 @@
 """What Python writes for the C library is what the header declares, whichever reader wrote it."""
 
+import contextlib
 import pickle
 
 import numpy as np
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 import fusestep as fs
 from fusestep import _arrays, testing
-from fusestep._arrays import batch
+from fusestep._arrays import reader
+from fusestep._arrays.structure import Structure
 from fusestep.kernels import protocol, tables
 from fusestep.kernels.library import constant, ffi, load
 from fusestep.testing import Layout, place
@@ -46,10 +48,27 @@ def test_the_constants_are_the_headers():
     assert all(constants[tables.numpy_dtype(code).name.upper()] == code for code in tables.DTYPE_NAMES)
 
 
-def without_the_batch_reader(call):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batch, "_reader", lambda: "turned off")
+@contextlib.contextmanager
+def native_reader_knowing_no_arrays():
+    reader.meet_new_libraries()
+    known = reader.known
+    types = list(known.ndarray_types), list(known.tensor_types)
+    known.ndarray_types = known.tensor_types = [ffi.NULL] * 2
+    try:
+        yield
+    finally:
+        known.ndarray_types, known.tensor_types = types
+
+
+def without_the_native_reader(call):
+    with native_reader_knowing_no_arrays():
         return call()
+
+
+def left_to_python(arrays):
+    reader.meet_new_libraries()
+    reader.visit((_arrays.blank_column("x", Structure("x", len(arrays))),), (arrays,), True, rows := [])
+    return rows
 
 
 def descriptors(arrays):
@@ -85,11 +104,11 @@ def any_array(draw):
 
 
 @given(arrays=st.lists(any_array(), max_size=8))
-def test_the_batch_reader_agrees_with_the_python_readers(arrays):
-    assert descriptors(arrays) == without_the_batch_reader(lambda: descriptors(arrays))
+def test_the_native_reader_agrees_with_the_python_readers(arrays):
+    assert descriptors(arrays) == without_the_native_reader(lambda: descriptors(arrays))
 
 
-def test_the_batch_reader_takes_ordinary_arrays_and_leaves_the_rest():
+def test_the_native_reader_takes_ordinary_arrays_and_leaves_the_rest():
     x = np.ones(3, F32)
     arrays = (
         x,
@@ -100,30 +119,30 @@ def test_the_batch_reader_takes_ordinary_arrays_and_leaves_the_rest():
         np.ma.array(x),
         x.view(np.int32),
     )
-    assert batch.read(arrays)[1] == [4, 5, 6]
+    assert left_to_python(arrays) == [4, 5, 6]
 
 
-def test_the_batch_reader_takes_mapped_and_unpickled_arrays_but_not_swapped_ones(tmp_path):
+def test_the_native_reader_takes_mapped_and_unpickled_arrays_but_not_swapped_ones(tmp_path):
     mapped = np.memmap(tmp_path / "x", F32, "w+", shape=3)
     arrays = (mapped, pickle.loads(pickle.dumps(np.ones(3, F32))), np.ones(3, F32.newbyteorder()))
-    assert batch.read(arrays)[1] == [2]
+    assert left_to_python(arrays) == [2]
 
 
-def test_more_axes_than_the_batch_reader_has_room_for():
+def test_more_axes_than_the_native_reader_has_room_for():
     arrays = [library.ones((1,) * 40 + (2,)) for library in (np, torch) * 20]
-    assert descriptors(arrays) == without_the_batch_reader(lambda: descriptors(arrays))
+    assert descriptors(arrays) == without_the_native_reader(lambda: descriptors(arrays))
 
 
 @given(problem=strategies.problems(), convert=st.sampled_from([as_torch, lambda x: x]))
-def test_a_step_is_the_same_without_the_batch_reader(problem, convert):
+def test_a_step_is_the_same_without_the_native_reader(problem, convert):
     fast, slow = problem.placed(), problem.placed()
     run_function(fast.map(convert))
-    without_the_batch_reader(lambda: run_function(slow.map(convert)))
+    without_the_native_reader(lambda: run_function(slow.map(convert)))
     assert_same_problem(slow, fast)
 
 
-def test_versions_and_moves_are_tracked_without_the_batch_reader(monkeypatch):
-    monkeypatch.setattr(batch, "_reader", lambda: "turned off")
+@native_reader_knowing_no_arrays()
+def test_versions_and_moves_are_tracked_without_the_native_reader():
     opt = fs.AdamW([p := torch.ones(3), np.ones(3)])
     opt.step([torch.ones(3), None])
     assert p._version > 0

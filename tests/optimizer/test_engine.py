@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from fusestep import _arrays
-from fusestep._engine.engine import Engine, StepColumns
-from fusestep.kernels.protocol import Clipping
-from fusestep.kernels.tables import RESULT, Group, Groups, Rows, Tally, new_records
+from fusestep._engine.engine import Engine
+from fusestep._engine.table import BoundTable
+from fusestep.kernels.protocol import Clipping, StepOptions
+from fusestep.kernels.tables import Group, Groups, Rows, Tally
 from fusestep.testing._floats import F32
 from support.problems import Problem, Row, assert_same_problem, make_row
 from support.snapshots import refused
@@ -21,19 +22,24 @@ DEFAULT = Group(0.9, 0.999, 1e-8, 0.01)
 
 
 def engine_step(
-    backend, problem, groups=(DEFAULT,), group_of_row=None, counts=None, count_of_row=None, **options
+    backend,
+    problem,
+    groups=(DEFAULT,),
+    group_of_row=None,
+    counts=None,
+    count_of_row=None,
+    tally=None,
+    **options,
 ):
     table = Groups(groups, group_of_row or [0] * len(problem.rows))
     table.rates[table.group_of_row] = problem.column("lr")
     counts = np.array(problem.column("step"), np.int64) - 1 if counts is None else counts
-    columns = [_arrays.read(name, problem.column(name)) for name in ("param", "grad", "m", "v", "v_max")]
-    return Engine(backend).step(
-        StepColumns(*columns),
-        rows=Rows(table, counts, count_of_row),
-        result=new_records(RESULT, 1),
-        clipping=Clipping(problem.clip_value, problem.clip_tensor_norm, problem.clip_global_norm),
-        skip_nonfinite=problem.skip_nonfinite,
-        **options,
+    state = {name: _arrays.read(name, problem.column(name)) for name in ("param", "grad", "m", "v", "v_max")}
+    params, grads = state.pop("param"), state.pop("grad")
+    clipping = Clipping(problem.clip_value, problem.clip_tensor_norm, problem.clip_global_norm)
+    rows, settings = Rows(table, counts, count_of_row), StepOptions(clipping, problem.skip_nonfinite)
+    return BoundTable(Engine(backend), params, state, rows, settings, grads=grads, tally=tally).step(
+        **options
     )
 
 

@@ -1,6 +1,5 @@
 """The optimizer's bookkeeping: structure, counts, schedules, accumulation and warnings."""
 
-import copy
 import math
 import pickle
 import warnings
@@ -220,9 +219,3 @@ def test_accumulating_copies_the_gradient():
 def test_a_pickled_result_names_no_private_module():
     saved = pickle.dumps(fs.AdamW(np.ones(2), clip_global_norm=1).step(np.array([3.0, 4.0])))
     assert b"fusestep._" not in saved and pickle.loads(saved).grad_norm == 5
-
-
-@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
-def test_an_optimizer_cannot_be_pickled_or_copied(duplicate):
-    with refused(TypeError, "state_dict"):
-        duplicate(fs.AdamW(ones(F32)))

@@ -160,10 +160,16 @@ def test_info_shows_the_instruction_set_threads_back_ends_and_a_launchers_settin
         assert re.search(f"^{line}", shown.stdout, re.MULTILINE), shown.stdout
 
 
-def test_a_missing_batch_reader_is_reported_and_not_needed(tmp_path):
+def test_a_missing_reader_is_a_damaged_install(tmp_path):
     variables = copy_of_the_package(tmp_path, without="libfusestep_reader.*")
-    assert output_of(STEP, **variables) == "0.999"
-    assert info_under(**variables)["batch_reader"].startswith("unavailable")
+    code = """
+        try:
+            fs.global_norm(np.ones(3))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "install is damaged" in output_of(code, **variables)
+    assert info_under(**variables)["batch_reader"].startswith("unavailable: fusestep's install is damaged")
 
 
 def test_the_header_and_library_are_where_the_package_says():

@@ -38,7 +38,7 @@ def test_state_that_is_dropped_is_freed_before_the_next_step(drop):
 
 def test_moving_or_freezing_parameters_needs_no_new_table():
     opt, params = trained()
-    with mock.patch.object(_stepper, "Table", wraps=_stepper.Table) as table:
+    with mock.patch.object(_stepper, "ParameterTable", wraps=_stepper.ParameterTable) as table:
         for frozen in params:
             give_gradients(params)
             frozen.requires_grad_(False).grad = None

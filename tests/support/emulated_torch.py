@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusestep._arrays import batch, torch_api, torch_tensors
+from fusestep._arrays import reader, torch_tensors
 from fusestep._arrays.torch_device import TorchDevice
 from fusestep.kernels.native import cuda
 
@@ -80,9 +80,15 @@ def _device_of(value):
     return TorchDevice(0) if isinstance(value, torch.Tensor) and value.is_cpu else None
 
 
-def _find(module, kind=None, index=None, find=torch_api.find):
-    """Swaps the two devices in the batch reader."""
-    return find(module) if kind else find(module, "cuda", 0)
+@contextlib.contextmanager
+def _devices_swapped_in_the_reader():
+    reader.meet_new_libraries()
+    api = reader.known.torch
+    api.host_type, api.gpu_type = api.gpu_type, api.host_type
+    try:
+        yield
+    finally:
+        api.host_type, api.gpu_type = api.gpu_type, api.host_type
 
 
 def _synchronize(_=None):
@@ -95,8 +101,7 @@ def installed():
         mock.patch.object(cuda, "_library", _Eager),
         mock.patch.object(TorchDevice, "kind", "cpu"),
         mock.patch.object(torch_tensors, "device_of", _device_of),
-        mock.patch.object(torch_api, "find", _find),
-        mock.patch.object(batch, "_known_objects", functools.cache(batch._known_objects.__wrapped__)),
+        _devices_swapped_in_the_reader(),
         mock.patch.multiple(
             torch.cuda,
             current_stream=lambda _=None: _stream,

@@ -9,12 +9,13 @@ from unittest import mock
 import numpy as np
 
 from fusestep._arrays.cupy_arrays import CupyDevice
+from fusestep._engine import arguments as _arguments
 from fusestep._engine import engine as _engine
 from fusestep.kernels import select_backend
 from fusestep.kernels.devices import Twins
 from fusestep.kernels.native.cuda import CudaBackend
 from fusestep.kernels.protocol import Context
-from fusestep.kernels.tables import Rows, Tensors, numpy_dtype
+from fusestep.kernels.tables import Rows, Tally, Tensors, numpy_dtype
 
 ALIGNMENT = 16
 DEVICE = CupyDevice(0)
@@ -43,7 +44,9 @@ def _spans(columns):
 @contextlib.contextmanager
 def _mirrored(arguments, books=()):
     """Yields a context, and the arguments with every column moved."""
-    spans = _spans([argument for argument in arguments if isinstance(argument, Tensors)])
+    flat = [x for argument in arguments for x in (argument if type(argument) is tuple else [argument])]
+    spans = _spans([x for x in flat if isinstance(x, Tensors)])
+    tallies = {}
     hosts = [np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8) for low, high in spans]
     copies = [
         np.concatenate([np.zeros(low % ALIGNMENT, np.uint8), host])
@@ -63,22 +66,28 @@ def _mirrored(arguments, books=()):
     )
 
     def moved(column):
+        if type(column) is tuple:
+            return tuple(map(moved, column))
+        if isinstance(column, Tally):
+            tallies[column] = twin = Tally(len(column.terms), DEVICE)
+            twin.twins.push([column.words])
+            return twin
+        if not isinstance(column, Tensors):
+            return column
         rows = column.rows.copy()
         addresses = rows["data"].astype(np.int64)
         rows["data"] = addresses + shifts[np.searchsorted(lows, addresses, "right") - 1]
         return Tensors(rows, [column], DEVICE)
 
     twins.push()
-    yield context, [moved(x) if isinstance(x, Tensors) else x for x in arguments]
+    yield context, list(map(moved, arguments))
     twins.pull()
+    for tally, twin in tallies.items():
+        twin.twins.pull([tally.words])
     for host, copy in zip(hosts, copies, strict=True):
         # Some of it may be mapped read-only.
         if not np.array_equal(host, written := copy[-len(host) :]):
             host[:] = written
-
-
-def _tally_arrays(tally):
-    return [] if tally is None else [tally.terms, tally.batches, tally.sum_squares, tally.largest]
 
 
 class MirroredBackend:
@@ -86,34 +95,36 @@ class MirroredBackend:
         self._cuda, self._cpu = CudaBackend(DEVICE), select_backend("c")
         self.gather, self.scatter = self._cpu.gather, self._cpu.scatter
 
-    def _call(self, name, *arguments, books=()):
-        with _mirrored(arguments, books) as (context, moved):
+    def _call(self, name, *arguments):
+        with _mirrored(arguments) as (context, moved):
             result = getattr(self._cuda, name)(context, *moved)
         return None if result is None else float(result)
 
     def _step(self, name, context, step):
-        if step.grad_indices or (step.reduce and step.tally):  # the CPU's alone, like gathers and scatters
+        if step.grad_indices:  # the CPU's alone, like gathers and scatters
             return getattr(self._cpu, name)(context, step)
-        fields, rows = [field.name for field in dataclasses.fields(step)], step.rows
-        books = [step.result, None if rows.float_counts else rows.counts, *_tally_arrays(step.tally)]
+        fields, rows = [field.name for field in dataclasses.fields(step) if field.init], step.rows
+        books = [step.result, None if rows.float_counts else rows.counts]
         with _mirrored([rows.counts, *(getattr(step, field) for field in fields)], books) as (context, moved):
             step = dataclasses.replace(step, **dict(zip(fields, moved[1:], strict=True)))
             if rows.float_counts:
                 step.rows = Rows(rows.groups, moved[0], rows._count_of_row)
                 step.rows.records[["position", "offset"]] = rows.records[["position", "offset"]]
-            getattr(self._cuda, name)(context, step)
+            receipt = getattr(self._cuda, name)(context, step)
+        if receipt is not None and receipt.measures is not None:
+            return DEVICE.read(receipt.measures, "uint8")[: 8 * len(step.params)].tobytes()
 
     def check(self, context, step):
         self._step("check", context, step)
 
     def step(self, context, step):
-        self._step("step", context, step)
+        return self._step("step", context, step)
 
     def norm(self, _, *arguments):
         return self._call("norm", *arguments)
 
     def accumulate(self, _, *arguments):
-        return self._call("accumulate", *arguments, books=_tally_arrays(arguments[-1]))
+        return self._call("accumulate", *arguments)
 
     def clip(self, _, *arguments):
         return self._call("clip", *arguments)
@@ -129,7 +140,11 @@ class MirroredBackend:
 def in_place_of_c():
     """CuPy, or its stand-in, must be imported."""
     backend = MirroredBackend()
-    with mock.patch.object(
-        _engine, "select_backend", lambda name: backend if name in (None, "c") else select_backend(name)
+    with (
+        mock.patch.object(
+            _engine, "select_backend", lambda name: backend if name in (None, "c") else select_backend(name)
+        ),
+        # The functions' idle arguments have engines, which have chosen their back ends.
+        mock.patch.dict(_arguments.idle, clear=True),
     ):
         yield

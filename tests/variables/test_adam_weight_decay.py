@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fusestep as fs
-from fusestep._engine.engine import Engine
+from fusestep._engine.table import BoundTable
 from fusestep.testing import assert_same_bits
 from fusestep.testing._floats import BF16, F32, FLOATS, values
 from support.snapshots import refused, snapshot
@@ -64,10 +64,10 @@ def test_it_has_the_bits_of_adamw_with_keras_epsilon_in_every_dtype(ours, theirs
 def test_a_call_is_one_step_of_the_engine_whose_table_is_kept_while_the_list_repeats():
     a, b, optimizer = variable(), variable(), fs.AdamWeightDecay(clipvalue=1, global_clipnorm=1)
     sparse = fs.IndexedSlices(ONES, [2, 0, 2])
-    with mock.patch.object(Engine, "step", autospec=True, side_effect=Engine.step) as step:
+    with mock.patch.object(BoundTable, "step", autospec=True, side_effect=BoundTable.step) as step:
         for pairs in ([(ONES, a), (sparse, b)], [(sparse, a), (ONES, b)], [(ONES, b), (ONES, a)]):
             optimizer.apply_gradients(pairs)
-    first, second, third = (call.kwargs["rows"] for call in step.call_args_list)
+    first, second, third = (call.args[0] for call in step.call_args_list)
     assert first is second is not third
 
 

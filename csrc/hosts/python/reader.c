@@ -1,217 +1,189 @@
-/* Describes many Python arrays in one call: their attributes take longer to read than small ones to update.
+/* The native reader: Python functions that compare a call's arrays with its columns, and write what differs.
+ * fusestep/_arrays/reader.py loads them, and documents their arguments.
  *
- * A private library, apart from the ABI. It is called with the GIL held, and needs no Python header: NumPy
- * arrays have a layout that NumPy's own ABI fixes, and PyTorch's accessors arrive as function pointers.
- * Whatever is out of the ordinary is left unread for the readers in fusestep/_arrays, which word the errors.
- */
-#include <stdbool.h>
-#include <string.h>
+ * Whatever is out of the ordinary is left to the readers in Python, which also word the errors. */
+#include "hosts/python/arrays.h"
 
-#include "math/dtypes.h"
-
-enum { UNREAD = -1, DTYPE_COUNT = FUSESTEP_UINT8 + 1 };
-
-/* PyTorch's stable C accessors return 0 on success. A handle is the address of an at::Tensor. */
 typedef struct {
-    const void *types[2];
-    size_t handle_offset; /* within the Python object */
-    int32_t (*layout)(const void *handle, int32_t *layout);
-    int32_t (*device_type)(const void *handle, int32_t *device_type);
-    int32_t (*device_index)(const void *handle, int32_t *device_index);
-    int32_t (*dtype)(const void *handle, int32_t *dtype);
-    int32_t (*dim)(const void *handle, int64_t *ndim);
-    int32_t (*sizes)(const void *handle, const int64_t **shape);
-    int32_t (*strides)(const void *handle, const int64_t **strides);
-    int32_t (*data_ptr)(const void *handle, void **data);
-    int32_t (*storage_offset)(const void *handle, int64_t *elements);
-    int32_t (*storage_size)(const void *handle, int64_t *bytes);
-    bool (*is_neg)(const void *handle);
-    const void *const *(*version_counter)(const void *handle); /* holds NULL if there is none */
-    void (*bump_version)(const void *handle);
-    int32_t strided, dtypes[DTYPE_COUNT];
-    int32_t wanted_type, wanted_index; /* the one device whose tensors are read; the CPU's index is -1 */
-} torch_api;
+    const fs_known_objects *known;
+    bool writes;
+    PyObject *left_over; /* a list for the rows that Python must see to, or None to give up at the first */
+    bool changed;
+} visitor;
 
-/* Filled in by Python. */
+/* From Column.memory. */
 typedef struct {
-    size_t object_header; /* bytes, ending in the pointer to the object's type */
-    const void *none;
-    const void *ndarray_types[2];
-    const void *numpy_scalar_types[DTYPE_COUNT];
-    torch_api torch;
-} known_objects;
+    fusestep_tensor *rows;
+    int64_t count, place;
+    bool single, none_is_empty;
+} column_memory;
 
-/* What follows the object header of a NumPy array. */
-typedef struct {
-    void *data;
-    int ndim;
-    const int64_t *shape, *strides;
-    const void *base, *dtype;
-    unsigned flags;
-} numpy_array;
-
-/* Likewise of its dtype, of which equal ones need not be one object. */
-typedef struct {
-    const void *scalar_type;
-    char kind, letter, byte_order;
-} numpy_dtype;
-
-#define NUMPY_WRITEABLE 0x400u
-#define NUMPY_WARNS_ON_WRITE 0x80000000u
-
-static const void *pointer_at(const char *address) {
-    const void *pointer;
-    memcpy(&pointer, address, sizeof pointer);
-    return pointer;
+static bool is_sequence(const fs_known_objects *known, const PyObject *value) {
+    return fs_type_of(known, value) == known->list_type || fs_type_of(known, value) == known->tuple_type;
 }
 
-static const void *type_of(const known_objects *known, const char *object) {
-    return pointer_at(object + known->object_header - sizeof(void *));
+static bool set_number(PyObject *object, PyObject *name, long long value) {
+    PyObject *number = PyLong_FromLongLong(value);
+    const bool done = number && PyObject_SetAttr(object, name, number) == 0;
+    Py_DecRef(number);
+    return done;
 }
 
-static bool is_tensor(const known_objects *known, const char *object) {
-    return type_of(known, object) == known->torch.types[0] || type_of(known, object) == known->torch.types[1];
+static bool leave_over(const visitor *v, Py_ssize_t row) {
+    if (v->left_over == v->known->none) return false;
+    PyObject *number = PyLong_FromLongLong(row);
+    const bool done = number && PyList_Append(v->left_over, number) == 0;
+    Py_DecRef(number);
+    return done;
 }
 
-static bool is_ndarray(const known_objects *known, const char *object) {
-    return type_of(known, object) == known->ndarray_types[0] ||
-           type_of(known, object) == known->ndarray_types[1];
-}
-
-/* The two readers return the bytes in a unit of the row's strides, or 0 to leave it unread. */
-static int64_t read_numpy(const known_objects *known, const char *object, fusestep_tensor *row) {
-    if (!is_ndarray(known, object)) return 0;
-    const numpy_array *array = (const numpy_array *)(object + known->object_header);
-    const numpy_dtype *type = (const numpy_dtype *)((const char *)array->dtype + known->object_header);
-    int32_t dtype = type->byte_order == '>' ? FUSESTEP_ABSENT : DTYPE_COUNT - 1;
-    while (dtype > FUSESTEP_ABSENT && known->numpy_scalar_types[dtype] != type->scalar_type) dtype--;
-    uint32_t flags = array->flags & NUMPY_WRITEABLE ? 0 : FUSESTEP_TENSOR_READ_ONLY;
-    *row =
-        (fusestep_tensor){sizeof *row, dtype, array->data, array->shape, array->strides, array->ndim, flags};
-    return dtype != FUSESTEP_ABSENT && !(array->flags & NUMPY_WARNS_ON_WRITE);
-}
-
-static int64_t read_torch(const torch_api *torch, const char *object, fusestep_tensor *row) {
-    const void *handle = object + torch->handle_offset;
-    int32_t layout, device_type, index, torch_dtype;
-    int64_t ndim, offset, storage_bytes;
-    *row = (fusestep_tensor){.size = sizeof *row, .dtype = DTYPE_COUNT - 1};
-    if (torch->layout(handle, &layout) || layout != torch->strided) return 0;
-    if (torch->device_type(handle, &device_type) || device_type != torch->wanted_type) return 0;
-    if (torch->wanted_index >= 0 && (torch->device_index(handle, &index) || index != torch->wanted_index))
-        return 0;
-    if (torch->is_neg(handle) || torch->dtype(handle, &torch_dtype)) return 0;
-    while (row->dtype > FUSESTEP_ABSENT && torch->dtypes[row->dtype] != torch_dtype) row->dtype--;
-    if (row->dtype == FUSESTEP_ABSENT || torch->dim(handle, &ndim) || torch->sizes(handle, &row->shape) ||
-        torch->strides(handle, &row->strides) || torch->data_ptr(handle, &row->data) ||
-        torch->storage_offset(handle, &offset) || torch->storage_size(handle, &storage_bytes))
-        return 0;
-    row->ndim = (int32_t)ndim;
-
-    /* A storage can be freed or shrunk under its tensors. */
-    int64_t item = fs_dtype_bytes(row->dtype), last = offset;
-    for (int axis = 0; axis < ndim; axis++) {
-        if (row->shape[axis] == 0) return item;
-        last += (row->shape[axis] - 1) * row->strides[axis];
-    }
-    return (uintptr_t)row->data != (uintptr_t)(offset * item) && last < storage_bytes / item ? item : 0;
-}
-
-/* The objects lie all over the heap, and have left the cache since they were last used. Each stage
- * fetches what the last one's memory points to. */
-static void prefetch_ahead(const known_objects *known, const char *const *objects, int64_t remaining) {
-    if (remaining <= 32) return;
-    __builtin_prefetch(objects[32]);
-    if (is_tensor(known, objects[20])) {
-        const char *body = pointer_at(objects[20] + known->torch.handle_offset);
-        for (int line = 0; line < 4; line++) __builtin_prefetch(body + 64 * line);
-    } else if (is_ndarray(known, objects[20])) {
-        __builtin_prefetch(((const numpy_array *)(objects[20] + known->object_header))->shape);
-    }
-    /* Where the storage, the version counter and the link to `.grad` are known to be. The body is several
-     * times longer than these offsets, so if they move this is only slower. */
-    if (!is_tensor(known, objects[8])) return;
-    const char *body = pointer_at(objects[8] + known->torch.handle_offset);
-    __builtin_prefetch(pointer_at(body + 16));
-    __builtin_prefetch((const char *)pointer_at(body + 16) + 64);
-    __builtin_prefetch(pointer_at(body + 40));
-    if (pointer_at(body + 24)) __builtin_prefetch((const char *)pointer_at(body + 24) + 40);
-}
-
-static int64_t read_array(const known_objects *known, const char *object, fusestep_tensor *row) {
-    return is_tensor(known, object) ? read_torch(&known->torch, object, row) : read_numpy(known, object, row);
-}
-
-/* Fills `rows`, copying each one's shape and strides to `dims`. counts[0] is the number of rows left UNREAD,
- * and counts[1] of the PyTorch tensors read. */
-FUSESTEP_API void fusestep_read_arrays(const known_objects *known, const char *const *objects, int64_t count,
-                                       fusestep_tensor *rows, int64_t *dims, int64_t dims_length,
-                                       int64_t counts[2]) {
-    int64_t used = 0, unread = 0, tensors = 0;
-    for (int64_t i = 0; i < count; i++) {
-        prefetch_ahead(known, objects + i, count - i);
-        fusestep_tensor *row = &rows[i];
-        int64_t stride_unit = read_array(known, objects[i], row);
-        if (!stride_unit || 2 * row->ndim > dims_length - used) {
-            *row = (fusestep_tensor){.dtype = objects[i] == known->none ? FUSESTEP_ABSENT : UNREAD};
-            unread += row->dtype == UNREAD;
-            continue;
-        }
-        int64_t *shape = dims + used, *strides = shape + row->ndim;
-        for (int axis = 0; axis < row->ndim; axis++) {
-            shape[axis] = row->shape[axis];
-            strides[axis] = row->strides[axis] * stride_unit;
-        }
-        row->shape = shape;
-        row->strides = strides;
-        used += 2 * row->ndim;
-        tensors += is_tensor(known, objects[i]);
-    }
-    counts[0] = unread;
-    counts[1] = tensors;
-}
-
-static bool same_descriptor(const fusestep_tensor *now, int64_t stride_unit, const fusestep_tensor *before) {
-    if (now->data != before->data || now->dtype != before->dtype || now->ndim != before->ndim ||
-        now->flags != before->flags)
-        return false;
-    for (int axis = 0; axis < now->ndim; axis++)
-        if (now->shape[axis] != before->shape[axis] ||
-            now->strides[axis] * stride_unit != before->strides[axis])
-            return false;
+static bool find_memory(const fs_known_objects *known, PyObject *column, column_memory *memory) {
+    PyObject *fields = PyObject_GetAttr(column, known->memory_name);
+    if (!fields) return false;
+    *memory = (column_memory){
+        PyLong_AsVoidPtr(PyTuple_GetItem(fields, 0)), PyLong_AsLongLong(PyTuple_GetItem(fields, 1)),
+        PyLong_AsLongLong(PyTuple_GetItem(fields, 2)), PyObject_IsTrue(PyTuple_GetItem(fields, 3)),
+        PyObject_IsTrue(PyTuple_GetItem(fields, 4))};
+    Py_DecRef(fields);
     return true;
 }
 
-/* Returns -1 if any object is not as `rows` describes it, or else the number of those that it could not
- * read, whose indices go to `unread`. */
-FUSESTEP_API int64_t fusestep_recheck_arrays(const known_objects *known, const char *const *objects,
-                                             int64_t count, const fusestep_tensor *rows, int64_t *unread) {
-    int64_t unread_count = 0;
-    for (int64_t i = 0; i < count; i++) {
-        prefetch_ahead(known, objects + i, count - i);
-        if ((objects[i] == known->none) != (rows[i].dtype == FUSESTEP_ABSENT)) return -1;
-        if (objects[i] == known->none) continue;
-        fusestep_tensor now;
-        int64_t stride_unit = read_array(known, objects[i], &now);
-        if (!stride_unit)
-            unread[unread_count++] = i;
-        else if (!same_descriptor(&now, stride_unit, &rows[i]))
-            return -1;
+/* An axis of length one has no stride to speak of, and an empty array has no address. */
+static bool is_as_bound(const fs_sighting *found, const fusestep_tensor *bound) {
+    const fusestep_tensor *now = &found->tensor;
+    if (now->dtype != bound->dtype || now->ndim != bound->ndim || now->flags != bound->flags) return false;
+    bool lies_there = now->data == bound->data;
+    for (int axis = 0; axis < now->ndim; axis++) {
+        if (now->shape[axis] != bound->shape[axis]) return false;
+        lies_there &=
+            now->shape[axis] == 1 || now->strides[axis] * found->stride_unit == bound->strides[axis];
     }
-    return unread_count;
+    return lies_there || !fs_has_elements(now);
 }
 
-/* Returns how many of the objects were ordinary PyTorch tensors, and so have been dealt with. */
-FUSESTEP_API int64_t fusestep_advance_versions(const known_objects *known, const char *const *objects,
-                                               int64_t count) {
-    int64_t tensors = 0;
-    for (int64_t i = 0; i < count; i++) {
-        prefetch_ahead(known, objects + i, count - i);
-        if (!is_tensor(known, objects[i])) continue;
-        const void *handle = objects[i] + known->torch.handle_offset;
-        /* An inference tensor has no counter, and bumping it would throw. */
-        if (*known->torch.version_counter(handle)) known->torch.bump_version(handle);
-        tensors++;
+static void write_row(const column_memory *memory, Py_ssize_t row, const fs_sighting *found) {
+    fusestep_tensor *tensor = &memory->rows[row];
+    int64_t *shape = (int64_t *)(memory->rows + memory->count) + 2 * FS_ROOM_FOR_AXES * row;
+    int64_t *strides = shape + found->tensor.ndim;
+    for (int axis = 0; axis < found->tensor.ndim; axis++) {
+        shape[axis] = found->tensor.shape[axis];
+        strides[axis] = found->tensor.strides[axis] * found->stride_unit;
     }
-    return tensors;
+    *tensor = found->tensor;
+    tensor->size = sizeof *tensor, tensor->shape = shape, tensor->strides = strides;
+}
+
+/* Returns whether the row now describes `array`. */
+static bool visit_row(visitor *v, const column_memory *memory, Py_ssize_t row, PyObject *array,
+                      fs_sighting *found) {
+    static const int64_t zero = 0;
+    if (array == v->known->none) {
+        *found = (fs_sighting){.place = memory->place};
+        if (memory->none_is_empty)
+            found->tensor = (fusestep_tensor){0, FUSESTEP_FLOAT32, NULL, &zero, &zero, .ndim = 1};
+    } else if (!fs_sight(v->known, array, found)) {
+        return false;
+    }
+    if (found->place != memory->place && fs_has_elements(&found->tensor)) return false;
+    if (is_as_bound(found, &memory->rows[row])) return true;
+    if (!v->writes || found->tensor.ndim > FS_ROOM_FOR_AXES) return false;
+    write_row(memory, row, found);
+    return v->changed = true;
+}
+
+static bool visit_rows(visitor *v, PyObject *column, const column_memory *memory, PyObject *arrays) {
+    long long dtypes = 0, from_torch = 0;
+    bool whole = true;
+    for (Py_ssize_t row = 0; row < memory->count; row++) {
+        fs_prefetch_ahead(v->known, arrays, row, memory->count);
+        fs_sighting found;
+        if (visit_row(v, memory, row, PyTuple_GetItem(arrays, row), &found)) {
+            dtypes |= 1 << found.tensor.dtype;
+            from_torch += found.from_torch;
+        } else {
+            if (!leave_over(v, row)) return false;
+            whole = false;
+        }
+    }
+    return !whole || (PyObject_SetAttr(column, v->known->arrays_name, arrays) == 0 &&
+                      set_number(column, v->known->dtypes_name, dtypes) &&
+                      set_number(column, v->known->from_torch_name, from_torch));
+}
+
+static bool visit_column(visitor *v, PyObject *column, PyObject *value) {
+    const fs_known_objects *known = v->known;
+    column_memory memory;
+    if (column == known->none || value == known->none) return column == value;
+    if (!find_memory(known, column, &memory)) return false;
+    const bool single = memory.single && v->left_over == known->none;
+    if (single == is_sequence(known, value)) return false;
+    /* The column keeps this tuple, so that no other thread can free an array while a call works on it. */
+    PyObject *arrays = single ? PyTuple_Pack(1, value) : PySequence_Tuple(value);
+    const bool done =
+        arrays && PyTuple_Size(arrays) == memory.count && visit_rows(v, column, &memory, arrays);
+    Py_DecRef(arrays);
+    return done;
+}
+
+static PyObject *visit(PyObject *self, PyObject *const *args, Py_ssize_t unused) {
+    (void)unused;
+    visitor v = {PyLong_AsVoidPtr(self), PyObject_IsTrue(args[2]), args[3]};
+    for (Py_ssize_t i = 0, count = PyTuple_Size(args[0]); i < count; i++)
+        if (!visit_column(&v, PyTuple_GetItem(args[0], i), PyTuple_GetItem(args[1], i)))
+            return PyErr_Occurred() ? NULL : PyLong_FromLongLong(FS_GAVE_UP);
+    return PyLong_FromLongLong(v.changed ? FS_CHANGED : FS_UNCHANGED);
+}
+
+static PyObject *pick_row(const fs_known_objects *known, PyObject *entry, PyObject *key) {
+    const bool is_dict = key != known->none && PyType_IsSubtype(fs_type_of(known, entry), known->dict_type);
+    PyObject *found = is_dict ? PyDict_GetItemWithError(entry, key) : NULL;
+    Py_IncRef(found = found ? found : known->none);
+    return found;
+}
+
+static PyObject *pick(PyObject *self, PyObject *const *args, Py_ssize_t unused) {
+    (void)unused;
+    const fs_known_objects *known = PyLong_AsVoidPtr(self);
+    const Py_ssize_t width = PyTuple_Size(args[1]), count = PyList_Size(args[0]);
+    PyObject *columns = PyErr_Occurred() ? NULL : PyTuple_New(width);
+    for (Py_ssize_t i = 0; columns && i < width && !PyErr_Occurred(); i++)
+        PyTuple_SetItem(columns, i, PyTuple_New(count));
+    /* Row by row, so that each dict is fetched from memory once. */
+    for (Py_ssize_t row = 0; row < count && !PyErr_Occurred(); row++)
+        for (Py_ssize_t i = 0; i < width; i++) {
+            PyObject *key = PyTuple_GetItem(PyTuple_GetItem(args[1], i), row);
+            PyTuple_SetItem(PyTuple_GetItem(columns, i), row,
+                            pick_row(known, PyList_GetItem(args[0], row), key));
+        }
+    if (!PyErr_Occurred()) return columns;
+    Py_DecRef(columns);
+    return NULL;
+}
+
+static bool is_same(const fs_known_objects *known, PyObject *now, PyObject *before) {
+    const PyObject *type = fs_type_of(known, now);
+    if (now == known->none || type == known->bool_type) return now == before;
+    if (type == known->float_type || type == known->int_type || type == known->str_type)
+        return type == fs_type_of(known, before) && PyObject_RichCompareBool(now, before, Py_EQ) == 1;
+    if (!is_sequence(known, now) || fs_type_of(known, before) != known->tuple_type) return false;
+    PyObject *entries = PySequence_Tuple(now);
+    const Py_ssize_t count = PyTuple_Size(before);
+    bool same = entries && PyTuple_Size(entries) == count;
+    for (Py_ssize_t i = 0; same && i < count; i++)
+        same = is_same(known, PyTuple_GetItem(entries, i), PyTuple_GetItem(before, i));
+    Py_DecRef(entries);
+    return same;
+}
+
+static PyObject *same(PyObject *self, PyObject *const *args, Py_ssize_t unused) {
+    (void)unused;
+    const bool verdict = is_same(PyLong_AsVoidPtr(self), args[0], args[1]);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(verdict);
+}
+
+/* Returns the Python function of that number. `known` is the address of an fs_known_objects, as an int. */
+FUSESTEP_API PyObject *fusestep_reader_function(int number, PyObject *known) {
+    static PyMethodDef functions[] = {
+        {"visit", visit, METH_FASTCALL}, {"same", same, METH_FASTCALL}, {"pick", pick, METH_FASTCALL}};
+    return PyCFunction_NewEx(&functions[number], known, NULL);
 }

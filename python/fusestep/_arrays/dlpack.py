@@ -92,7 +92,7 @@ def _frees_immutable_memory(deleter: int | None) -> bool:
     if not ctypes.CDLL(None).dladdr(ctypes.c_void_p(deleter), found):
         return False
     folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _IMMUTABLE_LIBRARIES)
-    library = Path(os.fsdecode(found[0])).resolve()
+    library = Path(os.fsdecode(found[0] or b"")).resolve()
     return any(library.is_relative_to(Path(folder).resolve()) for folder in itertools.chain(*folders))
 
 

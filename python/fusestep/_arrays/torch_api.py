@@ -1,9 +1,9 @@
-"""Private: finds the functions in PyTorch's libraries that the batch reader calls."""
+"""Private: finds the functions in PyTorch's libraries that the native reader calls."""
 
 import ctypes
-import functools
 from typing import Any
 
+from ..kernels.library import ffi
 from ..kernels.tables import DTYPE_NAMES
 
 _ACCESSORS = (
@@ -18,25 +18,9 @@ _ACCESSORS = (
     "storage_offset",
     "storage_size",
 )
-# The stable C functions do not reach the negative bit or the version counter. These take a const at::Tensor&.
-_CPP_FUNCTIONS = {
-    "is_neg": "_ZN2at6native6is_negERKNS_6TensorE",
-    "version_counter": "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE",
-    "bump_version": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
-}
-_SYMBOLS = {name: f"aoti_torch_get_{name}" for name in _ACCESSORS} | _CPP_FUNCTIONS
-
-
-class TorchApi(ctypes.Structure):
-    _fields_ = (
-        ("types", ctypes.c_void_p * 2),
-        ("handle_offset", ctypes.c_size_t),
-        *((name, ctypes.c_void_p) for name in _SYMBOLS),
-        ("strided", ctypes.c_int32),
-        ("dtypes", ctypes.c_int32 * (1 + len(DTYPE_NAMES))),
-        ("wanted_type", ctypes.c_int32),
-        ("wanted_index", ctypes.c_int32),
-    )
+_SYMBOLS = {name: f"aoti_torch_get_{name}" for name in _ACCESSORS}
+# Neither the stable C functions nor DLPack report the negative bit. This is at::native::is_neg.
+_SYMBOLS["is_neg"] = "_ZN2at6native6is_negERKNS_6TensorE"
 
 
 def _handle_offset(torch: Any) -> int | None:
@@ -48,20 +32,20 @@ def _handle_offset(torch: Any) -> int | None:
     return None
 
 
-@functools.cache
-def find(torch: Any, kind: str = "cpu", index: int = -1) -> TorchApi | str:
-    """The functions, set to one device, or a string that says why this PyTorch has to be read from Python."""
+def fill_in(api: Any, torch: Any) -> str | None:
+    """Fills an fs_torch_api, or returns why this PyTorch's tensors have to be read from Python."""
     try:
         if (offset := _handle_offset(torch)) is None:
             return "its tensor objects have an unknown layout"
         library = ctypes.CDLL(torch._C.__file__)
-        api = TorchApi((id(torch.Tensor), id(torch.nn.Parameter)), offset)
         for name, symbol in _SYMBOLS.items():
-            setattr(api, name, ctypes.cast(library[symbol], ctypes.c_void_p))
-        api.strided = library.aoti_torch_layout_strided()
-        api.wanted_type, api.wanted_index = library[f"aoti_torch_device_type_{kind}"](), index
+            setattr(api, name, ffi.cast("void *", ctypes.cast(library[symbol], ctypes.c_void_p).value))
+        api.handle_offset, api.strided = offset, library.aoti_torch_layout_strided()
+        api.host_type = library.aoti_torch_device_type_cpu()
+        # ROCm's tensors go by the name of CUDA too, and are refused.
+        api.gpu_type = -1 if torch.version.hip else library.aoti_torch_device_type_cuda()
         for code, name in DTYPE_NAMES.items():
             api.dtypes[code] = library[f"aoti_torch_dtype_{name}"]()
     except (AttributeError, OSError) as error:
         return str(error)
-    return api
+    return None

@@ -43,7 +43,7 @@ def tensors_among(arrays: Sequence[Any]) -> list[Any]:
 
 
 def advance_versions(tensors: Sequence[Any]) -> None:
-    loaded_torch().autograd.graph.increment_version(tensors)
+    sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def describe(tensor: Any, label: str) -> Descriptor:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import Any
 
-from .._arrays import batch
+from .._arrays import reader
 from ..kernels import why_numba_is_unavailable
 from ..kernels.library import ffi, load, package_path, shared_library_path, why_unavailable
 from ..kernels.native import cuda
@@ -86,7 +86,7 @@ def info() -> dict[str, Any]:
     problems = {"c": problem, "numba": problem or why_numba_is_unavailable(), "reference": problem}
     report["backends"] = {name: _availability(problem) for name, problem in problems.items()}
     report["cuda"] = _availability(cuda.why_unavailable())
-    report["batch_reader"] = _availability(batch.why_unavailable())
+    report["batch_reader"] = _availability(reader.why_unavailable())
     report["environment"] = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return report
 

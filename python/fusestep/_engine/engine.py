@@ -1,47 +1,26 @@
-"""Private: the one engine. Every front end reads its arrays into columns and hands them over here."""
+"""Private: the one engine. The front ends read their arrays into columns, and hand those over here."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Column
+from .._arrays import Column, read_entries
 from .._arrays.errors import mixed_devices
+from .._arrays.reader import GAVE_UP, UNCHANGED, visit
+from .._arrays.torch_tensors import advance_versions
 from ..kernels import select_backend
 from ..kernels.devices import Twins
 from ..kernels.native.cuda import CudaBackend
-from ..kernels.protocol import Clipping, Context, Refusal, Scalar, Step, Threads
-from ..kernels.tables import Array, Measures, Tally, Tensors
-from .indices import check_slices, sort_sparse_grads
+from ..kernels.protocol import Backend, Clipping, Context, Refusal, Scalar, Threads
+from ..kernels.tables import Array, Measures, Tally
+from .indices import check_slices
 from .refusals import explain
-from .results import DeviceStepResult, StepResult
 
 T = TypeVar("T")
-
-
-class StepColumns(NamedTuple):
-    params: Column
-    grads: Column | None
-    m: Column
-    v: Column
-    v_max: Column | None = None
-    masters: Column | None = None
-    cast_out: Column | None = None
-    m_scales: Column | None = None
-    v_scales: Column | None = None
-    v_max_scales: Column | None = None
-
-
-def _tensors(column: Column | None) -> Tensors | None:
-    return None if column is None else column.tensors
-
-
-def _rows_with_gradient(grads: Column | None, tally: Tally | None = None) -> Array | None:
-    """A mask, or None for all."""
-    if grads is None:
-        return None
-    present = grads.tensors.rows["dtype"] if tally is None else tally.terms
-    return None if np.count_nonzero(present) == len(present) else present != 0
+# A call's tensor arguments, under their names in fusestep.h.
+Columns = Mapping[str, Column | None]
+_COMPANIONS = ("source_masters", "target_masters", "source_scales", "target_scales")
 
 
 def _first_with_memory(column: Column) -> int | None:
@@ -49,181 +28,137 @@ def _first_with_memory(column: Column) -> int | None:
     return next((row for row in rows if (tensor := column.tensors[row]) and 0 not in tensor.shape), None)
 
 
-def _refuse_other_devices(columns: Iterable[Column | None], witness: Column) -> None:
+def _refuse_other_devices(columns: Columns, witness: Column) -> None:
     device = witness.tensors.device
-    for column in filter(None, columns):
+    for column in filter(None, columns.values()):
         if column.tensors.device != device and (row := _first_with_memory(column)) is not None:
             witness_label = witness.label(_first_with_memory(witness) or 0)
             raise mixed_devices(column.label(row), column.tensors.device, witness_label, device)
 
 
-def _require_cpu(what: str, *columns: Column) -> None:
+def require_cpu(what: str, *columns: Column) -> None:
     for column in columns:
         if column.tensors.device is not None:
             raise ValueError(f"{what} runs on the CPU only, but {column.name} is on {column.tensors.device}")
 
 
 class Engine:
-    """Runs calls on one back end. Calls share a workspace, so one engine serves one thread at a time."""
+    """Runs calls on one back end. Calls share a workspace, so one engine serves one thread at a time.
+
+    Steps go through a `BoundTable`, which runs on an engine.
+    """
+
+    __slots__ = ("_backend", "_context", "_name", "_threads")
 
     def __init__(self, backend: str | None) -> None:
         self._name, self._backend = backend, select_backend(backend)
-        self._context = Context()
+        self._context, self._threads = Context(), Threads()
 
     def use_threads(self, threads: Threads) -> None:
-        self._context.threads = threads
+        if threads != self._threads:
+            self._context.use_threads(threads)
+            self._threads = threads
 
     def use_twins(self, twins: Twins | None) -> None:
-        """Steps on a GPU then keep their result, counts and tally in these twins of their own arrays."""
+        """Steps on a GPU then keep their result and their counts in these twins of their own arrays."""
         self._context.twins = twins
 
-    def _backend_for(self, columns: Mapping[str, Column | None]) -> Any:
+    def reread(
+        self, columns: tuple[Column | None, ...], values: tuple[Any, ...], left_over: list[int] | None = None
+    ) -> bool:
+        """Reads new values into old columns, as `reader.visit` describes. False means that some row is stale.
+
+        This is the only way in which a column ever changes, so the engine knows when a step needs checking.
+        """
+        context = self._context
+        planned, context.planned = context.planned, None
+        outcome = visit(columns, values, True, left_over)
+        if outcome == UNCHANGED:
+            context.planned = planned
+        return outcome != GAVE_UP and not left_over
+
+    def refilled(self, column: Column, value: Any) -> Column:
+        """`column` with the arrays of `value` in it, or a new column if only Python can read one of them."""
+        structure = column.structure
+        if structure.keys is None and self.reread((column,), (value,)):
+            return column
+        entries = structure.match(column.name, value)
+        return (
+            column
+            if self.reread((column,), (entries,), [])
+            else read_entries(column.name, structure, entries)
+        )
+
+    def backend_for(self, columns: Columns) -> Backend:
         for column in columns.values():
             if column is not None and (device := column.tensors.device) is not None:
-                break
-        else:
-            return self._backend
-        _refuse_other_devices(columns.values(), column)
-        if self._name not in (None, "c"):
-            _require_cpu(f"backend {self._name!r}", column)
-        return CudaBackend(device)
+                _refuse_other_devices(columns, column)
+                if self._name not in (None, "c"):
+                    require_cpu(f"backend {self._name!r}", column)
+                return CudaBackend(device)  # type: ignore[return-value]
+        return self._backend
 
-    def _run(
-        self,
-        call: Callable[[Any], T],
-        columns: Mapping[str, Column | None],
-        *written: tuple[Column | None, Array | None],
-    ) -> T:
-        """Words a refusal, or else marks the given rows of the outputs as written."""
-
-        def mark() -> None:
-            for column, rows in written:
-                if column is not None:
-                    column.mark_written(rows)
-
-        backend = self._backend_for(columns)
+    def run(self, call: Callable[..., T], columns: Columns, written: Sequence[Any], *arguments: object) -> T:
+        """Calls a back end's method. Words a refusal, or else advances the versions of `written`."""
         try:
-            result = call(backend)
-            mark()
+            result = call(self._context, *arguments)
+            if written:
+                advance_versions(written)
         except Refusal as refusal:
             raise explain(refusal, columns) from None
         except BaseException:
-            # An interrupt may have come just after the write. Marking too often does no harm.
-            mark()
+            # An interrupt may have come just after the write. Advancing a version too often does no harm.
+            if written:
+                advance_versions(written)
             raise
         return result
 
-    def _describe_step(
-        self, columns: StepColumns, options: Mapping[str, Any]
-    ) -> tuple[Step, dict[str, Column | None]]:
-        if indices := options.get("grad_indices"):
-            assert columns.grads is not None, "indices come with gradients"
-            _require_cpu("a sparse step", columns.params, columns.grads)
-            grads, indices = sort_sparse_grads(columns.params, columns.grads, indices)
-            columns, options = columns._replace(grads=grads), {**options, "grad_indices": indices}
-        named = columns._asdict()
-        tensors: dict[str, Any] = {name: _tensors(column) for name, column in named.items()}
-        return Step(**tensors, **options), named
-
-    def check_step(self, columns: StepColumns, **options: Any) -> None:
-        """Raises what `step` would about the tensors, and writes nothing."""
-        step, named = self._describe_step(columns, options)
-        self._run(lambda backend: backend.check(self._context, step), named)
-
-    def step(self, columns: StepColumns, **options: Any) -> StepResult:
-        """`options` are the fields of `Step` that are not tensors. `grad_indices` need not be sorted."""
-        step, named = self._describe_step(columns, options)
-        rows = _rows_with_gradient(columns.grads, step.tally)
-        updated = (
-            (column, rows)
-            for column in (columns.params, columns.m, columns.v, columns.v_max, columns.masters)
-        )
-        zeroed = columns.grads if step.zero_grads else None
-        receipt = self._run(
-            lambda backend: backend.step(self._context, step),
-            named,
-            *updated,
-            (columns.cast_out, None),
-            (zeroed, None),
-        )
-        return StepResult(step.result) if receipt is None else DeviceStepResult(receipt)
-
     def norm(self, tensors: Column, measures: Measures | None = None) -> Scalar:
-        return self._run(
-            lambda backend: backend.norm(self._context, tensors.tensors, measures), {"tensors": tensors}
-        )
+        columns = {"tensors": tensors}
+        return self.run(self.backend_for(columns).norm, columns, (), tensors.tensors, measures)
 
     def accumulate(
         self,
         sums: Column,
         grads: Column,
-        *,
         scale: Scalar = 1.0,
         overwrite: bool = False,
         tally: Tally | None = None,
     ) -> Scalar:
-        return self._run(
-            lambda backend: backend.accumulate(
-                self._context, sums.tensors, grads.tensors, scale, overwrite, tally
-            ),
-            {"sums": sums, "grads": grads},
-            (sums, None if overwrite else _rows_with_gradient(grads)),
-        )
+        columns = {"sums": sums, "grads": grads}
+        written = sums.versioned(None if overwrite else grads.present_rows()) if sums.from_torch else ()
+        call = self.backend_for(columns).accumulate
+        return self.run(call, columns, written, sums.tensors, grads.tensors, scale, overwrite, tally)
 
     def clip(self, tensors: Column, clipping: Clipping) -> Scalar:
-        return self._run(
-            lambda backend: backend.clip(self._context, tensors.tensors, clipping),
-            {"tensors": tensors},
-            (tensors, None),
+        columns = {"tensors": tensors}
+        return self.run(
+            self.backend_for(columns).clip, columns, tensors.versioned(), tensors.tensors, clipping
         )
 
     def scale(self, tensors: Column, factor: Scalar) -> None:
-        self._run(
-            lambda backend: backend.scale(self._context, tensors.tensors, factor),
-            {"tensors": tensors},
-            (tensors, None),
-        )
+        columns = {"tensors": tensors}
+        self.run(self.backend_for(columns).scale, columns, tensors.versioned(), tensors.tensors, factor)
 
-    def cast(
-        self,
-        sources: Column,
-        targets: Column,
-        *,
-        source_masters: Column | None = None,
-        target_masters: Column | None = None,
-        source_scales: Column | None = None,
-        target_scales: Column | None = None,
-    ) -> None:
-        companions = {
-            "source_masters": source_masters,
-            "target_masters": target_masters,
-            "source_scales": source_scales,
-            "target_scales": target_scales,
-        }
-        self._run(
-            lambda backend: backend.cast(
-                self._context, sources.tensors, targets.tensors, *map(_tensors, companions.values())
-            ),
-            {"sources": sources, "targets": targets, **companions},
-            (targets, None),
-            (target_masters, None),
-        )
+    def cast(self, sources: Column, targets: Column, **companions: Column | None) -> None:
+        """The `companions` are any of source_masters, target_masters, source_scales and target_scales."""
+        columns = {"sources": sources, "targets": targets, **companions}
+        written, others = targets.versioned(), []
+        if companions:
+            others = [column and column.tensors for column in map(companions.get, _COMPANIONS)]
+            if masters := companions.get("target_masters"):
+                written = [*written, *masters.versioned()]
+        self.run(self.backend_for(columns).cast, columns, written, sources.tensors, targets.tensors, *others)
 
     def gather(self, source: Column, indices: Array, target: Column) -> None:
-        """`indices` is a vector from `read_indices`, here and in `scatter` and `step`."""
-        _require_cpu("gather", source, target)
+        """`indices` is a vector from `read_indices`, here and in `scatter`."""
+        require_cpu("gather", source, target)
         check_slices(target, indices, source)
-        self._run(
-            lambda backend: backend.gather(self._context, source.tensors, indices, target.tensors),
-            {"sources": source, "targets": target},
-            (target, None),
-        )
+        columns = {"sources": source, "targets": target}
+        self.run(self._backend.gather, columns, target.versioned(), source.tensors, indices, target.tensors)
 
     def scatter(self, target: Column, indices: Array, updates: Column, op: str) -> None:
-        _require_cpu("scatter", target, updates)
+        require_cpu("scatter", target, updates)
         check_slices(updates, indices, target)
-        self._run(
-            lambda backend: backend.scatter(self._context, target.tensors, indices, updates.tensors, op),
-            {"targets": target, "updates": updates},
-            (target, None),
-        )
+        columns, written = {"targets": target, "updates": updates}, target.versioned()
+        self.run(self._backend.scatter, columns, written, target.tensors, indices, updates.tensors, op)

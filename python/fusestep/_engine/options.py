@@ -19,8 +19,21 @@ T = TypeVar("T")
 
 
 def unwrap(value: Any) -> Any:
-    """The Python number in a NumPy scalar or a 0-d array."""
-    return value.item() if is_array(value) and getattr(value, "ndim", None) == 0 else value
+    """The Python number in a NumPy scalar, or in a 0-d array of any library. Other values pass."""
+    if not (is_array(value) or hasattr(value, "__array__")):
+        return value
+    shape = getattr(value, "shape", None)
+    if shape is not None and tuple(shape):
+        return value
+    if hasattr(value, "item"):
+        return value.item() if shape is not None else value
+    array = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    return value if array.ndim else array.item()
+
+
+def is_held(value: Any) -> bool:
+    """Whether a number lies in an array, whose owner may change it in place."""
+    return not isinstance(value, numbers.Number | np.generic)
 
 
 def real(name: str, value: Any) -> float:
@@ -97,6 +110,11 @@ def scalar(name: str, value: Any, device: Device | None, check: Callable[[str, A
     )
 
 
+def multiplier(name: str, value: Any, device: Device | None) -> Scalar:
+    """A finite `scalar`. Every small call has one, so the usual case comes first."""
+    return value if type(value) is float and value - value == 0 else scalar(name, value, device, finite)
+
+
 def integer(name: str, value: Any, low: int, high: int) -> int:
     number = unwrap(value)
     if isinstance(number, bool) or not isinstance(number, int):
@@ -168,8 +186,19 @@ def per_tensor(name: str, value: Any, structure: Structure, check: Callable[[str
     """One value for each tensor, from one for all or from an argument structured like them."""
     if is_one_value(value):
         return [check(name, value)] * structure.length
-    entries = structure.match(name, value.tolist() if is_array(value) else value)
+    entries = structure.match(name, value.tolist() if is_array(value) else value, spreads=True)
     return [check(structure.label(name, index), entry) for index, entry in enumerate(entries)]
+
+
+def structured(
+    name: str, value: Any, structure: Structure, check: Callable[[str, Any], float] = non_negative
+) -> Any:
+    """A checked copy of a setting that is one number, or one for each tensor."""
+    return (
+        check(name, value)
+        if is_one_value(value)
+        else structure.pack(per_tensor(name, value, structure, check))
+    )
 
 
 def make_groups(base: Group, rates: Sequence[float], weight_decays: Sequence[float]) -> tuple[Groups, Array]:

@@ -1,10 +1,20 @@
 """Private module: what a step reports, at once on the CPU and on demand from a GPU."""
 
+import struct
 import warnings
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from ..kernels.native.cuda import Receipt
+from ..kernels.protocol import Scalar
 from ..kernels.tables import RESULT, Array
+
+# The fields `skipped`, `has_norm` and `grad_norm` of a fusestep_result.
+_read_record: Callable[[Any], tuple[Any, ...]] = struct.Struct("4xHHd").unpack_from
+# Each row's sum of squares as float64, the factor that its root lacks, and what packs the norms.
+Squares = tuple[bytes, float, Callable[[list[float]], Any]]
 
 SKIPS_BEFORE_WARNING = 32
 # By fusestep_late_fault.
@@ -23,12 +33,13 @@ class StepResult:
     """
 
     __module__ = "fusestep"  # what pickles name, so that this file may move
-    __slots__ = ("_grad_norm", "_skipped")
+    __slots__ = ("_grad_norm", "_skipped", "_squares", "_tensor_norms")
 
-    def __init__(self, _record: Array) -> None:
-        _, skipped, has_norm, grad_norm, *_ = _record.item()
+    def __init__(self, _record: Array, _squares: Squares | None = None) -> None:
+        skipped, has_norm, grad_norm = _read_record(_record)
         self._grad_norm: float | None = grad_norm if has_norm else None
-        self._skipped = bool(skipped)
+        self._skipped: bool = skipped != 0
+        self._squares = _squares
 
     @property
     def grad_norm(self) -> float | None:
@@ -40,6 +51,24 @@ class StepResult:
         """Whether the step left every weight, moment and step count as it was."""
         return self._skipped
 
+    @property
+    def tensor_norms(self) -> Any:
+        """Each gradient's norm after the multiplier and `clip_value`, as floats structured like `params`.
+
+        A tensor with no gradient has 0.0. It is None if the step measured no norm.
+        """
+        # A result from an older pickle has neither attribute.
+        if measured := getattr(self, "_squares", None):
+            squares, factor, pack = measured
+            with np.errstate(all="ignore"):
+                self._tensor_norms = pack((np.sqrt(np.frombuffer(squares)) * abs(factor)).tolist())
+            self._squares = None
+        return getattr(self, "_tensor_norms", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        slots = {"_grad_norm": self.grad_norm, "_skipped": self.skipped, "_tensor_norms": self.tensor_norms}
+        return object.__new__, (StepResult,), (None, slots)
+
     def __repr__(self) -> str:
         return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"
 
@@ -50,10 +79,11 @@ def _raise_late_fault(record: Array, which_step: str) -> None:
 
 
 class DeviceStepResult(StepResult):
-    __slots__ = ("_captured", "_fetched", "_receipt")
+    __slots__ = ("_captured", "_factor", "_fetched", "_pack", "_receipt")
 
-    def __init__(self, receipt: Receipt) -> None:
+    def __init__(self, receipt: Receipt, factor: Scalar, pack: Callable[[list[float]], Any]) -> None:
         self._receipt, self._captured = receipt, receipt.device.capturing()
+        self._factor, self._pack = factor, pack
         self._fetched: StepResult | None = None
 
     def _fetch(self) -> StepResult:
@@ -70,6 +100,14 @@ class DeviceStepResult(StepResult):
     @property
     def skipped(self) -> bool:
         return self._fetch().skipped
+
+    @property
+    def tensor_norms(self) -> Any:
+        fetched, (device, _, measures) = self._fetch(), self._receipt
+        if measures is not None and fetched.tensor_norms is None:
+            both = device.read(measures, "uint8")
+            fetched._squares = both[: len(both) // 2].tobytes(), float(self._factor), self._pack
+        return fetched.tensor_norms
 
 
 def warn_of_skips(stacklevel: int) -> None:
@@ -100,7 +138,7 @@ class SkipWatch:
 
     def see(self, result: StepResult, record: Array, stacklevel: int) -> None:
         if not isinstance(result, DeviceStepResult):
-            if result.skipped:
+            if result._skipped:
                 warn_of_endless_skips(record, stacklevel + 1)
         elif not result._captured:
             self._poll(result._receipt, stacklevel + 1)

@@ -1,11 +1,13 @@
 """Private: an optimizer's hold on its parameters."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .. import _arrays
 from .._arrays.errors import read_only
+from .._arrays.reader import UNCHANGED, visit
 from .._arrays.structure import flatten
 from ..kernels.tables import DTYPE_NAMES, Descriptor
 
@@ -27,6 +29,13 @@ def _what_changed(before: Descriptor, now: Descriptor | None) -> str | None:
     return None
 
 
+def _is_part_of_more(array: Any) -> bool:
+    base = array.base
+    while isinstance(base, np.ndarray) and base.nbytes <= array.nbytes:
+        base = base.base
+    return isinstance(base, np.ndarray)
+
+
 class Binding:
     """Keeps the parameters alive, and looks at them afresh for each use, so that no pointer is ever stale."""
 
@@ -34,7 +43,7 @@ class Binding:
         self.structure, arrays = flatten("params", params)
         if not arrays:
             raise ValueError("params is empty")
-        self._container = arrays if isinstance(params, Iterator) else params
+        self._container = self.structure.pack(arrays) if isinstance(params, Iterator) else params
         self._expected = self.structure._replace(name="the optimizer")
         self._bound = _arrays.read_entries("params", self.structure, arrays)
         self.device = self._bound.tensors.device
@@ -42,17 +51,23 @@ class Binding:
         for index in range(len(arrays)):
             if (descriptor := self._bound.tensors[index]) is None:
                 raise TypeError(f"{self._bound.label(index)} must be an array, not None")
-            if descriptor.read_only:
-                raise read_only(self._bound.label(index))
             self.descriptors.append(descriptor)
 
+    def refuse_read_only(self) -> None:
+        for index, descriptor in enumerate(self.descriptors):
+            if descriptor.read_only:
+                raise read_only(self._bound.label(index))
+
     def current(self) -> _arrays.Column:
+        """The same column each time, unless a parameter has changed in a way that does no harm."""
+        bound = self._bound
+        if bound.structure.keys is None and visit((bound,), (self._container,), False, None) == UNCHANGED:
+            return bound
         advice = "since the optimizer was made; change parameters in place, or make a new optimizer"
         try:
             arrays = self._expected.match("params", self._container)
-            # Another object over the same memory is harmless, but may have a version counter of its own.
-            if self._bound.describes(arrays) and all(map(operator.is_, arrays, self._bound.arrays)):
-                return self._bound
+            if not bound.differing_rows(arrays):
+                return bound
             column = _arrays.read_entries("params", self.structure, arrays)
         except (TypeError, ValueError) as error:
             raise ValueError(f"params changed {advice} ({error})") from error
@@ -60,3 +75,20 @@ class Binding:
             if (now := column.tensors[index]) != before and (change := _what_changed(before, now)):
                 raise ValueError(f"{column.label(index)} {change} {advice}")
         return column
+
+    def to_pickle(self) -> Any:
+        """The caller's own container where that can be pickled, so that a copy of both stays linked."""
+        column = self.current()
+        for index, array in enumerate(column.arrays):
+            if not isinstance(array, np.ndarray):
+                raise TypeError(
+                    f"{column.label(index)} is a {type(array).__name__}, and only an optimizer over NumPy "
+                    "arrays can be pickled or copied; use state_dict() or save()"
+                )
+            if _is_part_of_more(array):
+                raise TypeError(
+                    f"{column.label(index)} is a view of a larger array, which its copy would no longer "
+                    "update, so the optimizer cannot be pickled or copied; use state_dict() or save()"
+                )
+        is_ordinary = isinstance(self._container, list | tuple | dict | np.ndarray)
+        return self._container if is_ordinary else self.structure.pack(column.arrays)

@@ -1,18 +1,20 @@
 """Private: an optimizer's state on a GPU."""
 
 import contextlib
+import dataclasses
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from .. import _arrays
-from ..kernels.devices import Device, DeviceScalar, Twins
+from .._slots.bits import Bits
+from ..kernels.devices import Device, DeviceScalar, Twins, Vector
 from ..kernels.protocol import Scalar
-from ..kernels.tables import Array, Groups, Tensors
+from ..kernels.rules import Slots
+from ..kernels.tables import Array, Tensors
 from .binding import Binding
-from .state import Slot, State
+from .state import Grouping, OwnedArrays, State
 
 
 def _relocated(column: _arrays.Column, twins: Twins) -> _arrays.Column:
@@ -20,58 +22,65 @@ def _relocated(column: _arrays.Column, twins: Twins) -> _arrays.Column:
     rows = column.tensors.rows.copy()
     rows["data"] = [0 if array is None else twins.address(array) for array in column.arrays]
     rows["flags"] = 0  # a twin can be written even if its array cannot
-    return column._replace(tensors=Tensors(rows, [column.tensors, twins], twins.device))
+    return dataclasses.replace(column, tensors=Tensors(rows, [column.tensors, twins], twins.device))
 
 
-def _books(state: State) -> list[Array]:
-    tally, counts = state.tally, state.rows.counts
-    assert not isinstance(counts, Tensors), "an optimizer's own counts are an array"
-    return [state.result, counts, tally.terms, tally.batches, tally.sum_squares, tally.largest]
-
-
-def _twins_of(slot: Slot) -> Twins:
-    twins = slot.column.tensors.owners[1]
+def _twins_of(owned: OwnedArrays) -> Twins:
+    twins = owned.column.tensors.owners[1]
     assert isinstance(twins, Twins), "the column is from _relocated"
     return twins
 
 
 class DeviceState(State):
-    """The slots' host arrays only give the layout, and are never touched.
+    """The host's arrays only give the layout, and are never touched.
 
     A step must not wait to learn whether a sum is pending, so the host keeps that count too. It goes back to
     the device's after an interrupt, and always once a graph may be replaying calls unseen.
     """
 
     def __init__(
-        self, device: Device, binding: Binding, groups: Groups, lr_scales: Array, **options: Any
+        self, device: Device, binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits
     ) -> None:
         device.refuse_capture("making an optimizer allocates its state")
         self._device = device
-        super().__init__(binding, groups, **options)
-        self.twins: Twins = Twins(device, _books(self))
+        # Copies of the groupings' lr_scales. None is ever freed, since a captured graph may still read it.
+        self._uploaded: dict[bytes, Vector] = {}
+        super().__init__(binding, grouping, slots, seed, bits)
+        self.twins: Twins = Twins(device, [self.result, self.counts])
+        assert self.tally.twins is not None
+        self._tally_twins = self.tally.twins
         self._interrupted = self._in_a_graph = False
-        # This waits, so the first step may come on another stream.
-        self._lr_scales = device.written(lr_scales)
+        # The first step may come on another stream.
+        device.wait()
+
+    def regroup(self, grouping: Grouping) -> None:
+        if (key := grouping.lr_scales.tobytes()) not in self._uploaded:
+            self._uploaded[key] = self._device.written(grouping.lr_scales)
+        super().regroup(grouping)
+
+    def _tally_device(self) -> Device:
+        return self._device
 
     @staticmethod
     def _new_block(size: int) -> Array:
         """Only addresses. Memory that could be written would count against the host's, touched or not."""
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
 
-    def _read(self, name: str, arrays: tuple[Array | None, ...]) -> Slot:
-        return Slot(arrays, _relocated(super()._read(name, arrays).column, Twins(self._device, arrays)))
+    def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
+        return OwnedArrays(arrays, _relocated(super()._own(name, arrays).column, Twins(self._device, arrays)))
 
-    def new_sums(self) -> Slot:
+    def new_sums(self) -> OwnedArrays:
         self._device.refuse_capture("the first accumulate() allocates the sums", "call it once before")
         return super().new_sums()
 
-    def set_rates(self, lr_scales: Array, lr: Scalar) -> None:
+    def set_rate(self, lr: Scalar) -> None:
+        groups, lr_scales = self.rows.groups, self.grouping.lr_scales
         if not isinstance(lr, DeviceScalar):
-            self.rows.groups.device_rates = None
-            super().set_rates(lr_scales, lr)
+            groups.device_rates = None
+            super().set_rate(lr)
             return
-        rates = self._device.product(self._lr_scales, lr._vector)
-        self.rows.groups.device_rates = [DeviceScalar(self._device, rates, i) for i in range(len(lr_scales))]
+        rates = self._device.product(self._uploaded[lr_scales.tobytes()], lr._vector)
+        groups.device_rates = [DeviceScalar(self._device, rates, i) for i in range(len(lr_scales))]
 
     def total(self, name: str) -> int:
         self.twins.pull()
@@ -79,7 +88,7 @@ class DeviceState(State):
 
     def accumulated(self) -> int:
         if (self._interrupted or self._in_a_graph) and not self._device.capturing():
-            self.twins.pull()
+            self._tally_twins.pull()
             self._interrupted = False
         return super().accumulated()
 
@@ -101,11 +110,11 @@ class DeviceState(State):
     def using_the_sum(self) -> Iterator[None]:
         with self._changing_the_sum():
             yield
-            self.tally.clear()
+            self.tally.words.fill(0)
 
     def clear_sum(self) -> None:
-        with self.using_the_sum():
-            self.twins.clear(self.tally.terms, self.tally.batches)
+        with self._changing_the_sum():
+            self.tally.clear()
 
     @contextlib.contextmanager
     def receiving(self, column: _arrays.Column) -> Iterator[_arrays.Column]:
@@ -121,8 +130,12 @@ class DeviceState(State):
         return _relocated(_arrays.read_entries(column.name, column.structure, copies), twins)
 
     def _paired_with(self, host: State) -> Sequence[tuple[Twins, Sequence[Array | None]]]:
-        slots = zip(self.slots(), host.slots(), strict=True)
-        return [(self.twins, _books(host)), *((_twins_of(a), b.arrays) for a, b in slots if a and b)]
+        owned = zip(self.everything_owned(), host.everything_owned(), strict=True)
+        return [
+            (self.twins, [host.result, host.counts]),
+            (self._tally_twins, [host.tally.words]),
+            *((_twins_of(ours), theirs.arrays) for ours, theirs in owned if ours and theirs),
+        ]
 
     def on_host(self) -> State:
         host = self.blank(self.seed)
@@ -146,12 +159,13 @@ class DeviceState(State):
     def _take(self, host: State) -> None:
         for twins, arrays in self._paired_with(host):
             twins.push(arrays)
-        self.twins.pull()
-        self.seed, self.rows.groups = host.seed, host.rows.groups
+        self._tally_twins.pull()
+        self.seed = host.seed
+        self.regroup(self.grouping)
 
 
-def new_state(binding: Binding, groups: Groups, lr_scales: Array, **options: Any) -> State:
+def new_state(binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> State:
     """Where the parameters are."""
     if binding.device is None:
-        return State(binding, groups, **options)
-    return DeviceState(binding.device, binding, groups, lr_scales, **options)
+        return State(binding, grouping, slots, seed, bits)
+    return DeviceState(binding.device, binding, grouping, slots, seed, bits)

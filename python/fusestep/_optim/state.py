@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _arrays
-from .._slots.bits import FULL, Bits, count_blocks
-from ..kernels.devices import Twins
+from .._slots.bits import Bits
+from .._slots.schema import StateArray, state_arrays
+from ..kernels.devices import Device, Twins
 from ..kernels.protocol import Scalar
+from ..kernels.rules import Slots
 from ..kernels.tables import (
     RESULT,
-    UINT8,
     Array,
     Descriptor,
     Groups,
@@ -67,95 +68,105 @@ def zeros_in_one_block(
     return tuple(arrays)
 
 
-class Slot(NamedTuple):
-    """One array for each parameter that needs it."""
+class OwnedArrays(NamedTuple):
+    """One kind of state: an array for each parameter that has it, and the column of those."""
 
     arrays: tuple[Any, ...]
     column: _arrays.Column
 
 
-def column_of(slot: Slot | None) -> _arrays.Column | None:
-    return None if slot is None else slot.column
+class Grouping(NamedTuple):
+    """The parameters' groups, and what multiplies the learning rate in each."""
+
+    groups: Groups
+    lr_scales: Array
 
 
 class State:
     """Starts as zeros. Loading builds a new one, so that it takes effect in one assignment or not at all.
 
-    This is the state in host memory. The methods from `set_rates` on are what a GPU's does differently.
+    This is the state in host memory. The methods from `regroup` on are what a GPU's does differently.
+
+    Attributes:
+        owned: The state's arrays, under the names of their columns.
     """
 
     twins: Twins | None = None
+    _rate: Scalar | None
 
-    def __init__(
-        self, binding: Binding, groups: Groups, *, amsgrad: bool, seed: int, bits: Bits = FULL
-    ) -> None:
-        self.binding, self.seed, self.bits = binding, seed, bits
-        dtypes = [param.dtype for param in binding.descriptors]
-        in_c_order = list(map(bits.rounds_at_random, dtypes))
-        self.moments = {
-            name: self._slot(
-                name, [bits.moment_dtype(dtype, second=name != "m") for dtype in dtypes], in_c_order
-            )
-            for name in ("m", "v", "v_max")[: 2 + amsgrad]
-        }
-        self.scales = {name: self._scales(name) for name in self.moments if bits.moment == 8}
-        masters = list(map(bits.master_dtype, dtypes))
-        self.masters = self._slot("masters", masters, in_c_order) if any(masters) else None
-        self.sums: Slot | None = None
-        self.tally = Tally(len(dtypes))
-        seeded = Groups([group._replace(seed=seed) for group in groups.groups], groups.group_of_row)
-        self.rows = Rows(seeded, np.zeros(len(dtypes), np.int64))
+    def __init__(self, binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> None:
+        self.binding, self.slots, self.seed, self.bits = binding, slots, seed, bits
+        params = binding.descriptors
+        kinds: dict[str, list[StateArray | None]] = {}
+        for row, param in enumerate(params):
+            for kind in state_arrays(slots, param.dtype, bits):
+                if kind.column not in kinds:
+                    kinds[kind.column] = [None] * len(params)
+                kinds[kind.column][row] = kind
+        self.owned = {name: self._allocate(name, rows) for name, rows in kinds.items()}
+        self.sums: OwnedArrays | None = None
+        self.tally = Tally(len(params), self._tally_device())
+        self.counts = np.zeros(len(params), np.int64)
         self.result = new_records(RESULT, 1)
+        self.regroup(grouping)
+
+    def _allocate(self, name: str, kinds: Sequence[StateArray | None]) -> OwnedArrays:
+        layouts, dtypes, in_c_order = [], [], []
+        for param, kind in zip(self.binding.descriptors, kinds, strict=True):
+            layouts.append(param._replace(shape=kind.shape(param.shape)) if kind else param)
+            dtypes.append(numpy_dtype(kind.dtype) if kind else None)
+            in_c_order.append(self.bits.rounds_at_random(param.dtype))
+        return self._own(name, zeros_in_one_block(layouts, dtypes, in_c_order, self._new_block))
+
+    def new_sums(self) -> OwnedArrays:
+        params = self.binding.descriptors
+        dtypes = [numpy_dtype(full_precision(param.dtype)) for param in params]
+        # To the user, a gradient of the wrong shape differs from its parameter.
+        return self._own("params", zeros_in_one_block(params, dtypes, (), self._new_block))
+
+    def column(self, name: str) -> _arrays.Column | None:
+        return self.owned[name].column if name in self.owned else None
+
+    def blank(self, seed: int) -> "State":
+        return State(self.binding, self.grouping, self.slots, seed, self.bits)
+
+    def everything_owned(self) -> list[OwnedArrays | None]:
+        return [*self.owned.values(), self.sums]
+
+    @property
+    def nbytes(self) -> int:
+        owned = filter(None, self.everything_owned())
+        return sum(array.nbytes for arrays, _ in owned for array in arrays if array is not None)
+
+    def rows_for(self, grouping: Grouping) -> Rows:
+        groups = grouping.groups
+        seeded = [group._replace(seed=self.seed) for group in groups.groups]
+        return Rows(Groups(seeded, groups.group_of_row), self.counts)
+
+    def regroup(self, grouping: Grouping) -> None:
+        self.grouping, self.rows, self._rate = grouping, self.rows_for(grouping), None
 
     @staticmethod
     def _new_block(size: int) -> Array:
         return _zero_bytes(size)
 
-    def _read(self, name: str, arrays: tuple[Array | None, ...]) -> Slot:
-        return Slot(arrays, _arrays.read_entries(name, self.binding.structure, arrays))
+    def _tally_device(self) -> Device | None:
+        return None
 
-    def _slot(self, name: str, codes: Sequence[int | None], in_c_order: Sequence[bool] = ()) -> Slot:
-        dtypes = [None if code is None else numpy_dtype(code) for code in codes]
-        return self._read(
-            name, zeros_in_one_block(self.binding.descriptors, dtypes, in_c_order, self._new_block)
-        )
+    def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
+        return OwnedArrays(arrays, _arrays.read_entries(name, self.binding.structure, arrays))
 
-    def _scales(self, name: str) -> Slot:
-        blocks = [p._replace(shape=(count_blocks(math.prod(p.shape)),)) for p in self.binding.descriptors]
-        return self._read(
-            f"{name}_scales",
-            zeros_in_one_block(
-                blocks, [numpy_dtype(UINT8)] * len(blocks), [True] * len(blocks), self._new_block
-            ),
-        )
-
-    def blank(self, seed: int) -> "State":
-        return State(
-            self.binding, self.rows.groups, amsgrad="v_max" in self.moments, seed=seed, bits=self.bits
-        )
-
-    def new_sums(self) -> Slot:
-        dtypes = [full_precision(param.dtype) for param in self.binding.descriptors]
-        # To the user, a gradient of the wrong shape differs from its parameter.
-        return self._slot("params", dtypes)
-
-    def slots(self) -> list[Slot | None]:
-        return [*self.moments.values(), *self.scales.values(), self.masters, self.sums]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(
-            array.nbytes for slot in self.slots() if slot for array in slot.arrays if array is not None
-        )
-
-    def set_rates(self, lr_scales: Array, lr: Scalar) -> None:
-        np.multiply(lr_scales, lr, out=self.rows.groups.rates)
+    def set_rate(self, lr: Scalar) -> None:
+        if lr != self._rate:
+            self._rate = None
+            np.multiply(self.grouping.lr_scales, lr, out=self.rows.groups.rates)
+            self._rate = lr
 
     def total(self, name: str) -> int:
         return int(self.result[name][0])
 
     def accumulated(self) -> int:
-        return int(self.tally.batches[0])
+        return self.tally.batches.item()
 
     def adding(self, grads: _arrays.Column) -> contextlib.AbstractContextManager[None]:
         """Goes around the call that adds `grads` to the sum."""

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.structure import describe_key_mismatch
+from .._arrays.trees import describe_key_mismatch
 from .._checkpoints.entries import Format, read_array, read_count
 from .._engine.engine import Engine
 from .._slots.bits import Bits, convert_moment, count_blocks, read_bits
 from .._slots.saved_values import check_loaded
-from ..kernels.rules import ADAMW_SLOTS
-from ..kernels.tables import BFLOAT16, FLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
+from .._slots.schema import StateArray, state_arrays
+from ..kernels.rules import Slot
+from ..kernels.tables import BFLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
 from .state import State
 
 FORMAT = Format("fusestep.AdamW", 1, frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}))
@@ -28,17 +29,12 @@ def _counts(state: State) -> dict[str, Array]:
     return entries
 
 
-def _kinds(state: State, row: int, bits: Bits) -> Iterator[tuple[str, int]]:
-    """What a checkpoint of `bits` holds for one parameter, and in which dtype."""
+def _kinds(state: State, row: int, bits: Bits) -> Iterator[StateArray]:
+    """What a checkpoint of `bits` holds for one parameter."""
     param = state.binding.descriptors[row].dtype
-    for kind in state.moments:
-        yield kind, bits.moment_dtype(param, second=kind != "m")
-        if bits.moment == 8:
-            yield f"{kind}_scales", UINT8
-    if master := bits.master_dtype(param):
-        yield "master" if param == FLOAT16 else "residual", master
+    yield from state_arrays(state.slots, param, bits)
     if state.tally.terms[row]:
-        yield "sum", full_precision(param)
+        yield StateArray("sum", "sum", full_precision(param))
 
 
 def _stored_dtype(dtype: int) -> np.dtype[Any]:
@@ -46,13 +42,10 @@ def _stored_dtype(dtype: int) -> np.dtype[Any]:
     return numpy_dtype(INT16 if dtype == BFLOAT16 else dtype)
 
 
-def _live(state: State, kind: str, row: int) -> Any:
+def _live(state: State, column: str, row: int) -> Any:
     """None where this state has no such array."""
-    if kind.endswith("_scales"):
-        slot = state.scales.get(kind.removesuffix("_scales"))
-    else:
-        slot = state.moments.get(kind) or (state.sums if kind == "sum" else state.masters)
-    return slot and slot.arrays[row]
+    owned = state.sums if column == "sum" else state.owned.get(column)
+    return owned and owned.arrays[row]
 
 
 def export(state: State) -> dict[str, Array]:
@@ -64,8 +57,8 @@ def export(state: State) -> dict[str, Array]:
         **_counts(state),
     }
     for row, name in enumerate(state.binding.structure.entry_names()):
-        for kind, dtype in _kinds(state, row, state.bits):
-            entries[f"{kind}/{name}"] = _live(state, kind, row).view(_stored_dtype(dtype))
+        for kind in _kinds(state, row, state.bits):
+            entries[f"{kind.name}/{name}"] = _live(state, kind.column, row).view(_stored_dtype(kind.dtype))
     return entries
 
 
@@ -86,13 +79,14 @@ def _copy_residual(saved: Array, target: Array | None) -> None:
 
 
 def _restore_moment(
-    state: State, row: int, kind: str, name: str, saved: Array, entries: Mapping[str, Any], engine: Engine
+    state: State, row: int, slot: Slot, name: str, saved: Array, entries: Mapping[str, Any], engine: Engine
 ) -> None:
+    kind = slot.name
     label, scales = f"its {f'{kind}/{name}'!r}", None
     if saved.itemsize == 1:
         blocks = (count_blocks(saved.size),)
         scales = np.ascontiguousarray(_read(entries, f"{kind}_scales/{name}", UINT8, blocks))
-    check_loaded(label, next(slot for slot in ADAMW_SLOTS if slot.name == kind), saved, scales)
+    check_loaded(label, slot, saved, scales)
     target, target_scales = _live(state, kind, row), _live(state, f"{kind}_scales", row)
     if saved.dtype != target.dtype:
         convert_moment(engine, saved, scales, target, target_scales)
@@ -106,16 +100,16 @@ def _restore_row(
     state: State, row: int, name: str, bits: Bits, entries: Mapping[str, Any], engine: Engine
 ) -> None:
     """Holds one saved array at a time, and converts it straight to the state's own format."""
-    for kind, dtype in _kinds(state, row, bits):
-        if kind.endswith("_scales"):
+    for kind in _kinds(state, row, bits):
+        if kind.is_scales:
             continue
-        saved = _read(entries, f"{kind}/{name}", dtype, state.binding.descriptors[row].shape)
-        if kind in state.moments:
-            _restore_moment(state, row, kind, name, saved, entries, engine)
-        elif kind == "residual":
-            _copy_residual(saved, _live(state, kind, row))
+        saved = _read(entries, f"{kind.name}/{name}", kind.dtype, state.binding.descriptors[row].shape)
+        if kind.slot is not None:
+            _restore_moment(state, row, kind.slot, name, saved, entries, engine)
+        elif kind.name == "residual":
+            _copy_residual(saved, _live(state, kind.column, row))
         else:
-            _live(state, kind, row)[...] = saved
+            _live(state, kind.column, row)[...] = saved
         del saved
 
 
@@ -133,7 +127,7 @@ def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
         state.sums = state.new_sums()
     counts = _counts(state)
     expected = ["format_version", "seed", *filter(entries.__contains__, _BITS), *counts]
-    expected += (f"{kind}/{name}" for row, name in enumerate(names) for kind, _ in _kinds(state, row, bits))
+    expected += (f"{kind.name}/{name}" for row, name in enumerate(names) for kind in _kinds(state, row, bits))
     if mismatch := describe_key_mismatch(expected, entries):
         raise ValueError(
             f"it {mismatch}; the parameters' names, number and dtypes, and amsgrad, must be as when it was "

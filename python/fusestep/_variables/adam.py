@@ -193,15 +193,29 @@ class AdamWeightDecay:
         replicas.refuse_in_run("run() can train only variables that were made in the strategy's scope")
         step = _options.integer("iterations", self._iterations._array.item(), 0, 2**63 - 2)
         rate, multiplier = self._rate_at(step), rates.host_multiplier(multiplier)
-        return table.step(self._engine, grads, rate, multiplier, self._result)
+        return table.step(grads, rate, multiplier)
 
     def _step_with_new_table(
-        self, variables: Sequence[Variable], positions: list[int], grads: Sequence[Any], multiplier: Any
+        self,
+        variables: Sequence[Variable],
+        positions: list[int],
+        pair_count: int,
+        grads: Sequence[Any],
+        multiplier: Any,
     ) -> tuple[VariableTable, StepResult]:
         unseen, count = self._slots.unseen(variables), self._iterations._array.item()
         try:
             slots = self._slots.get_or_make(variables)
-            table = VariableTable(variables, slots, positions, self._settings, self._iterations)
+            table = VariableTable(
+                variables,
+                slots,
+                positions,
+                pair_count,
+                self._settings,
+                self._iterations,
+                self._engine,
+                self._result,
+            )
             return table, self._step_on_host(table, grads, multiplier)
         except BaseException:
             # A signal handler can raise anything just after the step, whose moments must then be kept.
@@ -285,7 +299,9 @@ class AdamWeightDecay:
             elif (active := self._admit(pairs))[0]._placement is not None:
                 return self._step_on_replicas(active, present, grad_multiplier, sum_gradients)
             else:
-                table, result = self._step_with_new_table(active, positions, present, grad_multiplier)
+                table, result = self._step_with_new_table(
+                    active, positions, len(pairs), present, grad_multiplier
+                )
                 self._repeat = _Repeat(list(map(_serial_of, variables)), positions, table)
             if result.skipped:
                 warn_of_endless_skips(self._result, stacklevel=2)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from .._arrays.structure import describe_key_mismatch
+from .._arrays.trees import describe_key_mismatch
 from .._checkpoints import file as _checkpoint
 from .._checkpoints.entries import Format, Unread, read_array, read_count
 from .._checkpoints.header import DTYPES

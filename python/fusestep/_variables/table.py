@@ -1,5 +1,6 @@
 """Private: one list of host variables as the engine's table, which serves for as long as the list repeats."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from .. import _arrays
-from .._arrays.structure import Structure
+from .._arrays.structure import NamedRows
 from .._engine import options as _options
-from .._engine.engine import Engine, StepColumns
+from .._engine.engine import Engine
 from .._engine.results import StepResult
+from .._engine.table import BoundTable
+from ..kernels.protocol import StepOptions
 from ..kernels.tables import Array, Rows
 from . import jitted, locks, values
 from .reads import read_if_variable
@@ -20,16 +23,22 @@ from .slots import NamedSlots, kernel_operands
 from .variable import Variable
 
 
-class _Pairs(Structure):
+class _Pairs(NamedRows):
     def label(self, name: str, index: int) -> str:
         return f"the {name} of {self.entry_names()[index]}"
+
+
+def _norms_by_pair(positions: Sequence[int], pair_count: int, norms: list[float]) -> list[float]:
+    by_position = dict(zip(positions, norms, strict=True))
+    return [by_position.get(position, 0.0) for position in range(pair_count)]
 
 
 class VariableTable:
     """A variable's storage never moves, so each step reads only the gradients. It keeps no variable alive.
 
     Args:
-        positions: Where each variable stands among the caller's pairs, for messages.
+        positions: Where each variable stands among the caller's `pair_count` pairs.
+        record: Receives each step's result, and carries the count of skips from one step to the next.
     """
 
     def __init__(
@@ -37,29 +46,38 @@ class VariableTable:
         variables: Sequence[Variable],
         slots: Sequence[NamedSlots],
         positions: Sequence[int],
+        pair_count: int,
         settings: AdamSettings,
         count: Variable,
+        engine: Engine,
+        record: Array,
     ) -> None:
-        self._settings, self._forms = settings, [(v._label, v.shape) for v in variables]
+        self._forms = [(v._label, v.shape) for v in variables]
         names = (f"pair {at} ({v.name!r})" for at, v in zip(positions, variables, strict=True))
         self._structure = _Pairs("grads_and_vars", len(slots), tuple(names))
         operands = zip(*map(kernel_operands, variables, slots), strict=True)
         params, *state = map(self._storage, ("variable", "m", "v", "vhat", "master"), operands)
-        self._columns = StepColumns(params, None, *state)
         decays = [settings.selection.rate_for(variable.name) for variable in variables]
         groups, _ = _options.make_groups(settings.group, [1.0] * len(slots), decays)
-        self._rows = Rows(groups, count._array.reshape(1), np.zeros(len(slots), np.int64))
+        self._table = BoundTable(
+            engine,
+            params,
+            dict(zip(("m", "v", "v_max", "masters"), state, strict=True)),
+            Rows(groups, count._array.reshape(1), np.zeros(len(slots), np.int64)),
+            StepOptions(settings.clipping, settings.skip_nonfinite),
+            grads=_arrays.blank_column("gradient", self._structure),
+            result=record,
+            pack_norms=functools.partial(_norms_by_pair, positions, pair_count),
+        )
         self._locks = locks.locks_of([*variables, count])
         self._written = [weakref.ref(v) for v in (*variables, count, *(x for s in slots for x in s.values()))]
 
-    def _column(self, name: str, arrays: Sequence[Any]) -> _arrays.Column:
-        return _arrays.read_entries(name, self._structure, tuple(arrays))
-
     def _storage(self, name: str, variables: Sequence[Variable | None]) -> _arrays.Column:
-        return self._column(name, [None if variable is None else variable._array for variable in variables])
+        arrays = tuple(None if variable is None else variable._array for variable in variables)
+        return _arrays.read_entries(name, self._structure, arrays)
 
-    def _read_gradients(self, grads: Sequence[Any]) -> tuple[_arrays.Column, dict[int, Array]]:
-        """The gradients' column, and the indices of those that are sparse, by row."""
+    def _read_gradients(self, grads: Sequence[Any]) -> dict[int, Array]:
+        """Gives the table the gradients, and returns the indices of those that are sparse, by row."""
         arrays, indices = list(grads), {}
         for row, grad in enumerate(grads):
             if type(grad) is np.ndarray:
@@ -69,25 +87,12 @@ class VariableTable:
                 coordinates, grad = rows_in(variable_label, with_float_rows(grad), shape)
                 indices[row] = values.on_host(label, coordinates)[:, 0]
             arrays[row] = values.on_host(label, values.as_gradient(label, read_if_variable(grad)))
-        return self._column("gradient", arrays), indices
+        self._table.read_grads(arrays)
+        return indices
 
-    def step(
-        self, engine: Engine, grads: Sequence[Any], rate: float, multiplier: float, record: Array
-    ) -> StepResult:
-        """`record` receives the result, and carries the count of skips from one step to the next."""
-        column, indices = self._read_gradients(grads)
+    def step(self, grads: Sequence[Any], rate: float, multiplier: float) -> StepResult:
+        indices = self._read_gradients(grads)
         jitted.refuse_if_compiling("apply_gradients")
         jitted.before_write(reference() for reference in self._written)
-        self._rows.groups.rates.fill(rate)
-        return locks.holding_locks(
-            self._locks,
-            lambda: engine.step(
-                self._columns._replace(grads=column),
-                rows=self._rows,
-                result=record,
-                clipping=self._settings.clipping,
-                skip_nonfinite=self._settings.skip_nonfinite,
-                grad_multiplier=multiplier,
-                grad_indices=indices,
-            ),
-        )
+        self._table.rows.groups.rates.fill(rate)
+        return locks.holding_locks(self._locks, lambda: self._table.step(multiplier, grad_indices=indices))

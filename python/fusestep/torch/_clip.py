@@ -31,7 +31,7 @@ def _clip(
     parts = list(map(plain, grads))
     column = _arrays.read_present("grad", parts)
     if any(map(operator.is_not, parts, grads)):
-        column = column._replace(wrappers=tuple(grads))
+        column.wrappers = tuple(grads)
 
     engine, measures = Engine(None), Measures(len(grads)) if sharding else None
     engine.use_threads(_threads.current())

@@ -8,8 +8,8 @@ from typing import Any
 
 from . import _settings, _state
 from ._compact import CODES
+from ._roster import names_in, params_in
 from ._sharding import is_flat_shard
-from ._table import names_in, params_in
 
 # What DDP, torch.compile, FSDP1 and activation checkpointing add to a parameter's name.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}

@@ -10,8 +10,8 @@ import torch
 from . import _compact, _settings, _state
 from ._allocation import serial_in_forked_child
 from ._plain import plain, unwrapped
+from ._roster import params_in
 from ._sharding import is_dtensor, is_flat_shard, placed_like, sharded_like
-from ._table import params_in
 
 
 def _refuse_flat_shards(optimizer: torch.optim.Optimizer) -> None:

@@ -13,8 +13,8 @@ from .._engine.results import StepResult
 from . import _hosts, _loading, _masters, _plain, _scaler, _settings
 from ._consensus import NormSpan
 from ._exporting import Exports
+from ._roster import params_in
 from ._stepper import Stepper, skipped_result
-from ._table import params_in
 
 
 class FusedOptimizer(torch.optim.Optimizer):

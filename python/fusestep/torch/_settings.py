@@ -2,6 +2,7 @@
 
 import decimal
 import numbers
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _FLAGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
 _UNUSED_FLAGS = ("foreach", "capturable", "fused")
 _KEYS = ("eps", "weight_decay", *_FLAGS, *ADDED)
 _NUMBERS = {"lr", "initial_lr", *_KEYS, *_UNUSED_FLAGS}
+_STORED = operator.itemgetter("betas", *_KEYS)
 
 ParamGroups = Sequence[Mapping[str, Any]]
 
@@ -181,11 +183,14 @@ def complete(param_groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]
             group.update({**values, **group})
 
 
-def snapshot(param_groups: ParamGroups) -> list[Any]:
-    """Equal snapshots give equal settings, and are quicker to take."""
-    values = [value for group in param_groups for value in (*_betas(group), *map(group.__getitem__, _KEYS))]
-    # A tensor or an array may be changed in place, so its value is what counts.
-    return [value if value is None or type(value) in (float, bool) else number(value) for value in values]
+def as_stored(param_groups: ParamGroups) -> tuple[Any, ...]:
+    """What `snapshot` would give if the settings are all of Python's own types, and quicker to get."""
+    return tuple(map(_STORED, param_groups))
+
+
+def snapshot(param_groups: ParamGroups) -> tuple[Any, ...]:
+    """Equal snapshots give equal settings. A tensor may be changed in place, so its value is what counts."""
+    return tuple((tuple(_betas(group)), *(number(group[key]) for key in _KEYS)) for group in param_groups)
 
 
 def _rate(group: Mapping[str, Any]) -> Any:

@@ -1,70 +1,65 @@
 """Private: where the state's tensors lay at the last step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._arrays import Column, read_entries
+from .._arrays.reader import UNCHANGED, pick, visit
 from .._arrays.structure import Structure
+from ..kernels.rules import ADAMW_SLOTS
 from ._compact import CODES, SCALES
 from ._plain import plain
 from ._state import MASTER_DTYPES, MOMENTS
 
-Entries = Sequence[dict[str, Any]]
+Entries = list[Any]
+# For each of the engine's columns that a row uses, the tensor's key in the row's entry.
+Keys = Mapping[str, str]
+# The columns of keys that must stay absent. A host that resets a coded moment sets the plain key.
+_ABSENT = "absent "
 
 
-def _keys(entries: Entries, amsgrad: Sequence[bool]) -> Mapping[str, Sequence[Any]]:
-    """For each column, each row's key in its fitted entry, or None."""
-    keys: dict[str, Sequence[Any]] = {"step": ["step"] * len(entries)}
-    for name in MOMENTS:
-        used = amsgrad if name == "max_exp_avg_sq" else [True] * len(entries)
-        keys[name] = [
-            (name if name in entry else name + CODES) if flag else None
-            for entry, flag in zip(entries, used, strict=True)
-        ]
-        keys[name + SCALES] = [None if key in (None, name) else name + SCALES for key in keys[name]]
-    keys["master"] = [next(filter(entry.__contains__, MASTER_DTYPES), None) for entry in entries]
-    return {name: column for name, column in keys.items() if any(column)}
+def keys_of(entry: Mapping[str, Any], amsgrad: bool) -> Keys:
+    """For an entry that has been fitted to its parameter."""
+    keys = {"step": "step"}
+    for slot, key in zip(ADAMW_SLOTS, MOMENTS[: 2 + amsgrad], strict=False):
+        if key in entry:
+            keys[slot.name] = key
+        else:
+            keys |= {slot.name: key + CODES, f"{slot.name}_scales": key + SCALES, _ABSENT + slot.name: key}
+    master = next(filter(entry.__contains__, MASTER_DTYPES), None)
+    return keys if master is None else keys | {"masters": master}
 
 
 class StateColumns:
-    """Keeps descriptors but no tensors, so that state which the user drops or offloads is freed at once."""
+    """Holds the tensors only during a step, so that state that is dropped or offloaded is freed at once."""
 
-    def __init__(
-        self,
-        amsgrad: Sequence[bool],
-        entries: Entries,
-        structure: Structure,
-        indirect: bool,
-    ) -> None:
-        self._keys, self._indirect = _keys(entries, amsgrad), indirect
-        self._coded = [
-            (row, name)
-            for name in MOMENTS
-            for row, key in enumerate(self._keys.get(name, ()))
-            if key == name + CODES
-        ]
-        # No graph depends on the state, so its version counters are left alone.
-        self._columns = {
-            name: read_entries(name, structure, self._tensors(name, entries))._replace(
-                arrays=(), from_torch=0
-            )
-            for name in self._keys
+    def __init__(self, keys: Sequence[Keys], entries: Entries, structure: Structure, indirect: bool) -> None:
+        names = dict.fromkeys(name for row in {id(row): row for row in keys}.values() for name in row)
+        self._keys = tuple(tuple([row.get(name) for row in keys]) for name in names)
+        self._indirect = indirect
+        self._all = tuple(
+            read_entries(next(filter(None, its_keys)), structure, tensors)
+            for its_keys, tensors in zip(self._keys, self._tensors(entries), strict=True)
+        )
+        for column in self._all:
+            column.has_versions = False  # no graph depends on the state
+        named = dict(zip(names, self._all, strict=True))
+        self.steps = named.pop("step").tensors
+        self.columns: Mapping[str, Column] = {
+            name: column for name, column in named.items() if not name.startswith(_ABSENT)
         }
-        self.steps = self._columns["step"].tensors
 
-    def _tensors(self, name: str, entries: Entries) -> tuple[Any, ...]:
-        get: Callable[[Any, Any], Any] = dict.get
-        tensors = map(get, entries, self._keys[name])
-        return tuple(map(plain, tensors) if self._indirect else tensors)
+    def _tensors(self, entries: Entries) -> tuple[tuple[Any, ...], ...]:
+        columns = pick(entries, self._keys)
+        return tuple(tuple(map(plain, tensors)) for tensors in columns) if self._indirect else columns
 
-    def over(self, entries: Entries) -> dict[str, Column] | None:
-        """Columns that hold the tensors in `entries`, or None if any is not where it was."""
-        # A host that resets a moment sets the plain key.
-        if any(name in entries[row] for row, name in self._coded):
-            return None
-        live = {}
-        for name, column in self._columns.items():
-            if not column.describes(tensors := self._tensors(name, entries)):
-                return None
-            live[name] = column._replace(arrays=tensors)
-        return live
+    def hold(self, entries: Entries) -> bool:
+        """Takes hold of the tensors in `entries`. Returns False if any is not where it was."""
+        tensors = self._tensors(entries)
+        return visit(self._all, tensors, False, None) == UNCHANGED or not any(
+            map(Column.differing_rows, self._all, tensors)
+        )
+
+    def release(self) -> None:
+        for column in self._all:
+            column.arrays = ()

@@ -1,215 +1,224 @@
-"""Private: the engine's view of `param_groups` and `state`, kept for as long as it is true of them."""
+"""Private: the engine's view of some parameters and their state, kept for as long as it is true of them."""
 
-import itertools
-import operator
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import _arrays
-from .._arrays.structure import Structure
-from .._engine.engine import StepColumns
-from ..kernels.tables import BLOCK, Descriptor, Groups, Rows
+from .._arrays.reader import UNCHANGED, visit
+from .._arrays.structure import NamedRows
+from .._engine.engine import Engine
+from .._engine.table import BoundTable
+from ..kernels.protocol import StepOptions
+from ..kernels.tables import BLOCK, Array, Descriptor, Groups, Rows, Tally
 from . import _allocation, _state
 from ._plain import plain, readable
-from ._settings import ParamGroups, Settings
-from ._sharding import Sharding, element_offset, local, placed_like
-from ._state_columns import Entries, StateColumns
+from ._roster import Roster, same_objects
+from ._settings import Settings
+from ._sharding import element_offset, local, placed_like
+from ._state_columns import Entries, Keys, StateColumns, keys_of
 
 State = MutableMapping[Any, dict[str, Any]]
-_GRAD = operator.attrgetter("grad")
-
-
-def names_in(param_groups: ParamGroups) -> list[str]:
-    """What errors call each parameter."""
-    names: list[str] = []
-    for index, group in enumerate(param_groups):
-        given = group.get("param_names", ())
-        count = len(group["params"])
-        names += given if len(given) == count else (f"group {index}, parameter {i}" for i in range(count))
-    return names
-
-
-def params_in(param_groups: ParamGroups) -> tuple[torch.Tensor, ...]:
-    return tuple(itertools.chain.from_iterable(group["params"] for group in param_groups))
-
-
-def _same_objects(now: Iterable[object], before: Sequence[object]) -> bool:
-    """For iterables of equal length. Tensors compare by value."""
-    return all(map(operator.is_, now, before))
-
-
-def _outline(param_groups: ParamGroups, settings: Settings) -> tuple[object, ...]:
-    """What decides a table's rows and columns, besides the tensors."""
-    amsgrad = [group.amsgrad for group in settings.groups]
-    return (
-        [len(group["params"]) for group in param_groups],
-        amsgrad,
-        settings.bits,
-        settings.clipping.max_norm is None,
-        settings.clipping.tensor_norm is None,
-        settings.skip_nonfinite,
-    )
+# Up to this many entries are looked up by parameter. More are found by position, as hashing a tensor is slow.
+_FEW = 4
 
 
 def _layout(descriptor: Descriptor | None) -> object:
-    return descriptor and (descriptor.shape, descriptor.strides)
+    return descriptor and (descriptor.dtype, descriptor.shape, descriptor.strides)
 
 
-class Operands(NamedTuple):
-    """Holds every tensor of a step, for as long as the step lasts."""
+class ParameterTable:
+    """A row for each of some places of a roster. Making one changes nothing until `commit`.
 
-    columns: StepColumns
-    steps: _arrays.Column
-
-
-class Table:
-    """A row for each parameter that has a gradient, or with `keep_idle` has had one.
-
-    With `spare_row`, an empty last row can carry the norm of other ranks' tensors. Making a table changes
-    nothing until `commit`.
+    Only the rows in `to_bind` are set up, beside those that `previous` has. The others are idle: they hold
+    an empty tensor, and their parameters get no state.
     """
 
+    # For each row: its parameter or an empty tensor, its state's keys, and where a shard starts.
+    _params: list[torch.Tensor]
+    _keys: list[Keys]
+    _offsets: Array
+    # The empty entry of each idle row.
+    _blanks: dict[int, dict[str, Any]]
+    # Whether any parameter is a wrapper around the tensor that is stepped.
+    _indirect: bool
+
     def __init__(
-        self, param_groups: ParamGroups, state: State, settings: Settings, keep_idle: bool, spare_row: bool
+        self,
+        roster: Roster,
+        places: Sequence[int],
+        state: State,
+        settings: Settings,
+        to_bind: Sequence[int],
+        previous: "ParameterTable | None",
     ) -> None:
-        self._outline = _outline(param_groups, settings)
-        self._listed = listed = params_in(param_groups)
-        self.sharding = Sharding.of(listed)
-
-        # A tied weight may be listed twice, and is updated once.
-        first_places = sorted(
-            {id(param): place for place, param in reversed(list(enumerate(listed)))}.values()
-        )
-        places = [
-            place
-            for place in first_places
-            if listed[place].grad is not None or (keep_idle and state.get(listed[place]))
-        ]
-        self.positions = np.array(places, np.intp)
-        self._idle = tuple(listed[place] for place in set(first_places).difference(places))
-        self._params = tuple(listed[place] for place in places)
-        all_names = names_in(param_groups)
-        names = [all_names[place] for place in places]
-        group_of_listed = [index for index, group in enumerate(param_groups) for _ in group["params"]]
-        group_of_row = [group_of_listed[place] for place in places]
-        if not places or spare_row or (self.sharding and self._idle):
-            # Other ranks may have gradients that this one lacks, and their norm needs a row to travel in.
-            device = local(self._params[0]).device if places else "cpu"
-            self._params += (torch.empty(0, dtype=torch.float32, device=device),)
-            names.append("")
-            group_of_row.append(0)
-
-        self._indirect = any(plain(param) is not param for param in self._params)
-        self._structure = Structure("params", len(names), tuple(names))
+        self._roster, self._places = roster, places
+        self._groups = list(map(roster.group_of_place.__getitem__, places))
+        self._structure = NamedRows("params", len(places), tuple(map(roster.names.__getitem__, places)))
+        self._fitted: dict[int, dict[str, Any]] = {}
+        if previous is None:
+            self._start_idle(settings, local(roster.params[places[to_bind[0]]]).device if to_bind else "cpu")
+            entries = list(self._blanks.values())
+        else:
+            self._params, self._keys = list(previous._params), list(previous._keys)
+            self._blanks, self._offsets = dict(previous._blanks), previous._offsets.copy()
+            self._indirect = previous._indirect
+            entries = list(previous._entries(state))
+        self._bind_rows(to_bind, state, settings, entries)
+        self._held = tuple(self._params)
         self._param_column = self._read_params()
-        amsgrad = [settings.groups[index].amsgrad for index in group_of_row]
-        bits = [settings.bits[index] for index in group_of_row]
-        first_entries = _allocation.first_entries(
-            [p for p, its in zip(self._params, bits, strict=True) if its.moment == 32 and not state.get(p)]
-        )
-        self._entries = [
-            _state.fitted(param, state.get(param) or first_entries.get(param, {}), flag, its, name)
-            for param, flag, its, name in zip(self._params, amsgrad, bits, names, strict=True)
-        ]
-        self._state_columns = StateColumns(amsgrad, self._entries, self._structure, self._indirect)
-        self.rows = Rows(Groups(settings.groups, group_of_row), self._state_columns.steps)
-        self.compact = any(its.compact for its in settings.bits)
-        self.rows.records["position"][: len(places)] = places
-        if self.compact and self.sharding:
-            # A shard's 8-bit blocks start at its first element, so its random bits must start at a block's.
-            self.rows.records["offset"] = [
-                offset - offset % BLOCK if its.moment == 8 else offset
-                for offset, its in zip(map(element_offset, self._params), bits, strict=True)
-            ]
+        self._state_columns = StateColumns(self._keys, entries, self._structure, self._indirect)
+        self.device = self._param_column.tensors.device
         self._state_keys: tuple[object, ...] = ()
-        self._state_places: list[int] = []
+        self._entry_places: list[int] = []
+        self._bound: tuple[BoundTable, Settings, list[int]] | None = None
+
+    def _fit(self, param: torch.Tensor, entry: Any, row: int, settings: Settings) -> tuple[Any, Keys]:
+        amsgrad, bits = settings.groups[self._groups[row]].amsgrad, settings.bits[self._groups[row]]
+        entry = _state.fitted(param, entry, amsgrad, bits, self._roster.names[self._places[row]])
+        return entry, keys_of(entry, amsgrad)
+
+    def _start_idle(self, settings: Settings, device: Any) -> None:
+        # Idle rows that are alike share an empty tensor and its entry. Precision sets the limits on eps.
+        kinds = [
+            (settings.groups[group].amsgrad, settings.bits[group], self._roster.is_float64[place])
+            for group, place in zip(self._groups, self._places, strict=True)
+        ]
+        blanks = {}
+        for kind, row in {kind: row for row, kind in enumerate(kinds)}.items():
+            dtype = torch.float64 if kind[2] and not kind[1].compact else torch.float32
+            nothing = torch.empty(0, dtype=dtype, device=device)
+            blanks[kind] = nothing, *self._fit(nothing, {}, row, settings)
+        self._params, entries, self._keys = map(list, zip(*map(blanks.__getitem__, kinds), strict=True))
+        self._blanks = dict(enumerate(entries))
+        self._offsets = np.zeros(len(kinds), np.int64)
+        self._indirect = False
+
+    def _bind_rows(self, rows: Sequence[int], state: State, settings: Settings, entries: list[Any]) -> None:
+        params = {row: self._roster.params[self._places[row]] for row in rows}
+        bits = {row: settings.bits[self._groups[row]] for row in rows}
+        first_entries = _allocation.first_entries(
+            [param for row, param in params.items() if bits[row].moment == 32 and not state.get(param)]
+        )
+        for row, param in params.items():
+            entry = state.get(param) or first_entries.get(param, {})
+            entries[row], self._keys[row] = self._fit(param, entry, row, settings)
+            self._params[row], self._fitted[row] = param, entries[row]
+            del self._blanks[row]
+            self._indirect |= plain(param) is not param
+            if bits[row].compact and self._roster.sharding:
+                # A shard's 8-bit blocks start at its first element, so its random bits must start a block.
+                offset = element_offset(param)
+                self._offsets[row] = offset - offset % BLOCK if bits[row].moment == 8 else offset
+
+    @property
+    def is_all_idle(self) -> bool:
+        return len(self._blanks) == len(self._places)
 
     def _unwrap(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(plain, tensors)) if self._indirect else tensors
 
-    def _read(self, name: str, tensors: tuple[Any, ...]) -> _arrays.Column:
-        return _arrays.read_entries(name, self._structure, self._unwrap(tensors))
-
     def _read_params(self) -> _arrays.Column:
-        return self._read("params", self._params)._replace(wrappers=self._params if self._indirect else ())
-
-    def _operands(self, entries: Entries) -> Operands | None:
-        if (state := self._state_columns.over(entries)) is None:
-            return None
-        grads = tuple(map(_GRAD, self._params))
-        if self.sharding:
-            labels = (self._structure.label("grad", row) for row in range(len(grads)))
-            grads = tuple(map(placed_like, self._params, grads, labels))
-        try:
-            grad_column = self._read("grad", grads)
-        except (TypeError, ValueError):
-            grad_column = self._read("grad", tuple(map(readable, grads)))
-        columns = StepColumns(
-            self._param_column,
-            grad_column,
-            state["exp_avg"],
-            state["exp_avg_sq"],
-            state.get("max_exp_avg_sq"),
-            state.get("master"),
-            m_scales=state.get("exp_avg_scales"),
-            v_scales=state.get("exp_avg_sq_scales"),
-            v_max_scales=state.get("max_exp_avg_sq_scales"),
-        )
-        return Operands(columns, state["step"])
-
-    def first_operands(self) -> Operands:
-        """Before `commit`."""
-        operands = self._operands(self._entries)
-        assert operands is not None, "nothing has had time to move"
-        return operands
+        column = _arrays.read_entries("params", self._structure, self._unwrap(self._held))
+        column.wrappers = self._held if self._indirect else ()
+        return column
 
     def commit(self, state: State) -> None:
         """Hands new and refitted entries over to `state`, in place, since hosts hold on to its dicts."""
-        params = self._params[: len(self.positions)]
-        for param, entry in zip(params, self._entries, strict=False):
-            _state.install(param, state.setdefault(param, {}), entry)
-        del self._entries[: len(params)]
-        self._state_keys = tuple(state)
-        place_of = {id(key): place for place, key in enumerate(self._state_keys)}
-        self._state_places = [place_of[id(param)] for param in params]
+        for row, entry in self._fitted.items():
+            _state.install(self._params[row], state.setdefault(self._params[row], {}), entry)
+        self._fitted = {}
+
+    def _entries(self, state: State) -> Entries:
+        """Each row's entry. It is None, or anything else, where a host has removed or replaced one."""
+        blanks = self._blanks
+        if len(self._held) <= _FEW:
+            return [
+                blanks[row] if row in blanks else state.get(param) for row, param in enumerate(self._held)
+            ]
+        if not (
+            self._entry_places
+            and len(state) == len(self._state_keys)
+            and same_objects(state, self._state_keys)
+        ):
+            keys = tuple(state)
+            # The list below has the state's values, then None, then the blanks.
+            place_of = {id(key): place for place, key in enumerate(keys)}
+            places = [place_of.get(id(param), len(keys)) for param in self._held]
+            for place, row in enumerate(blanks, len(keys) + 1):
+                places[row] = place
+            self._state_keys, self._entry_places = keys, places
+        return list(map([*state.values(), None, *blanks.values()].__getitem__, self._entry_places))
 
     def _follow_params(self) -> bool:
-        """Whether the state still fits them. `p.data = p.data.clamp(...)` only moves one."""
-        old = self._param_column
-        parts = self._unwrap(self._params)
-        if old.describes(parts) and (not self.sharding or _same_objects(parts, old.arrays)):
+        """Whether the state still fits the parameters. `p.data = p.data.clamp(...)` only moves one."""
+        old, parts = self._param_column, self._unwrap(self._held)
+        if visit((old,), (parts,), False, None) == UNCHANGED or not (moved := old.differing_rows(parts)):
             return True
         try:
             new = self._read_params()
         except (TypeError, ValueError):
             return False
-        moved = np.flatnonzero(new.tensors.rows["data"] != old.tensors.rows["data"]).tolist()
-        same_dtypes = np.array_equal(new.tensors.rows["dtype"], old.tensors.rows["dtype"])
-        if not (
-            moved
-            and same_dtypes
-            and new.tensors.device == old.tensors.device
-            and all(_layout(new.tensors[row]) == _layout(old.tensors[row]) for row in moved)
+        if new.tensors.device != self.device or any(
+            _layout(new.tensors[row]) != _layout(old.tensors[row]) for row in moved
         ):
             return False
-        self._param_column = new
+        self._param_column, self._bound = new, None
         return True
 
-    def operands(
-        self, param_groups: ParamGroups, state: Mapping[Any, Any], settings: Settings
-    ) -> Operands | None:
-        """For the next step, or None if it needs a new table."""
-        if not (
-            _outline(param_groups, settings) == self._outline
-            and _same_objects(params_in(param_groups), self._listed)
-            and self._follow_params()
-            and all(param.grad is None for param in self._idle)
-            and len(state) == len(self._state_keys)
-            and _same_objects(state, self._state_keys)
-        ):
+    def follow(self, state: State, grads: Sequence[Any]) -> list[int] | None:
+        """Takes hold of the state. Returns the idle rows with a gradient, or None if the table is stale."""
+        if not (self._follow_params() and self._state_columns.hold(self._entries(state))):
             return None
-        # By position, because hashing a tensor is slow.
-        return self._operands([*map(list(state.values()).__getitem__, self._state_places), *self._entries])
+        return [row for row in self._blanks if grads[row] is not None] if self._blanks else []
+
+    def release(self) -> None:
+        self._state_columns.release()
+
+    def _bind(self, engine: Engine, settings: Settings, result: Array, tally: Tally | None) -> None:
+        # Only the groups in use, so that the cost of a few rows does not grow with the number of groups.
+        index_of = {group: index for index, group in enumerate(dict.fromkeys(self._groups))}
+        groups = Groups(
+            [settings.groups[group] for group in index_of], list(map(index_of.__getitem__, self._groups))
+        )
+        rows = Rows(groups, self._state_columns.steps)
+        rows.records["position"], rows.records["offset"] = self._places, self._offsets
+        compact = any(settings.bits[group].compact for group in index_of)
+        table = BoundTable(
+            engine,
+            self._param_column,
+            self._state_columns.columns,
+            rows,
+            StepOptions(settings.clipping, settings.skip_nonfinite, compact=compact),
+            grads=_arrays.blank_column("grad", self._structure, self.device),
+            result=result,
+            tally=tally,
+            pack_norms=functools.partial(self._roster.norms_by_param, self._places),
+        )
+        self._bound = table, settings, list(index_of)
+
+    def bound(
+        self,
+        engine: Engine,
+        settings: Settings,
+        rates: Sequence[Any],
+        result: Array,
+        grads: tuple[Any, ...],
+        tally: Tally | None,
+    ) -> BoundTable:
+        """The engine's table, with the rates of all the groups and the gradients of the next step."""
+        if self._bound is None or self._bound[1] is not settings or self._bound[0].tally is not tally:
+            self._bind(engine, settings, result, tally)
+        table, _, groups = self._bound  # type: ignore[misc]
+        table.rows.groups.set_rates(list(map(rates.__getitem__, groups)), self.device)
+        if self._roster.sharding:
+            labels = (self._structure.label("grad", row) for row in range(len(grads)))
+            grads = tuple(map(placed_like, self._held, grads, labels))
+        try:
+            table.read_grads(self._unwrap(grads))
+        except (TypeError, ValueError):
+            table.read_grads(tuple(map(readable, grads)))
+        return table

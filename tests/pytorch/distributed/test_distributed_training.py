@@ -104,7 +104,7 @@ def test_parameters_may_be_swapped_for_dtensors_after_construction(round_trip):
 def test_the_table_is_built_once_under_fully_shard(dtype):
     model = sharded(network(dtype))
     optimizer = AdamW(model.parameters(), clip_global_norm=1)
-    with mock.patch.object(_stepper, "Table", wraps=_stepper.Table) as table:
+    with mock.patch.object(_stepper, "ParameterTable", wraps=_stepper.ParameterTable) as table:
         for step in range(4):
             optimizer.zero_grad()
             loss(model, step, dist.get_rank()).backward()

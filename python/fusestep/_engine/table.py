@@ -1,0 +1,147 @@
+"""Private: a step's table, bound once and stepped again and again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._arrays import Column, blank_column
+from ..kernels.native.cuda import Receipt
+from ..kernels.protocol import Reduce, Scalar, Step, StepOptions
+from ..kernels.rules import ADAMW_SLOTS, Slots
+from ..kernels.tables import RESULT, Array, Rows, Tally, Tensors, new_records
+from .engine import Engine, require_cpu
+from .indices import sort_sparse_grads
+from .results import DeviceStepResult, StepResult
+
+
+class BoundTable:
+    """Parameters with their state and settings. The C library checks it again only after a column changes.
+
+    Making one costs little, so a front end makes another when a setting changes. A table over some of a
+    model's tensors steps those alone, with the bits of the whole step if its rows keep their positions.
+
+    Args:
+        state: The other columns, under their slots' names or else their names in fusestep.h.
+        grads: A column that the table starts with. Steps use it until `read_grads` is given others.
+        result: A record in which steps keep their totals.
+        tally: Says that `grads` are accumulated sums. A step takes their measures from it, and empties it.
+        pack_norms: Makes `StepResult.tensor_norms` from a list. The default is the parameters' structure.
+    """
+
+    __slots__ = (
+        "_backend",
+        "_borrows_grads",
+        "_clamps",
+        "_columns",
+        "_engine",
+        "_outputs",
+        "_pack_norms",
+        "_slots",
+        "_state",
+        "_step",
+        "grads",
+        "options",
+        "params",
+        "result",
+        "rows",
+        "tally",
+    )
+
+    def __init__(
+        self,
+        engine: Engine,
+        params: Column,
+        state: Mapping[str, Column | None],
+        rows: Rows,
+        options: StepOptions,
+        *,
+        slots: Slots = ADAMW_SLOTS,
+        grads: Column | None = None,
+        result: Array | None = None,
+        tally: Tally | None = None,
+        pack_norms: Callable[[list[float]], Any] | None = None,
+    ) -> None:
+        self._engine, self._state, self._slots = engine, state, slots
+        self.params, self.rows, self.options, self.tally = params, rows, options, tally
+        self.result = new_records(RESULT, 1) if result is None else result
+        self._pack_norms = pack_norms or params.structure.pack
+        self._clamps = options.clipping.value is not None
+        self._borrows_grads = False
+        self._bind(grads or blank_column("grads", params.structure, params.tensors.device))
+
+    def _tensors(self, name: str) -> Tensors | None:
+        column = self._state.get(name)
+        return None if column is None else column.tensors
+
+    def _bind(self, grads: Column) -> None:
+        columns = {"params": self.params, "grads": grads, **self._state}
+        backend = self._engine.backend_for(columns)
+        step = Step(
+            self.params.tensors,
+            grads.tensors,
+            tuple(self._tensors(slot.name) for slot in self._slots),
+            tuple(self._tensors(f"{slot.name}_scales") for slot in self._slots),
+            self._tensors("masters"),
+            self._tensors("cast_out"),
+            self.rows,
+            self.result,
+            self.options,
+            self.tally,
+        )
+        outputs = [self.params, *self._state.values(), grads if self.options.zero_grads else None]
+        self._outputs = [column for column in outputs if column and column.has_versions]
+        self._columns, self._backend, self._step, self.grads = columns, backend, step, grads
+
+    def read_grads(self, value: Any) -> None:
+        """Takes the gradients of the next step, structured like the parameters. That step lets go of them."""
+        self._borrows_grads = True
+        if (grads := self._engine.refilled(self.grads, value)) is not self.grads:
+            self._bind(grads)
+
+    def check(self) -> None:
+        """Raises what `step` would about the tensors and the settings, and writes nothing."""
+        self._engine.run(self._backend.check, self._columns, (), self._step)
+
+    def _versioned(self) -> Sequence[Any]:
+        """The PyTorch tensors that a step may write. A row with no gradient is only copied out."""
+        rows = self.grads.present_rows()
+        # On a GPU the host's copy of the terms is all zeros unless the front end keeps it up.
+        if (tally := self.tally) is not None and (tally.twins is None or tally.terms.any()):
+            rows = tally.terms != 0
+        written: list[Any] = []
+        for column in self._outputs:
+            if column.from_torch:
+                written += column.versioned(None if column is self._state.get("cast_out") else rows)
+        return written
+
+    def step(
+        self,
+        grad_multiplier: Scalar = 1.0,
+        known_norm: Scalar | None = None,
+        *,
+        skip: Any = False,
+        reduce: Reduce | None = None,
+        grad_indices: Mapping[int, Array] | None = None,
+    ) -> StepResult:
+        """The arguments are the fields of `Step`, except that `grad_indices` need not be sorted."""
+        try:
+            if grad_indices:
+                require_cpu("a sparse step", self.params, self.grads)
+                grads, grad_indices = sort_sparse_grads(self.params, self.grads, grad_indices)
+                if grads is not self.grads:
+                    self._bind(grads)
+            step, written = self._step, ()
+            step.grad_multiplier, step.known_norm, step.skip = grad_multiplier, known_norm, skip
+            step.reduce, step.grad_indices = reduce, grad_indices
+            for column in self._outputs:
+                if column.from_torch:
+                    written = self._versioned()  # type: ignore[assignment]
+                    break
+            measured: Any = self._engine.run(self._backend.step, self._columns, written, step)
+        finally:
+            if self._borrows_grads:
+                self.grads.release()
+        # A clip by value is measured with the multiplier already in.
+        factor = 1.0 if self._clamps else grad_multiplier
+        if type(measured) is Receipt:
+            return DeviceStepResult(measured, factor, self._pack_norms)
+        return StepResult(self.result, measured and (measured, factor, self._pack_norms))
