@@ -103,6 +103,26 @@ def test_an_overflow_skips_the_step_and_halves_the_scale(bad, clips, unscale):
     assert [entry["step"] for entry in opt.state.values()] == [2] * 3
 
 
+def test_float16_gradients_may_be_unscaled_and_clipped_by_the_user():
+    opt, scaler = (
+        AdamW([param := ones(dtype=torch.float16)], betas=(0, 0)),
+        torch.amp.GradScaler("cpu", SCALE),
+    )
+    backward(scaler, opt, [param], 3)
+    scaler.unscale_(opt)
+    assert torch.nn.utils.clip_grad_norm_(param, torch.inf) == 6
+    scaler.step(opt)
+    assert (opt.state[param]["exp_avg"] == 3).all()
+
+
+def test_a_step_that_a_wrapper_keeps_back_is_no_skip():
+    (opt, params), scaler = trained(), torch.amp.GradScaler("cpu", SCALE)
+    (waiting := Forwarding(opt)).step = lambda: None
+    backward(scaler, opt, params)
+    scaler.step(waiting)
+    assert not opt.last_step.skipped
+
+
 def test_a_read_of_the_attribute_by_anyone_else_is_no_skip():
     opt, _ = trained()
     assert not opt._step_supports_amp_scaling and not opt.last_step.skipped

@@ -257,6 +257,21 @@ def test_pytorchs_flattened_state_loads_and_keeps_our_settings(dtype):
     train(opt, [2], checked_step)
 
 
+@pytest.mark.parametrize(("saved_bits", "bits"), [((24, 8), (32, 32)), ((32, 32), (24, 8))], ids=str)
+def test_a_flattened_state_in_another_format_loads_as_a_nested_one_does(saved_bits, bits):
+    model = torch.nn.Linear(3, 2, dtype=torch.bfloat16)
+    source, nested, flattened = (
+        AdamW(model.parameters(), master_bits=master, moment_bits=moment)
+        for master, moment in (saved_bits, bits, bits)
+    )
+    train(source, range(2)).zero_grad()
+    for opt in (nested, flattened):
+        options = dcp_state.StateDictOptions(flatten_optimizer_state_dict=opt is flattened)
+        saved = dcp_state.get_optimizer_state_dict(model, source, options=options)
+        dcp_state.set_optimizer_state_dict(model, opt, saved, options=options)
+    assert contents(dict(flattened.state[model.weight])) == contents(dict(nested.state[model.weight]))
+
+
 def test_adding_a_group_reads_none_but_the_first():
     class Counting(dict):
         reads = 0

@@ -103,22 +103,24 @@ def test_saved_tensors_survive_a_step_and_a_clip_where_mutation_is_allowed():
         assert (param < before).all()
 
 
-def test_a_forked_child_loads_converts_and_exports_without_hanging():
+def test_a_forked_child_imports_loads_converts_and_exports_without_hanging():
     code = """
-        import copy, os, signal, torch, fusestep.torch
+        import copy, os, signal, torch
         torch.set_num_threads(2)
         model = torch.nn.Linear(512, 512, dtype=torch.bfloat16)
         for param in model.parameters():
             param.grad = torch.ones_like(param)
-        (opt := fusestep.torch.AdamW(model.parameters())).step()
-        saved = copy.deepcopy(opt.state_dict())
+        (stock := torch.optim.AdamW(model.parameters())).step()
+        saved = copy.deepcopy(stock.state_dict())
         if not (child := os.fork()):
-            signal.alarm(30)
-            for each in (opt, fusestep.torch.AdamW(model.parameters(), master_bits=24, moment_bits=8)):
-                each.load_state_dict(saved)
-                each.step()
-                each.set_master_weights(model, each.master_weights(model))
-                each.state_dict()
+            signal.alarm(60)
+            import fusestep.torch
+            for bits in ({}, {"master_bits": 24, "moment_bits": 8}, {}):
+                opt = fusestep.torch.AdamW(model.parameters(), **bits)
+                opt.load_state_dict(saved)
+                opt.step()
+                opt.set_master_weights(model, opt.master_weights(model))
+                saved = opt.state_dict()
             os._exit(torch.get_num_threads())
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """

@@ -49,7 +49,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     ) -> None:
         defaults: dict[str, Any] = {
             "lr": lr,
-            "betas": betas,
+            "betas": tuple(betas) if isinstance(betas, list) else betas,
             "eps": eps,
             "weight_decay": weight_decay,
             "amsgrad": amsgrad,

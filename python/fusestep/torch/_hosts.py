@@ -49,8 +49,8 @@ def refuse_deepspeed_partitions(settings: _settings.Settings) -> None:
             )
 
 
-def _watched(name: str, reader: str, shown: Callable[[Any, Any, Mapping[str, Any]], Any]) -> property:
-    """An attribute that the function `reader` sees as `shown(optimizer, value, reader's variables)`.
+def _watched(name: str, **readers: Callable[[Any, Any, Mapping[str, Any]], Any]) -> property:
+    """An attribute that a function named in `readers` sees as `its_entry(optimizer, value, its_variables)`.
 
     The value stays in the instance's `__dict__`, which PyTorch's `__setstate__` writes directly.
     """
@@ -59,11 +59,13 @@ def _watched(name: str, reader: str, shown: Callable[[Any, Any, Mapping[str, Any
         if name not in optimizer.__dict__:
             raise AttributeError(name)
         value = optimizer.__dict__[name]
-        if torch.compiler.is_compiling() or (frame := sys._getframe(1)).f_code.co_name != reader:
+        if torch.compiler.is_compiling() or (frame := sys._getframe(1)).f_code.co_name not in readers:
             return value
-        return shown(optimizer, value, frame.f_locals)
+        return readers[frame.f_code.co_name](optimizer, value, frame.f_locals)
 
-    return property(get, lambda optimizer, value: optimizer.__dict__.update({name: value}))
+    return property(
+        get, lambda optimizer, value: optimizer.__dict__.update({name: value}), doc="As PyTorch's."
+    )
 
 
 def _groups_as_saved(_: Any, groups: Any, variables: Mapping[str, Any]) -> Any:
@@ -79,7 +81,14 @@ def _state_as_saved(_: Any, state: Any, variables: Mapping[str, Any]) -> Any:
     """The keys of the saved entry, which may be in another format than the live one."""
     param, prefix = variables["param"], f"state.{variables['fqn']}."
     others = [key for key in state.get(param, ()) if key not in _state.KEYS]
-    return {param: [key for key in _state.KEYS if prefix + key in variables["state_dict"]] + others}
+    saved = [key for key in _state.KEYS if prefix + key in variables["state_dict"]]
+    return {param: dict.fromkeys(saved + others)}
+
+
+def _groups_to_unscale(optimizer: Any, groups: Any, _: Mapping[str, Any]) -> Any:
+    """`GradScaler.unscale_` reads nothing else of an optimizer before it refuses float16 gradients."""
+    optimizer._scaler.widen_gradients(param for group in groups for param in group["params"])
+    return groups
 
 
 def _refuse_replacement(optimizer: Any, defaults: Any, _: Mapping[str, Any]) -> Any:
@@ -95,6 +104,8 @@ def _refuse_replacement(optimizer: Any, defaults: Any, _: Mapping[str, Any]) -> 
 
 
 # torch.distributed.checkpoint reads from a flattened state exactly the keys that the optimizer has.
-param_groups = _watched("param_groups", "_unflatten_optim_state_dict", _groups_as_saved)
-state = _watched("state", "_unflatten_optim_state_dict", _state_as_saved)
-defaults = _watched("defaults", "map_pytorch_optim_to_deepspeed", _refuse_replacement)
+param_groups = _watched(
+    "param_groups", _unflatten_optim_state_dict=_groups_as_saved, _unscale_grads_=_groups_to_unscale
+)
+state = _watched("state", _unflatten_optim_state_dict=_state_as_saved)
+defaults = _watched("defaults", map_pytorch_optim_to_deepspeed=_refuse_replacement)

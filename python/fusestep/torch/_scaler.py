@@ -1,7 +1,8 @@
 """Private: follows `torch.amp.GradScaler`, which unscales and skips for this optimizer as for PyTorch's.
 
 The scaler's only contact with an optimizer before a skip is to read `_step_supports_amp_scaling`. That read
-is therefore where float16 gradients are widened, and where a possible skip is noted.
+is therefore where float16 gradients are widened, and where a possible skip is noted. _hosts.py widens them
+for a direct call of `unscale_`.
 """
 
 from collections.abc import Iterable
@@ -47,10 +48,13 @@ class ScalerWatch:
                 return
 
     def take_skip(self) -> bool:
-        """True once for each call of the scaler that has ended without reaching the optimizer's step."""
+        """True once for each call of the scaler that found an overflow, and so did not step."""
         if self.call is None or self.call["stage"] is not OptState.STEPPED:
             return False
-        self.call = None
+        overflows, self.call = self.call["found_inf_per_device"].values(), None
+        # A wrapper may also keep a step back, as one that accumulates gradients does.
+        if not any(overflows):
+            return False
         self.skips += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row == SKIPS_BEFORE_WARNING:
@@ -107,4 +111,4 @@ def refused_attribute(name: str) -> property:
                 "step(grad_multiplier=1 / scale) on an optimizer with skip_nonfinite=True"
             )
 
-    return property(missing, refuse)
+    return property(missing, refuse, doc="Setting it raises, since only PyTorch's fused step obeys it.")
