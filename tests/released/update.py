@@ -33,3 +33,8 @@ if __name__ == "__main__":
     for kind in stored_runs.KINDS:
         if not (folder / f"{kind}.expected.npz").exists():
             stored_runs.store(kind, folder)
+    if not (folder / "torch-distributed.tar.xz").exists():
+        sys.path.append(str(HERE.parent))
+        from pytorch.distributed import stored_checkpoints
+
+        stored_checkpoints.store(folder)
