@@ -14,6 +14,7 @@ from fusestep._bench.report import describe_setup, format_setup
 # Each module has `TARGETS`, and `measure(rounds)`, which gives a value for those that this machine allows.
 # Then come the title, and the packages whose versions matter.
 AREAS = {
+    "calls": ("bench.areas.calls", "The cost of a call", ("torch",)),
     "numba": ("bench.areas.numba_backend", "The Numba back end", ("numba",)),
     "variables": ("bench.areas.variables", "Variables", ("torch",)),
     "jax": ("bench.areas.jax_step", "JAX", ("jax", "optax")),
