@@ -26,12 +26,13 @@ def why_numba_is_unavailable() -> str | None:
 
 
 @functools.cache
-def _numba_backend() -> "NumbaBackend":
+def _numba_backend(*, updates_only: bool = False) -> "NumbaBackend":
     if reason := why_numba_is_unavailable():
-        raise RuntimeError(f"backend 'numba' is unavailable: {reason}")
+        user = "every rule but adamw needs Numba, which" if updates_only else "backend 'numba'"
+        raise RuntimeError(f"{user} is unavailable: {reason}")
     from .numba.backend import NumbaBackend
 
-    return NumbaBackend()
+    return NumbaBackend(updates_only=updates_only)
 
 
 def select_backend(name: str | None) -> Backend:
@@ -42,3 +43,10 @@ def select_backend(name: str | None) -> Backend:
     if name == "numba":
         return _numba_backend()
     return ReferenceBackend() if name == "reference" else NATIVE
+
+
+def select_for_traced_rule(name: str | None) -> Backend:
+    """By default Numba's loops update, and the C kernels do the rest."""
+    if name == "c":
+        raise ValueError("backend 'c' has kernels for AdamW alone; for this rule, leave backend as None")
+    return _numba_backend(updates_only=True) if name is None else select_backend(name)

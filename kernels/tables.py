@@ -165,11 +165,6 @@ class Group(NamedTuple):
         """The state that the group's rows keep."""
         return adamw_slots(self.amsgrad)
 
-    @property
-    def columns(self) -> Slots:
-        """All the slots of the group's rule, in the order of a step's columns."""
-        return ADAMW_SLOTS
-
     def record(self, rate_address: int) -> tuple[Any, ...]:
         flags = AMSGRAD * self.amsgrad | MAXIMIZE * self.maximize | KERAS_EPS * self.keras_eps
         return (
@@ -201,16 +196,12 @@ class TracedGroup(NamedTuple):
     def slots(self) -> Slots:
         return self.program.kept_slots
 
-    @property
-    def columns(self) -> Slots:
-        return self.program.slots
-
     def record(self, rate_address: int) -> tuple[Any, ...]:
         """All but the address of the values."""
         size, flags, *rest = Group(
             0, 0, self.eps, self.weight_decay, maximize=self.maximize, seed=self.seed
         ).record(rate_address)
-        flags |= sum(_FIRST_SLOT_FLAG << self.columns.index(slot) for slot in self.slots)
+        flags |= sum(_FIRST_SLOT_FLAG << self.program.slots.index(slot) for slot in self.slots)
         return size, flags, *rest, self.program.address, 0
 
 
@@ -228,6 +219,8 @@ class Groups:
         self.device_rates: Sequence[DeviceScalar] | None = None
         traced = [group for group in groups if isinstance(group, TracedGroup)]
         self.are_traced = bool(traced)
+        # The slots of the rule, in the order of a step's columns.
+        self.columns = traced[0].program.slots if traced else ADAMW_SLOTS
         first_rate = address_of(self.rates)
         self.records = np.array(
             [group.record(first_rate + 8 * i) for i, group in enumerate(groups)],

@@ -66,6 +66,6 @@ typedef struct {
     const fusestep_tensor *slots[FS_MAX_SLOTS], *scales[FS_MAX_SLOTS];
 } fs_traced_args;
 
-/* As fusestep_adamw. `step` starts an fs_traced_args, and `context` an fs_hosted_context. */
-FUSESTEP_API fusestep_status fs_traced_step(const fusestep_adamw_args *step, uint32_t phases,
+/* As fusestep_adamw. `context` starts an fs_hosted_context. */
+FUSESTEP_API fusestep_status fs_traced_step(const fs_traced_args *args, uint32_t phases,
                                             const fusestep_context *context);

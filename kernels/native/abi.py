@@ -91,6 +91,14 @@ def adamw_args(step: Step) -> Any:
     return args
 
 
+def traced_args(step: Step) -> Any:
+    describe_step((args := ffi.new("fs_traced_args *")).step, step)
+    args.slot_count = len(slots := step.rows.groups.columns)
+    args.kinds = [constant(f"FS_{slot.kind.upper()}") for slot in slots]
+    args.slots, args.scales = list(map(pointer, step.slots)), list(map(pointer, step.scales))
+    return args
+
+
 def plan_phase(context: Context, step: Step) -> int:
     """PLAN, or no phase if the workspace still has this step's plan. See csrc/runtime/plan.h."""
     if context.planned is not step or step.grad_indices:

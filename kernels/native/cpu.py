@@ -64,6 +64,8 @@ class NativeBackend:
 
     def _step_call(self, step: Step) -> tuple[Callable[..., int], Any]:
         """The C function of the step's rule, and its struct, which starts with a fusestep_adamw_args."""
+        if step.rows.groups.are_traced:
+            return self._lib.fs_traced_step, abi.traced_args(step)
         return self._lib.fusestep_adamw, abi.adamw_args(step)
 
     def _prepare(self, step: Step) -> _PreparedStep:

@@ -31,7 +31,7 @@ def _fingerprint() -> str:
     """Covers all that a loop's code depends on: the processor, the emitters, and the C structs' layouts."""
     folder = Path(__file__).parent
     digest = hashlib.sha256(repr(processor()).encode())
-    sources = [*folder.rglob("*.py"), *folder.parent.glob("tracing/*.py"), *folder.parent.glob("_ffi.py")]
+    sources = [*folder.rglob("*.py"), *folder.parent.glob("tracing/*.py"), *folder.parent.glob("*.py")]
     for source in sorted(sources):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]

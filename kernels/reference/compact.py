@@ -4,9 +4,11 @@ Values go in as float64 and are rounded to float32 first. `noise` has a 32-bit w
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from .. import outliers
 from ..tables import BLOCK, Array
 from . import DType, join_master, round_to, widen
 
@@ -71,16 +73,22 @@ def _bases(scales: Array, shape: tuple[int, ...]) -> Array:
     return _each_element(8 * scales.astype(np.int64) + _LOWEST_LEVEL, shape)
 
 
-def without_outliers(m: Array, v: Array) -> tuple[Array, Array]:
-    """The moments as 8-bit blocks keep them: a lone huge `v` and its `m` would stop the whole block."""
+def _outliers(v: Array) -> tuple[Array, Array]:
+    """Which values are so huge that they would stop their whole block, and the largest of the others."""
     single = widen(round_to(v, np.dtype(np.float32)))
     blocks = np.pad(single.ravel(), (0, -single.size % BLOCK)).reshape(-1, BLOCK)
     ordinary = blocks < _HUGE
     largest = np.where(ordinary, blocks, 0).max(axis=1)
     are_few = np.sum(~ordinary, axis=1) < np.sum(ordinary & (blocks >= _SMALLEST_NORMAL), axis=1)
     floors = np.where(are_few, _HUGE * np.maximum(largest, 1), np.inf)
-    outliers = (single >= _each_element(floors, v.shape)) & np.isfinite(round_to(m, np.dtype(np.float32)))
-    return np.where(outliers, 0.0, m), np.where(outliers, _each_element(largest, v.shape), v)
+    return single >= _each_element(floors, v.shape), _each_element(largest, v.shape)
+
+
+def without_outliers(*state: Array, kinds: Sequence[str] = ("signed", "positive")) -> list[Array]:
+    """The state as 8-bit blocks keep it. A value that float32 cannot hold counts as infinite."""
+    single = [round_to(x, np.dtype(np.float32)) for x in state]
+    state = tuple(np.where(np.isinf(narrow), narrow, x) for narrow, x in zip(single, state, strict=True))
+    return outliers.without_outliers(kinds, state, _outliers, np.where)
 
 
 def encode(x: Array, noise: Array | int, dtype: DType) -> tuple[Array, Array]:

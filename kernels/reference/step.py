@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import reference
 from ..protocol import Step
-from ..tables import Array, Measures
+from ..tables import Array, Measures, TracedGroup
 from . import compact as reference_compact
 from .storage import arrays, load, measure, optional, required, store, store_state
 
@@ -57,6 +57,28 @@ def _norms(step: Step, measures: Measures) -> tuple[float, dict[int, float], boo
     return norm, norms, host_skips or (step.options.skip_nonfinite and not finite)
 
 
+def _update_by_program(
+    step: Step, row: int, group: TracedGroup, g: Array, number: int, noise: Array | None
+) -> None:
+    param, master, groups = required(step.params, row), optional(step.masters, row), step.rows.groups
+    stored = [
+        (optional(slot, row), optional(scales, row))
+        for slot, scales in zip(step.slots, step.scales, strict=True)
+    ]
+    old = [None if values is None else load(values, scales=scales) for values, scales in stored]
+    lr = groups.rates[groups.group_of_row[row]]
+    weight, *new = group.program.in_float64(load(param, master), g, old, number, lr, group.values)
+    kinds = [slot.kind for slot in group.slots]
+    kept = zip(kinds, (x for x in new if x is not None), strict=True)
+    state = [x if kind == "exact" else reference.flush(x, param.dtype) for kind, x in kept]
+    if any(scales is not None for _, scales in stored):
+        state = reference_compact.without_outliers(*state, kinds=kinds)
+    targets = [(values, scales) for values, scales in stored if values is not None]
+    for (values, scales), x in zip(targets, state, strict=True):
+        store_state(values, x, noise, scales=scales)
+    store_state(param, weight, noise, master)
+
+
 def _update(step: Step, row: int, norm: float, count: int) -> None:
     groups = step.rows.groups
     group = groups.groups[groups.group_of_row[row]]
@@ -74,15 +96,18 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
         key = reference_compact.noise_key(group.seed, int(place["position"]), count + 1)
         noise = reference_compact.noise(key, int(place["offset"]), param.shape)
 
+    if isinstance(group, TracedGroup):
+        _update_by_program(step, row, group, g, count + 1, noise)
+        return
     m_scales, v_scales, max_scales = (optional(column, row) for column in step.scales)
 
     def flushed(moment: Array) -> Array:
         """8-bit moments are flushed only as they are encoded."""
         return reference.flush(moment, param.dtype) if m_scales is None else moment
 
-    def to_store(m: Array, v: Array) -> tuple[Array, Array]:
+    def to_store(m: Array, v: Array) -> list[Array]:
         """The step itself goes on with the moments as they were before this and before rounding."""
-        return (m, v) if m_scales is None else reference_compact.without_outliers(m, v)
+        return [m, v] if m_scales is None else reference_compact.without_outliers(m, v)
 
     stored_m, stored_v = required(step.slots[0], row), required(step.slots[1], row)
     m = flushed(reference.first_moment(load(stored_m, scales=m_scales), g, group))

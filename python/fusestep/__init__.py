@@ -3,9 +3,9 @@
 from . import rules as rules
 from ._engine.diagnostics import get_include, get_library_dir, get_num_threads, info, set_num_threads
 from ._engine.results import StepResult
+from ._optim.classes import AdamW, Optimizer
 from ._optim.functions import (
     accumulate,
-    adamw_update,
     cast,
     clip_by_global_norm_,
     clip_by_norm_,
@@ -13,7 +13,7 @@ from ._optim.functions import (
     gather,
     global_norm,
 )
-from ._optim.optimizer import AdamW
+from ._optim.updates import adamw_update, update
 from ._variables.accumulator import GradientAccumulator
 from ._variables.adam import AdamWeightDecay
 from ._variables.autocast import AutoCastVariable, create_autocast_variable, enable_auto_cast_variables
@@ -38,6 +38,7 @@ __all__ = [
     "DeviceScalar",
     "GradientAccumulator",
     "IndexedSlices",
+    "Optimizer",
     "PolynomialDecay",
     "StepResult",
     "Variable",
@@ -65,6 +66,7 @@ __all__ = [
     "make_gradient_clipnorm_fn",
     "make_gradient_clipvalue_fn",
     "set_num_threads",
+    "update",
 ]
 
 

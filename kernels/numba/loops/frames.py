@@ -7,7 +7,7 @@ from typing import Any
 
 from numba.core import cgutils
 
-from ...library import ffi
+from ...library import constant, ffi
 from ...tables import ABSENT, BLOCK, INT8, UINT8
 from ..vectors.formulas import Scaling
 from ..vectors.llvm import F32, F64, I64, processor
@@ -15,8 +15,7 @@ from ..vectors.vector import Vector
 from .arrays import DenseArray
 from .structs import Place
 
-# Bytes to read ahead in each array: the fewer arrays a loop reads, the further.
-NEAR, FAR = 2048, 4096
+NEAR, FAR = constant("FS_UPDATE_AHEAD"), constant("FS_SCAN_AHEAD")
 
 
 class Frame:

@@ -6,6 +6,7 @@ A vector here is one whole block. The 8-bit codes are worked out on the high hal
 import math
 from collections.abc import Sequence
 
+from ... import outliers
 from .formats import bits_with_one_nan, split_master
 from .llvm import I8, I16, I32, call_named
 from .vector import Vector
@@ -51,22 +52,7 @@ def _outliers(v: Vector) -> tuple[Vector, Vector]:
 
 
 def without_outliers(kinds: Sequence[str], state: Sequence[Vector]) -> list[Vector]:
-    """A block's state as it is encoded. csrc/math/outliers.h gives the rule for AdamW's `m` and `v`.
-
-    Each positive slot is treated like `v`. Each signed one is like `m`, beside the first positive one.
-    """
-    signed, positive = (
-        [k for k, kind in enumerate(kinds) if kind == each] for each in ("signed", "positive")
-    )
-    kept = list(state)
-    for k in positive:
-        outliers, largest = _outliers(state[k])
-        for other in signed:
-            outliers &= abs(state[other]) < math.inf
-        kept[k] = state[k].unless(outliers, largest)
-        for other in signed if k == positive[0] else ():
-            kept[other] = state[other].unless(outliers, 0.0)
-    return kept
+    return outliers.without_outliers(kinds, state, _outliers, lambda mask, a, b: b.unless(mask, a))
 
 
 def encode(x: Vector, noise: Vector, *, signed: bool) -> tuple[Vector, Vector]:

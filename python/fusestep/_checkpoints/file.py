@@ -116,7 +116,9 @@ def _read_header(file: io.FileIO, file_bytes: int, longest: int) -> bytes:
 
 def _read_version(metadata: Mapping[str, str], kind: Format) -> int:
     version = metadata.get("format_version", "")
-    if metadata.get("format") != kind.name or not re.fullmatch("[0-9]{1,18}", version):
+    if (found := metadata.get("format", "")) != kind.name and found.startswith("fusestep."):
+        raise ValueError(f"it is the checkpoint of a {found[:200]}, and not the checkpoint of a {kind.name}")
+    if found != kind.name or not re.fullmatch("[0-9]{1,18}", version):
         raise ValueError(f"it is a safetensors file, but not the checkpoint of a {kind.name}")
     kind.check_version(int(version))
     return int(version)

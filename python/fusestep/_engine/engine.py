@@ -9,7 +9,7 @@ from .._arrays import Column, read_entries
 from .._arrays.errors import mixed_devices
 from .._arrays.reader import GAVE_UP, UNCHANGED, visit
 from .._arrays.torch_tensors import advance_versions
-from ..kernels import select_backend
+from ..kernels import select_backend, select_for_traced_rule
 from ..kernels.devices import Twins
 from ..kernels.native.cuda import CudaBackend
 from ..kernels.protocol import Backend, Clipping, Context, Refusal, Scalar, Threads
@@ -89,14 +89,21 @@ class Engine:
             else read_entries(column.name, structure, entries)
         )
 
-    def backend_for(self, columns: Columns) -> Backend:
+    def backend_for(self, columns: Columns, traced: bool = False) -> Backend:
+        """`traced` says that the call is a step of a rule other than AdamW."""
         for column in columns.values():
             if column is not None and (device := column.tensors.device) is not None:
                 _refuse_other_devices(columns, column)
+                if traced:
+                    raise ValueError(
+                        f"{column.name} is on {device}, where fusestep has kernels for AdamW alone; "
+                        "other rules "
+                        "run on the CPU, and through fusestep.jax.optimizer on any device"
+                    )
                 if self._name not in (None, "c"):
                     require_cpu(f"backend {self._name!r}", column)
                 return CudaBackend(device)  # type: ignore[return-value]
-        return self._backend
+        return select_for_traced_rule(self._name) if traced else self._backend
 
     def run(self, call: Callable[..., T], columns: Columns, written: Sequence[Any], *arguments: object) -> T:
         """Calls a back end's method. Words a refusal, or else advances the versions of `written`."""

@@ -13,7 +13,7 @@ from .._arrays.structure import Structure, is_array, is_one_value
 from ..kernels.devices import Device, DeviceScalar
 from ..kernels.limits import FLOAT64_SLACK, LEAST_EPS, ROUNDING_SLACK
 from ..kernels.protocol import Clipping, Scalar
-from ..kernels.tables import Array, Group, Groups
+from ..kernels.tables import AnyGroup, Array, Group, Groups
 
 T = TypeVar("T")
 
@@ -201,9 +201,11 @@ def structured(
     )
 
 
-def make_groups(base: Group, rates: Sequence[float], weight_decays: Sequence[float]) -> tuple[Groups, Array]:
-    """One group for each distinct pair, and each group's entry of `rates`."""
-    pairs = list(zip(rates, weight_decays, strict=True))
+def make_groups(
+    rates: Sequence[float], settings: Sequence[T], group_for: Callable[[T], AnyGroup]
+) -> tuple[Groups, Array]:
+    """One group for each distinct pair of a tensor's rate and its other settings, and each group's rate."""
+    pairs = list(zip(rates, settings, strict=True))
     index_of = {pair: index for index, pair in enumerate(dict.fromkeys(pairs))}
-    groups = [base._replace(weight_decay=weight_decay) for _, weight_decay in index_of]
-    return Groups(groups, list(map(index_of.__getitem__, pairs))), np.array([rate for rate, _ in index_of])
+    groups = Groups([group_for(own) for _, own in index_of], list(map(index_of.__getitem__, pairs)))
+    return groups, np.array([rate for rate, _ in index_of])

@@ -37,7 +37,7 @@ def _explain_tensor(refusal: Refusal, columns: Mapping[str, Column | None], colu
             allowed = " or ".join(name for code, name in DTYPE_NAMES.items() if refusal.dtypes >> code & 1)
             return TypeError(
                 f"{label} has dtype {DTYPE_NAMES[_descriptor(column, refusal.index).dtype]}, but must be "
-                f"{allowed}"
+                f"{allowed or 'None, since the rule keeps no such state here'}"
             )
         case Status.SHAPE_MISMATCH:
             shape, expected = (_descriptor(c, refusal.index).shape for c in (column, other))

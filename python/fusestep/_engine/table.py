@@ -6,7 +6,6 @@ from typing import Any
 from .._arrays import Column, blank_column
 from ..kernels.native.cuda import Receipt
 from ..kernels.protocol import Reduce, Scalar, Step, StepOptions
-from ..kernels.rules import ADAMW_SLOTS, Slots
 from ..kernels.tables import RESULT, Array, Rows, Tally, Tensors, new_records
 from .engine import Engine, require_cpu
 from .indices import sort_sparse_grads
@@ -35,7 +34,6 @@ class BoundTable:
         "_engine",
         "_outputs",
         "_pack_norms",
-        "_slots",
         "_state",
         "_step",
         "grads",
@@ -54,13 +52,12 @@ class BoundTable:
         rows: Rows,
         options: StepOptions,
         *,
-        slots: Slots = ADAMW_SLOTS,
         grads: Column | None = None,
         result: Array | None = None,
         tally: Tally | None = None,
         pack_norms: Callable[[list[float]], Any] | None = None,
     ) -> None:
-        self._engine, self._state, self._slots = engine, state, slots
+        self._engine, self._state = engine, state
         self.params, self.rows, self.options, self.tally = params, rows, options, tally
         self.result = new_records(RESULT, 1) if result is None else result
         self._pack_norms = pack_norms or params.structure.pack
@@ -74,12 +71,17 @@ class BoundTable:
 
     def _bind(self, grads: Column) -> None:
         columns = {"params": self.params, "grads": grads, **self._state}
-        backend = self._engine.backend_for(columns)
+        slots, traced = self.rows.groups.columns, self.rows.groups.are_traced
+        backend = self._engine.backend_for(columns, traced)
+        for k, slot in enumerate(slots if traced else ()):  # the C library knows these columns by number
+            columns[f"slots[{k}]"], columns[f"scales[{k}]"] = map(
+                columns.get, (slot.name, f"{slot.name}_scales")
+            )
         step = Step(
             self.params.tensors,
             grads.tensors,
-            tuple(self._tensors(slot.name) for slot in self._slots),
-            tuple(self._tensors(f"{slot.name}_scales") for slot in self._slots),
+            tuple(self._tensors(slot.name) for slot in slots),
+            tuple(self._tensors(f"{slot.name}_scales") for slot in slots),
             self._tensors("masters"),
             self._tensors("cast_out"),
             self.rows,

@@ -1,4 +1,4 @@
-"""Private module: the stateless public functions."""
+"""Private module: the stateless public functions, other than the updates."""
 
 import dataclasses
 import math
@@ -7,118 +7,18 @@ from typing import Any
 import numpy as np
 
 from .. import _arrays
-from .._arrays.errors import needs_master
 from .._arrays.structure import Structure
 from .._engine import options as _options
 from .._engine.arguments import Signature
 from .._engine.engine import Engine
 from .._engine.indices import check_slices, read_indices, sliceable
-from .._engine.results import StepResult
-from .._engine.table import BoundTable
-from ..kernels.protocol import Clipping, Scalar, StepOptions
-from ..kernels.tables import DTYPE_NAMES, FLOAT16, Group, Rows, numpy_dtype
+from ..kernels.protocol import Clipping, Scalar
+from ..kernels.tables import DTYPE_NAMES, numpy_dtype
 
 _ONE = Structure("x", 1, single=True)
-_LAST_STEP = 2**63 - 1
-_UPDATE = Signature[BoundTable]("params", "grads", "m", "v", "v_max", "residual", "cast_out", optional=3)
 _GRADS = Signature[None]("grads", none_is_empty=True)
 _SUMS = Signature[None]("sums", "grads")
 _CAST = Signature[None]("x", "out", structure=_ONE)
-
-
-def _step_number(name: str, value: Any) -> int:
-    return _options.integer(name, value, 1, _LAST_STEP)
-
-
-def _rows(params: _arrays.Column, base: Group, step: Any, lr: Any, weight_decay: Any) -> Rows:
-    """With one `step` for all the tensors, they share one count."""
-    like, device = params.structure, params.tensors.device
-    if _arrays.device_of(lr) and math.prod(lr.shape) == 1:
-        lr = lr.reshape(())  # or it would count as one rate for each tensor, and be read on the host
-    groups, rates = _options.make_groups(
-        base,
-        _options.per_tensor(
-            "lr", lr, like, lambda name, x: _options.scalar(name, x, device, _options.scheduled)
-        ),
-        _options.per_tensor("weight_decay", weight_decay, like, _options.scheduled),
-    )
-    groups.set_rates(rates, device)
-    if type(step) is int:
-        return Rows(groups, np.array([_step_number("step", step) - 1]), np.zeros(like.length, np.int64))
-    return Rows(groups, np.array(_options.per_tensor("step", step, like, _step_number), np.int64) - 1)
-
-
-def adamw_update(
-    params: Any,
-    grads: Any,
-    m: Any,
-    v: Any,
-    *,
-    step: Any,
-    lr: Any = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    weight_decay: Any = 0.01,
-    eps_style: str = "torch",
-    v_max: Any = None,
-    grad_multiplier: Scalar = 1.0,
-    clip_value: float | None = None,
-    clip_tensor_norm: float | None = None,
-    clip_global_norm: float | None = None,
-    skip_nonfinite: bool = False,
-    known_norm: Scalar | None = None,
-    residual: Any = None,
-    cast_out: Any = None,
-    zero_grads: bool = False,
-    backend: str | None = None,
-) -> StepResult:
-    """Unscales, clips and applies one AdamW step to `params`, `m` and `v`, in place.
-
-    On a GPU, `lr`, `grad_multiplier` and `known_norm` may be there too, and the call does not wait for it.
-    Each tensor argument is one array, an iterable, or nested dicts, lists and tuples of arrays. A None
-    gradient leaves its parameter and moments alone. Moments are float32, or float64 for float64 parameters.
-
-    Args:
-        step: This step's number, from 1. Like `lr` and `weight_decay`, one value or one for each tensor.
-        weight_decay: Decoupled: a weight is first multiplied by `1 - lr * weight_decay`.
-        eps_style: "torch" adds `eps` to the bias-corrected root, "keras" to the uncorrected one.
-        v_max: The running maxima of `v`; turns AMSGrad on.
-        grad_multiplier: Applied first: a loss scale's inverse, 1 / micro-batches, or both.
-        clip_value: Clamps each element, before any clip by norm.
-        clip_tensor_norm: Limits each tensor's norm. A norm that is not finite skips the step.
-        clip_global_norm: Limits the norm of all the tensors together, and skips in the same way. `inf`
-            measures without clipping.
-        skip_nonfinite: Skips the step if any gradient is infinite or NaN.
-        known_norm: The global norm of the gradients as stored. It is trusted, and saves a pass.
-        residual: The int16 low halves of bfloat16 parameters, zeros at first; None for other parameters.
-        cast_out: 16-bit arrays that receive the parameters, even when the step is skipped.
-        zero_grads: Zeroes the gradients, even when the step is skipped.
-        backend: "c", "numba" or "reference", which runs or raises. None is C.
-    """
-    # The last call's table serves again if only these two numbers, the multiplier and the norm differ.
-    is_plain = type(lr) is float and type(step) is int and 0 <= lr < math.inf and 0 < step <= _LAST_STEP
-    clips = clip_value, clip_tensor_norm, clip_global_norm
-    settings = is_plain, betas, eps, weight_decay, eps_style, clips, skip_nonfinite, zero_grads
-    with _UPDATE.read(backend, (params, grads, m, v, v_max, residual, cast_out), settings) as call:
-        first, table = call.columns[0], call.bound
-        if first.dtypes & 1 << FLOAT16:
-            raise needs_master(first.label(first.tensors.rows["dtype"].tolist().index(FLOAT16)))
-        if table is not None and is_plain:
-            table.rows.restart(step - 1, lr)
-        else:
-            options = StepOptions(
-                _options.clipping(*clips),
-                _options.flag("skip_nonfinite", skip_nonfinite),
-                _options.flag("zero_grads", zero_grads),
-            )
-            base = _options.base_group(betas, eps, eps_style, amsgrad=v_max is not None)
-            state = dict(zip(("m", "v", "v_max", "masters", "cast_out"), call.columns[2:], strict=True))
-            rows = _rows(first, base, step, lr, weight_decay)
-            table = call.bound = BoundTable(call.engine, first, state, rows, options, grads=call.columns[1])
-        device = first.tensors.device
-        if known_norm is not None:
-            known_norm = _options.known_norm(known_norm, table.options.clipping, device)
-        return table.step(_options.multiplier("grad_multiplier", grad_multiplier, device), known_norm)
 
 
 def global_norm(grads: Any, *, backend: str | None = None) -> Scalar:

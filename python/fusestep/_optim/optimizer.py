@@ -1,4 +1,4 @@
-"""Private module: the AdamW class."""
+"""Private module: what `AdamW` and `Optimizer` share, which is all but their hyper-parameters."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import _arrays
+from .._arrays.structure import Structure
 from .._checkpoints import file as _checkpoint
 from .._engine import options as _options
 from .._engine.engine import Engine
@@ -15,36 +16,37 @@ from .._engine.results import SkipWatch, StepResult
 from .._engine.table import BoundTable
 from .._slots.bits import read_bits
 from ..kernels.protocol import Scalar, StepOptions
-from ..kernels.rules import adamw_slots
+from ..kernels.rules import Slots
 from ..kernels.tables import FLOAT64, Array, Rows, full_precision, numpy_dtype
+from ..rules._rule import Rule
 from . import state_dict as _state_dict
 from .binding import Binding
 from .device_state import new_state
+from .grouping import groups_for
 from .state import Grouping, State
 
 
-class AdamW:
-    """AdamW over NumPy, PyTorch or DLPack arrays, which it updates in place.
+def _checked(
+    rule: Rule, hyper: Mapping[str, Any], structure: Structure, check_decay: Callable[[str, Any], float]
+) -> dict[str, Any]:
+    """All the rule's hyper-parameters, as copies. A number may be structured like the parameters."""
+    rule._check_names(hyper)
+    numbers = {
+        name: _options.structured(
+            name,
+            value,
+            structure,
+            check_decay if rule._number_check(name) is _options.scheduled else rule._number_check(name),
+        )
+        for name, value in hyper.items()
+        if rule._takes_one_number(name)
+    }
+    return rule._hyper({name: value for name, value in hyper.items() if name not in numbers}) | numbers
 
-    bfloat16 and float16 parameters train with a float32 master, and may still be edited between steps.
-    Methods may be called from any thread, and an interrupted one has happened wholly or not at all.
-    An optimizer over NumPy arrays can be pickled or deep-copied. It takes its parameters along.
 
-    Args:
-        params: One array, an iterable, or nested dicts, lists and tuples of arrays. The arrays may not be
-            replaced or moved later.
-        lr: A number, or a function of `steps`. A 0-d array, on the CPU or the GPU, is read at each step.
-        weight_decay: One value, or structured like `params`.
-        lr_scale: Multiplies the rate; one value, or structured like `params`.
-        amsgrad: Divides by the running maximum of the second moment.
-        master_bits: For bfloat16 parameters: 24 keeps an 8-bit residual, and 16 none.
-        moment_bits: 16 or 8, in place of float32 moments.
-        seed: Of the random rounding that those two use. It is stored with the state.
+class BaseOptimizer:
+    """A subclass has the constructor, and the attributes for the rule's hyper-parameters."""
 
-    The other arguments are as in `adamw_update`.
-    """
-
-    __module__ = "fusestep"
     # So that `opt.clip_value = 1` raises, where it would otherwise do nothing.
     __slots__ = (
         "__weakref__",
@@ -60,29 +62,24 @@ class AdamW:
         "_terms",
     )
 
-    def __init__(
+    def _set_up(
         self,
         params: Any,
-        lr: Scalar | Callable[[int], float] = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: Any = 0.01,
+        rule: Rule,
+        lr: Any,
+        hyper: Mapping[str, Any],
         *,
-        lr_scale: Any = 1.0,
-        amsgrad: bool = False,
-        eps_style: str = "torch",
-        clip_value: float | None = None,
-        clip_tensor_norm: float | None = None,
-        clip_global_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        master_bits: int | None = None,
-        moment_bits: int | None = None,
-        seed: int = 0,
-        backend: str | None = None,
+        lr_scale: Any,
+        clips: tuple[Any, Any, Any],
+        skip_nonfinite: bool,
+        master_bits: int | None,
+        moment_bits: int | None,
+        seed: int,
+        backend: str | None,
     ) -> None:
         if not (callable(lr) or _options.on_a_device(lr)):
             _options.non_negative("lr", lr)
-        clips = _options.clipping(clip_value, clip_tensor_norm, clip_global_norm)
+        clipping = _options.clipping(*clips)
         binding = Binding(params)
         binding.refuse_read_only()
         if any(param.dtype == FLOAT64 for param in binding.descriptors):
@@ -90,13 +87,10 @@ class AdamW:
                 if value is not None:
                     raise ValueError(f"{name}={value} is not supported for float64 parameters; use None")
         keywords = {
-            "betas": _options.base_group(betas, eps, eps_style, False)[:2],
-            "eps": _options.non_negative("eps", eps),
-            "weight_decay": _options.structured("weight_decay", weight_decay, binding.structure),
+            "rule": rule,
+            "hyper": _checked(rule, hyper, binding.structure, _options.non_negative),
             "lr_scale": _options.structured("lr_scale", lr_scale, binding.structure),
-            "amsgrad": _options.flag("amsgrad", amsgrad),
-            "eps_style": eps_style,
-            "clips": tuple(clips),
+            "clips": tuple(clipping),
             "skip_nonfinite": _options.flag("skip_nonfinite", skip_nonfinite),
             "bits": tuple(read_bits(master_bits, moment_bits)),
             "backend": backend,
@@ -113,8 +107,8 @@ class AdamW:
             bits.check(param.dtype, binding.structure.label("params", index))
         clipping = _options.clipping(*keywords["clips"])
         self._options = StepOptions(clipping, keywords["skip_nonfinite"], compact=bits.compact)
-        slots = adamw_slots(keywords["amsgrad"])
-        self._state = new_state(binding, self._grouping(keywords), slots, seed, bits)
+        grouping = self._grouping(keywords)
+        self._state = new_state(binding, grouping, grouping.groups.groups[0].slots, seed, bits)
         self._engine.use_twins(self._state.twins)
         self._skips = SkipWatch()
         # The table for steps with gradients and that for steps with sums, made when first needed.
@@ -122,17 +116,32 @@ class AdamW:
         self._terms = _arrays.blank_column("grads", binding.structure, binding.device)
 
     def _grouping(self, keywords: Mapping[str, Any]) -> Grouping:
-        base = _options.base_group(*(keywords[name] for name in ("betas", "eps", "eps_style", "amsgrad")))
-        lr_scales, decays = (
-            _options.per_tensor(name, keywords[name], self._binding.structure, _options.real)
-            for name in ("lr_scale", "weight_decay")
-        )
-        return Grouping(*_options.make_groups(base, lr_scales, decays))
+        structure, rule = self._binding.structure, keywords["rule"]
+        lr_scales = _options.per_tensor("lr_scale", keywords["lr_scale"], structure, _options.real)
+        grouping = Grouping(*groups_for(rule, keywords["hyper"], lr_scales, structure))
+        if len({group.slots for group in grouping.groups.groups}) > 1:
+            raise ValueError(
+                f"with these hyper-parameters {rule.__name__} keeps different states for different "
+                "tensors; use an optimizer for each kind"
+            )
+        return grouping
+
+    def _get(self, name: str) -> Any:
+        """A copy of a hyper-parameter, so that editing it cannot change the optimizer's own unseen."""
+        value = self._keywords["hyper"][name]
+        if not self._keywords["rule"]._takes_one_number(name):
+            return value
+        return _options.structured(name, value, self._binding.structure, lambda _, number: number)
 
     def _set(self, name: str, value: Any) -> None:
         with self._lock:
-            keywords = self._keywords | {name: value}
+            rule, hyper = self._keywords["rule"], self._keywords["hyper"] | {name: value}
+            keywords = self._keywords | {
+                "hyper": _checked(rule, hyper, self._binding.structure, _options.scheduled)
+            }
             grouping = self._grouping(keywords)
+            if grouping.groups.groups[0].slots != self._state.slots:
+                raise ValueError(f"{name}={value!r} would change which states are kept; make a new optimizer")
             self._new_table(self._state.rows_for(grouping)).check()
             self._state.regroup(grouping)
             self._keywords = keywords
@@ -149,37 +158,6 @@ class AdamW:
             lr = lr if _options.is_held(lr) else number
         with self._lock:
             self._lr = lr
-
-    @property
-    def betas(self) -> tuple[float, float]:
-        """The decay rates of the two moments. Setting them, `eps` or `weight_decay` affects the next step."""
-        betas: tuple[float, float] = self._keywords["betas"]
-        return betas
-
-    @betas.setter
-    def betas(self, betas: tuple[float, float]) -> None:
-        self._set("betas", _options.base_group(betas, 0.0, "torch", False)[:2])
-
-    @property
-    def eps(self) -> float:
-        """What is added to the root of the second moment."""
-        return float(self._keywords["eps"])
-
-    @eps.setter
-    def eps(self, eps: float) -> None:
-        self._set("eps", _options.non_negative("eps", eps))
-
-    @property
-    def weight_decay(self) -> Any:
-        """One number, or a copy of the numbers that are structured like `params`."""
-        return _options.structured("weight_decay", self._keywords["weight_decay"], self._binding.structure)
-
-    @weight_decay.setter
-    def weight_decay(self, weight_decay: Any) -> None:
-        structure = self._binding.structure
-        self._set(
-            "weight_decay", _options.structured("weight_decay", weight_decay, structure, _options.scheduled)
-        )
 
     def _total(self, name: str) -> int:
         with self._lock:
@@ -321,15 +299,22 @@ class AdamW:
             sources = self._state.within_reach(_arrays.read("values", values, self._binding.structure))
             self._engine.cast(sources, self._binding.current(), target_masters=self._state.column("masters"))
 
-    def moments(self) -> tuple[Any, Any]:
-        """Copies of `m` and of `v` at full precision: NumPy arrays, each structured like `params`."""
+    def moments(self) -> tuple[Any, ...]:
+        """Copies of the rule's states at full precision, in order: NumPy arrays, structured like `params`."""
         with self._lock:
-            state = self._state
-            m, v = (
-                self._widened(state.owned[name].column, source_scales=state.column(f"{name}_scales"))
-                for name in ("m", "v")
-            )
-            return m, v
+            return self._moments(self._state.slots)
+
+    def _moments(self, slots: Slots) -> tuple[Any, ...]:
+        state = self._state
+        return tuple(
+            self._widened(state.owned[name].column, source_scales=state.column(f"{name}_scales"))
+            for name, _ in slots
+        )
+
+    @property
+    def _rule_name(self) -> str | None:
+        """None for AdamW, whose checkpoints name no rule."""
+        return self._keywords["rule"]._stored_name if self._state.rows.groups.are_traced else None
 
     def _take(self, state: State) -> None:
         # The tables would keep the old state's memory.
@@ -339,7 +324,10 @@ class AdamW:
     def state_dict(self) -> dict[str, Array]:
         """Copies of the state, counts, seed and any pending sum; not the parameters or hyper-parameters."""
         with self._lock:
-            return {key: array.copy() for key, array in _state_dict.export(self._state.on_host()).items()}
+            return {
+                key: array.copy()
+                for key, array in _state_dict.export(self._state.on_host(), self._rule_name).items()
+            }
 
     def load_state_dict(self, d: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, converting it to this optimizer's bits.
@@ -350,7 +338,7 @@ class AdamW:
             raise TypeError(f"the state must be a dict, not {type(d).__name__}")
         with self._lock:
             try:
-                state = _state_dict.restore(self._state, d, self._engine)
+                state = _state_dict.restore(self._state, self._rule_name, d, self._engine)
             except ValueError as error:
                 raise ValueError(f"cannot load the state: {error}") from None
             self._take(state)
@@ -359,7 +347,11 @@ class AdamW:
         """Writes `state_dict()` as a safetensors file. A failure raises OSError and leaves any old file."""
         path = os.fsdecode(path)
         with self._lock, _checkpoint.errors_naming("save", path):
-            _checkpoint.write(path, _state_dict.export(self._state.on_host()), _state_dict.FORMAT)
+            _checkpoint.write(
+                path,
+                _state_dict.export(self._state.on_host(), self._rule_name),
+                _state_dict.format_of(self._rule_name),
+            )
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes up a file from `save`. A damaged or mismatched one raises ValueError and changes nothing."""
@@ -367,9 +359,11 @@ class AdamW:
         with self._lock, _checkpoint.errors_naming("load", path):
             state = _checkpoint.read(
                 path,
-                _state_dict.FORMAT,
+                _state_dict.format_of(self._rule_name),
                 self._binding.structure.entry_names(),
-                lambda contents: _state_dict.restore(self._state, contents.entries, self._engine),
+                lambda contents: _state_dict.restore(
+                    self._state, self._rule_name, contents.entries, self._engine
+                ),
             )
             self._take(state)
 
@@ -387,4 +381,7 @@ class AdamW:
         raise TypeError("a shallow copy would be a second optimizer over the same arrays; use copy.deepcopy")
 
     def __repr__(self) -> str:
-        return f"<fusestep.AdamW of {self._binding.structure.length} tensors, after {self.steps} steps>"
+        return (
+            f"<fusestep.{type(self).__name__} of {self._binding.structure.length} tensors, after "
+            f"{self.steps} steps>"
+        )

@@ -16,8 +16,14 @@ from ..kernels.tables import BFLOAT16, INT16, UINT8, Array, full_precision, nump
 from .state import State
 
 FORMAT = Format("fusestep.AdamW", 1, frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}))
+# An entry under this prefix names the rule, unless that is AdamW.
+_RULE = "rule/"
 _TOTALS = ("steps", "skipped_steps", "skips_in_a_row")
 _BITS = ("master_bits", "moment_bits")
+
+
+def format_of(rule: str | None) -> Format:
+    return FORMAT if rule is None else FORMAT._replace(name=f"fusestep.Optimizer of {rule}")
 
 
 def _counts(state: State) -> dict[str, Array]:
@@ -48,12 +54,13 @@ def _live(state: State, column: str, row: int) -> Any:
     return owned and owned.arrays[row]
 
 
-def export(state: State) -> dict[str, Array]:
+def export(state: State, rule: str | None) -> dict[str, Array]:
     """The entries, of which most are live views in any layout."""
     entries = {
         "format_version": np.array(FORMAT.version, np.int64),
         "seed": np.array(state.seed, np.uint64),
         **{key: np.array(bits, np.int64) for key, bits in zip(_BITS, state.bits, strict=True) if bits < 32},
+        **({} if rule is None else {_RULE + rule: np.array(1, np.int64)}),
         **_counts(state),
     }
     for row, name in enumerate(state.binding.structure.entry_names()):
@@ -113,11 +120,17 @@ def _restore_row(
         del saved
 
 
-def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
+def restore(like: State, rule: str | None, entries: Mapping[str, Any], engine: Engine) -> State:
     """A new state for the same parameters. A ValueError says what is wrong with the entries."""
     if "format_version" not in entries:
-        raise ValueError("it has no 'format_version', so it is not the state of a fusestep.AdamW")
+        raise ValueError(f"it has no 'format_version', so it is not the state of a {format_of(rule).name}")
     FORMAT.check_version(read_count(entries, "format_version"))
+    named = [key for key in entries if isinstance(key, str) and key.startswith(_RULE)]
+    if named != ([] if rule is None else [_RULE + rule]) or any(
+        read_count(entries, key) != 1 for key in named
+    ):
+        found = named[0].removeprefix(_RULE) if named else None
+        raise ValueError(f"it is the state of a {format_of(found).name}, not of a {format_of(rule).name}")
 
     bits = read_bits(*(read_count(entries, key) if key in entries else None for key in _BITS))
     state = like.blank(read_count(entries, "seed", 2**64) if "seed" in entries else 0)
@@ -126,12 +139,13 @@ def restore(like: State, entries: Mapping[str, Any], engine: Engine) -> State:
     if state.tally.terms.any():
         state.sums = state.new_sums()
     counts = _counts(state)
-    expected = ["format_version", "seed", *filter(entries.__contains__, _BITS), *counts]
+    expected = ["format_version", "seed", *named, *filter(entries.__contains__, _BITS), *counts]
     expected += (f"{kind.name}/{name}" for row, name in enumerate(names) for kind in _kinds(state, row, bits))
     if mismatch := describe_key_mismatch(expected, entries):
         raise ValueError(
-            f"it {mismatch}; the parameters' names, number and dtypes, and amsgrad, must be as when it was "
-            "saved"
+            f"it {mismatch}; the parameters' names, number and dtypes, and the settings that add "
+            "state, such as "
+            "amsgrad, must be as when it was saved"
         )
     for key, count in counts.items():
         count[...] = read_count(entries, key)

@@ -44,9 +44,10 @@ def state_arrays(slots: Slots, param_dtype: int, bits: Bits = FULL) -> tuple[Sta
     """The arrays that a rule with `slots` keeps for one parameter. Scales follow their slot."""
     arrays = []
     for slot in slots:
-        dtype = bits.moment_dtype(param_dtype, second=slot.kind == "positive")
+        own = FULL if slot.kind == "exact" else bits
+        dtype = own.moment_dtype(param_dtype, second=slot.kind == "positive")
         arrays.append(StateArray(slot.name, slot.name, dtype, slot))
-        if bits.moment == 8:
+        if own.moment == 8:
             arrays.append(StateArray(f"{slot.name}_scales", f"{slot.name}_scales", UINT8))
     if master := bits.master_dtype(param_dtype):
         arrays.append(StateArray("master" if param_dtype == FLOAT16 else "residual", "masters", master))

@@ -58,7 +58,9 @@ class VariableTable:
         operands = zip(*map(kernel_operands, variables, slots), strict=True)
         params, *state = map(self._storage, ("variable", "m", "v", "vhat", "master"), operands)
         decays = [settings.selection.rate_for(variable.name) for variable in variables]
-        groups, _ = _options.make_groups(settings.group, [1.0] * len(slots), decays)
+        groups, _ = _options.make_groups(
+            [1.0] * len(slots), decays, lambda decay: settings.group._replace(weight_decay=decay)
+        )
         self._table = BoundTable(
             engine,
             params,

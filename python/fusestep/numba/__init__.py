@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .. import _arrays
 from .._engine import engine as _engine
 from .._optim import functions as _functions
+from .._optim import updates as _updates
 from ..kernels import tables as _tables
 from . import _overloads, _parallel
 
@@ -38,7 +39,7 @@ def adamw_update(
 
     To clip by a norm, put the factor in `grad_multiplier`. The rest is as in `fusestep.adamw_update`.
     """
-    _functions.adamw_update(
+    _updates.adamw_update(
         param,
         grad,
         m,

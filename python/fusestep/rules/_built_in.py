@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._engine import options as _options
-from ..kernels.tables import AnyGroup, Group
+from ..kernels.tables import AnyGroup, TracedGroup
 from ._define import slots_of
 from ._rule import Rule
 
@@ -31,16 +31,23 @@ class BuiltInRule(Rule):
     def _stored_name(self) -> str:
         return f"fusestep.rules.{self.__name__}"
 
+    def _number_check(self, name: str) -> Callable[[str, Any], Any]:
+        return RANGES[name]
+
     def _hyper(self, given: Mapping[str, Any]) -> dict[str, Any]:
         hyper = super()._hyper(given)
         return {name: RANGES[name](name, x) if name in RANGES else x for name, x in hyper.items()}
 
     def _group(self, given: Mapping[str, Any]) -> AnyGroup:
+        if self is not adamw:
+            return self._traced_group(given)
         hyper = self._hyper(given)
-        if self is adamw:
-            base = _options.base_group(hyper["betas"], hyper["eps"], hyper["eps_style"], hyper["amsgrad"])
-            return Group._replace(base, weight_decay=hyper["weight_decay"])
-        return super()._group(hyper)._replace(eps=hyper.get("eps", 1.0), weight_decay=hyper["weight_decay"])
+        base = _options.base_group(hyper["betas"], hyper["eps"], hyper["eps_style"], hyper["amsgrad"])
+        return base._replace(weight_decay=hyper["weight_decay"])
+
+    def _traced_group(self, given: Mapping[str, Any]) -> AnyGroup:
+        trace, values = self._trace(hyper := self._hyper(given))
+        return TracedGroup(trace.program, values, hyper.get("eps", 1.0), hyper["weight_decay"])
 
 
 def _define(**states: str) -> Callable[[Callable[..., Any]], Rule]:

@@ -13,8 +13,11 @@ from ._rule import REQUIRED, Rule
 
 _MAX_SLOTS = constant("FS_MAX_SLOTS")
 _KINDS = typing.get_args(SlotKind)
-# Checkpoints and PyTorch's state use these names for what every rule has.
-_RESERVED_STATE = {"step", "master", "residual", "sum"}
+# Checkpoints, PyTorch's state and the engine use these names for what every rule has.
+_RESERVED_STATE = {
+    *("step", "master", "residual", "sum", "rule", "residual_byte", "sum_values", "sum_indices"),
+    *("params", "grads", "masters", "cast_out"),
+}
 # The keywords that some optimizer takes beside a rule's hyper-parameters.
 _RESERVED_KEYWORDS = {
     *("clip_value", "clip_tensor_norm", "clip_global_norm", "skip_nonfinite", "known_norm", "norm_group"),
@@ -32,8 +35,8 @@ def slots_of(states: Mapping[str, Any]) -> Slots:
     for name, kind in states.items():
         if not isinstance(kind, str) or kind not in _KINDS:
             raise ValueError(f"the kind of the state {name} must be one of {list(_KINDS)}, not {kind!r}")
-        if name in _RESERVED_STATE or name.endswith("_scales"):
-            raise ValueError(f"a state cannot be called {name!r}, which checkpoints use; rename it")
+        if name in _RESERVED_STATE or name.endswith(("_scales", "_codes", "_8bit")):
+            raise ValueError(f"a state cannot be called {name!r}, which the optimizers use; rename it")
     return tuple(Slot(name, kind) for name, kind in states.items())
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from .._engine import options as _options
 from ..kernels.rules import Slots
 from ..kernels.tables import AnyGroup, TracedGroup
-from ..kernels.tracing.traces import Trace, Tracer, split_numbers
+from ..kernels.tracing.traces import Form, Trace, Tracer, split_numbers
 
 # The default of a hyper-parameter that must be given.
 REQUIRED = inspect.Parameter.empty
@@ -21,6 +21,10 @@ REQUIRED = inspect.Parameter.empty
 
 def _is_number(value: Any) -> bool:
     return type(value) in (float, int)
+
+
+def split_hyper(hyper: Mapping[str, Any]) -> tuple[Form, list[Any]]:
+    return split_numbers(hyper, _is_number)
 
 
 def _plain(name: str, value: Any, default: Any) -> Any:
@@ -31,7 +35,9 @@ def _plain(name: str, value: Any, default: Any) -> Any:
     is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", None) == 1
     if isinstance(default, tuple | list):
         if not is_sequence or len(value) != len(default):
-            raise ValueError(f"{name} must be {len(default)} numbers, not {value!r}")
+            raise ValueError(
+                f"{name} must be {'two' if len(default) == 2 else len(default)} numbers, not {value!r}"
+            )
         return tuple(_plain(f"{name}[{i}]", x, like) for i, (x, like) in enumerate(zip(value, default)))  # noqa: B905
     if not _is_number(_options.unwrap(default)):
         if is_sequence:
@@ -72,7 +78,7 @@ class Rule:
         return self._function(*arrays, **{key: x for key, x in keywords.items() if key not in self._unused})
 
     def __call__(self, p: Any, g: Any, *state: Any, **keywords: Any) -> Any:
-        """A state that the hyper-parameters make needless may be None, or be left off the end."""
+        """The new `p` and states. A needless state may be None, or be left off the end."""
         state += (None,) * (len(self._slots) - len(state))
         return self._call(
             *(np.zeros_like(p) if x is None else np.array(x) for x in (p, g, *state)), **keywords
@@ -90,9 +96,16 @@ class Rule:
         self._check_names(given)
         return {name: _plain(name, given.get(name, x), x) for name, x in self._defaults.items()}
 
+    def _takes_one_number(self, name: str) -> bool:
+        """Such a hyper-parameter may also be given for each tensor."""
+        return _is_number(self._defaults[name])
+
+    def _number_check(self, name: str) -> Callable[[str, Any], Any]:
+        return _options.real
+
     def _trace(self, hyper: Mapping[str, Any]) -> tuple[Trace, tuple[float, ...]]:
         """The trace for a result of `_hyper`, and the numbers that its program takes."""
-        form, numbers = split_numbers(hyper, _is_number)
+        form, numbers = split_hyper(hyper)
         values = tuple(map(float, numbers))
         return self._tracer.trace(form, values), values
 

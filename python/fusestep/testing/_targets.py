@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .._optim.functions import adamw_update
+from .._optim.updates import adamw_update
 from ..kernels import NATIVE
 from ..kernels.library import load
 from ..kernels.tables import Array
