@@ -5,7 +5,6 @@ import functools
 import itertools
 import platform
 import re
-import textwrap
 
 import jax
 import numpy as np
@@ -15,9 +14,11 @@ from hypothesis import settings
 
 from examples import check_a_kernel as example
 from fusestep.testing import Layout, adamw_bounds, assert_within, check_adamw
+from fusestep.testing._adamw_subject import CHOICES, AdamWSubject
 from fusestep.testing._bounds import roundoff
-from fusestep.testing._cases import CHOICES, Cases
+from fusestep.testing._cases import Cases
 from fusestep.testing._floats import F32, F64, FINITE_FLAVOURS, WIDE
+from kit.reports import assert_report, report_of, run_program
 from support import planted
 from support.planted import FAULTS, kernel
 
@@ -25,18 +26,7 @@ from support.planted import FAULTS, kernel
 SEEDS = settings().max_examples // 50
 
 
-def report_on(update, **options):
-    with pytest.raises(AssertionError) as caught:
-        check_adamw(update, **options)
-    return str(caught.value)
-
-
-def reproduce(report, update):
-    """Runs the report's program, and returns its variables."""
-    program = textwrap.dedent(report.partition("`update`:\n\n")[2])
-    with np.errstate(all="ignore"):
-        exec(program, variables := {"update": update})
-    return variables
+report_on = functools.partial(report_of, check_adamw)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -46,12 +36,7 @@ def test_a_planted_fault_is_named_and_reproduced_in_a_small_case(fault):
     for seed in range(first, first + SEEDS):
         # With no random case, so that none is caught by luck.
         report = report_on(update := make(), seed=seed, examples=0)
-        guess = re.findall("^Likely mistake: (.*)", report, re.MULTILINE)
-        assert broken in report.splitlines()[0], report
-        assert (guess and mistake in guess[0]) if mistake else not guess, report
-        assert reproduce(report, kernel)["p"].size <= size and len(report) < 1500, report
-        with pytest.raises(IndexError if "raise" in broken else AssertionError):
-            reproduce(report, update)
+        assert assert_report(report, broken, mistake, "update", kernel, update)["p"].size <= size
 
 
 def test_a_report_gives_the_element_the_expected_value_and_the_bound():
@@ -75,7 +60,7 @@ def test_a_kernel_that_leaves_another_floating_point_mode_is_caught(setting):
 
 def test_few_of_the_elements_that_are_tried_may_be_anything():
     """An infinite bound passes any result."""
-    cases = Cases(F32, "torch", seed=0)
+    cases = Cases(AdamWSubject(F32, F32), seed=0)
     tried = [case for case in cases.enumerated([], finite=True) if case.arrays["p"].size]
     free = [np.isinf(case.expected()["p"].error).mean() for case in tried]
     assert max(free) < 1 and np.mean(free) < 0.05
@@ -120,7 +105,7 @@ def test_other_options_find_other_faults():
     assert re.search(r'layouts="strided".*steps=\(-1,\)', report_on(forwards(), layouts="any"), re.DOTALL)
     report = report_on(kernel, eps_style="keras")
     assert "eps_style='torch'" in report
-    reproduce(report, FAULTS["eps before the correction"][0]())
+    run_program(report, update=FAULTS["eps before the correction"][0]())
 
 
 def test_the_example_passes_pytorch_and_optax_and_names_the_fault(capsys):
@@ -185,7 +170,7 @@ CORRECT = {
 @pytest.mark.parametrize("dtype", WIDE, ids=str)
 @np.errstate(all="ignore")
 def test_the_bounds_hold_for_every_arrangement_on_awkward_values(dtype):
-    cases, rng = Cases(dtype, "torch", seed=0), np.random.default_rng(0)
+    cases, rng = Cases(AdamWSubject(dtype, dtype), seed=0), np.random.default_rng(0)
     with jax.enable_x64(dtype == F64):
         for _ in range(10 * SEEDS):
             case = cases.make((4096,), *rng.choice([*FINITE_FLAVOURS, "zero"], 3))
@@ -200,7 +185,7 @@ def test_the_bounds_hold_for_every_arrangement_on_awkward_values(dtype):
 
 @pytest.mark.parametrize("dtype", WIDE, ids=str)
 def test_the_bounds_are_a_few_times_the_errors_that_correct_kernels_make(dtype):
-    case = Cases(dtype, "torch", seed=0).make((10**4,))
+    case = Cases(AdamWSubject(dtype, dtype), seed=0).make((10**4,))
     expected, used = case.expected(), dict.fromkeys("pmv", 0)
     for update in (arrangement(average, "folded", False) for average in AVERAGES.values()):
         arrays = {name: x.copy() for name, x in case.arrays.items()}

@@ -6,6 +6,7 @@ import operator
 import numpy as np
 import pytest
 from hypothesis import find, given
+from hypothesis import strategies as st
 
 import fusestep as fs
 from fusestep import testing
@@ -167,7 +168,7 @@ async def unawaited(*arrays, **options):
         (lambda: testing.check_adamw(kernel, seed=0.5), TypeError, "seed"),
         (lambda: testing.adamw_reference(X, X[:1], X, X, step=1), ValueError, "g has shape"),
         (lambda: testing.adamw_reference(X, X, X, X, step=0), ValueError, "step"),
-        (lambda: testing.adamw_bounds(X.astype(F16), X, X, X, step=1), TypeError, "p must be"),
+        (lambda: testing.adamw_bounds(X.astype(int), X, X, X, step=1), TypeError, "p must be"),
         (lambda: testing.adamw_bounds(X, X, X, X, step=1, betas=(0.9, 1)), ValueError, "betas"),
         (lambda: testing.adamw_bounds(X, X, X, -X, step=1), ValueError, "v must not be negative"),
         (lambda: Arithmetic(F32).multiply(0.1, exact(X)), TypeError, "exact()"),
@@ -226,3 +227,33 @@ def test_a_bounded_is_not_joined_repeated_or_broadcast_as_a_tuple(operation, oth
     for operands in ((exact(1.0), other), (other, exact(1.0))):
         with pytest.raises(TypeError, match="Bounded"):
             operation(*operands)
+
+
+@given(st.data(), st.sampled_from([(0, None), (None, -0.3), (0.1, 0.11), (-1e30, 1e30)]))
+def test_the_strategies_keep_to_their_ranges(data, ends):
+    limits = {"min_value": ends[0], "max_value": ends[1]}
+    x = data.draw(
+        testing.tensors(shape=testing.shapes(min_dims=2, max_dims=3, min_side=2, max_side=4), **limits)
+    )
+    assert x.ndim in (2, 3) and set(x.shape) <= {2, 3, 4}
+    numbers = np.append(x.astype(np.float64), data.draw(testing.awkward_floats(x.dtype, **limits)))
+    assert np.isfinite(numbers).all()
+    assert ends[0] is None or numbers.min() >= ends[0]
+    assert ends[1] is None or numbers.max() <= ends[1]
+    drawn = data.draw(testing.hyperparameters(step=(5, 9), lr=(1e-4, 1e-3), beta2=(0.9, 0.9)))
+    assert 5 <= drawn["step"] <= 9 and 1e-4 <= drawn["lr"] <= 1e-3 and drawn["betas"][1] == 0.9
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: testing.tensors(min_value=2, max_value=1),
+        lambda: testing.awkward_floats(F16, min_value=1.0001, max_value=1.0002),
+        lambda: testing.shapes(min_dims=3, max_dims=2),
+        lambda: testing.hyperparameters(beta1=(0.5, 1)),
+        lambda: testing.hyperparameters(lr=(1, 0)),
+    ],
+)
+def test_an_empty_or_invalid_range_is_refused(make):
+    with pytest.raises(ValueError, match=r"must be|no finite"):
+        make()

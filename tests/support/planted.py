@@ -23,6 +23,10 @@ def kernel(p, g, m, v, *, step, lr, betas, eps, weight_decay, fault=None):
     divisor = np.sqrt(v / second) + eps
     if fault == "eps inside the root":
         divisor = np.sqrt(v / second + eps)
+    elif fault == "eps as a floor":
+        divisor = np.maximum(np.sqrt(v / second), eps)
+    elif fault == "half of eps, as a floor":
+        divisor = np.maximum(np.sqrt(v / second), eps / 2)
     elif fault == "eps before the correction":
         divisor = (np.sqrt(v) + eps) / np.sqrt(second)
     elif fault == "reciprocal root":
@@ -105,6 +109,8 @@ GUARDS = "nothing outside the arrays"
 FAULTS = {
     "eps inside the root": (in_formula("eps inside the root"), VALUES, "eps is inside the square root", 1),
     "eps before the correction": (in_formula("eps before the correction"), VALUES, "eps_style='keras'", 1),
+    "eps as a floor": (in_formula("eps as a floor"), VALUES, "eps is a floor", 1),
+    "half of eps, as a floor": (in_formula("half of eps, as a floor"), VALUES, None, 1),
     "no eps": (with_options(lambda **_: {"eps": 0}), VALUES, "eps is left out", 1),
     "step + 1": (with_options(lambda step, **_: {"step": step + 1}), VALUES, "one too high", 1),
     "step - 1": (with_options(lambda step, **_: {"step": step - 1}), VALUES, "one too low", 1),

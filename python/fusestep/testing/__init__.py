@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 from .. import _extras
 from ._adamw import adamw_bounds, adamw_reference
 from ._bounds import Arithmetic, Bounded, exact
-from ._check import check_adamw
+from ._check import check_adamw, check_rule
+from ._check_cast import check_cast
+from ._check_clip import check_clip
 from ._compare import assert_same_bits, assert_within, assert_within_ulps, ulp_distance
 from ._layouts import Layout, assert_guards_intact, place
+from ._rule_bounds import rule_bounds
 
 if TYPE_CHECKING:
     from ._strategies import awkward_floats, hyperparameters, layouts, shapes, tensors
@@ -24,10 +27,14 @@ __all__ = [
     "assert_within_ulps",
     "awkward_floats",
     "check_adamw",
+    "check_cast",
+    "check_clip",
+    "check_rule",
     "exact",
     "hyperparameters",
     "layouts",
     "place",
+    "rule_bounds",
     "shapes",
     "tensors",
     "ulp_distance",

@@ -29,10 +29,8 @@ from numpy.typing import ArrayLike
 from .._engine import options as _options
 from ..kernels import reference
 from ..kernels.tables import Array, Group
-from ._bounds import Arithmetic, Bounded, exact, gamma, roundoff
-from ._floats import F64, WIDE, float_dtype, limits, wide
-
-_POW_ROUNDINGS = 8
+from ._bounds import LIBRARY_ROUNDINGS, Arithmetic, Bounded, exact, gamma, roundoff, stored_as
+from ._floats import F64, arithmetic_of, checked_arrays, limits, wide
 
 
 def bounded_update(ops: Arithmetic, m: Bounded, v: Bounded, step_size: Bounded, eps: Bounded) -> Bounded:
@@ -61,7 +59,7 @@ def _correction(ops: Arithmetic, beta: float, step: int) -> Bounded:
     if beta == 0:
         return exact(1)
     # The error is taken in logarithms, since a late power underflows and its relative error overflows.
-    drift = (2 * step + _POW_ROUNDINGS) * math.log1p(roundoff(ops.dtype) + roundoff(F64))
+    drift = (2 * step + LIBRARY_ROUNDINGS) * math.log1p(roundoff(ops.dtype) + roundoff(F64))
     error = np.exp(step * math.log(beta) + drift) * -math.expm1(-drift)
     return ops.subtract(exact(1), Bounded(np.float64(beta**step), error))
 
@@ -117,7 +115,7 @@ def _values(arrays: list[Array], step: int, lr: float, group: Group) -> tuple[Ar
 @np.errstate(all="ignore")
 def bounded_step(arrays: list[Array], step: int, lr: float, group: Group) -> tuple[Bounded, Bounded, Bounded]:
     """`adamw_bounds` for p, g, m and v, without its checks."""
-    ops = Arithmetic(arrays[0].dtype, flush_subnormals=True)
+    ops = Arithmetic(arithmetic_of(arrays[0].dtype), flush_subnormals=True)
     p, g, m, v = map(wide, arrays)
     new_p, new_m, new_v = _values(arrays, step, lr, group)
     first = _moment(ops, new_m, m, exact(g), 4)
@@ -132,7 +130,8 @@ def bounded_step(arrays: list[Array], step: int, lr: float, group: Group) -> tup
 
     # An infinite gradient leaves the moments infinite in some arrangements and NaN in others. The weight is
     # NaN in every arrangement.
-    return settled(weight, ~np.isfinite(g)), settled(first, np.isnan(g)), settled(second, np.isnan(g))
+    stored = stored_as(settled(weight, ~np.isfinite(g)), arrays[0].dtype)
+    return stored, settled(first, np.isnan(g)), settled(second, np.isnan(g))
 
 
 def make_group(betas: Any, eps: Any, weight_decay: Any, eps_style: Any) -> Group:
@@ -141,11 +140,7 @@ def make_group(betas: Any, eps: Any, weight_decay: Any, eps_style: Any) -> Group
 
 
 def _checked(step: Any, lr: Any, group: Group, **named: ArrayLike) -> tuple[list[Array], int, float, Group]:
-    arrays = [np.asarray(x) for x in named.values()]
-    for name, x in zip(named, arrays, strict=True):
-        float_dtype(name, x.dtype)
-        if x.shape != arrays[0].shape:
-            raise ValueError(f"{name} has shape {x.shape}, but p has {arrays[0].shape}")
+    arrays = checked_arrays(named)
     return arrays, _options.integer("step", step, 1, 2**63 - 1), _options.non_negative("lr", lr), group
 
 
@@ -184,12 +179,11 @@ def adamw_bounds(
 ) -> tuple[Bounded, Bounded, Bounded]:
     """`adamw_reference`, with the error that a correct kernel may have in each element, for `assert_within`.
 
-    The kernel computes in the dtype of `p`, float32 or float64. It may hold its scalars in that dtype, order
-    its operations in any usual way, fuse them, and flush subnormals. Where it may overflow or divide by zero,
-    or an input is not finite, the error is infinite, except that a NaN gradient must give NaN, and an
-    infinite one a NaN weight.
+    The kernel computes in the dtype of `p`, or in float32 if that has 16 bits, and rounds `p` once at the
+    end. It may hold its scalars in that dtype, order its operations in any usual way, fuse them, and flush
+    subnormals. Where it may overflow or divide by zero, or an input is not finite, the error is infinite,
+    except that a NaN gradient must give NaN, and an infinite one a NaN weight.
     """
-    float_dtype("p", np.asarray(p).dtype, WIDE)
     group = make_group(betas, eps, weight_decay, eps_style)
     checked = _checked(step, lr, group, p=p, g=g, m=m, v=v)
     if np.any(wide(v) < 0):

@@ -27,7 +27,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._floats import F64, float_dtype, limits, wide
+from ..kernels.reference import DType, round_to
+from ._floats import F64, WIDE, float_dtype, limits, wide
+
+# A library's pow, exp or log is good to 4 ulps.
+LIBRARY_ROUNDINGS = 8
 
 
 def roundoff(dtype: DTypeLike) -> float:
@@ -70,6 +74,15 @@ def checked_bounded(name: str, x: object) -> Bounded:
     if not isinstance(x, Bounded):
         raise TypeError(f"{name} must be a Bounded, as from exact(), not {type(x).__name__}")
     return x
+
+
+@np.errstate(all="ignore")
+def stored_as(x: Bounded, dtype: DType) -> Bounded:
+    """A float32 result once it is rounded to the nearest of `dtype`, which keeps values in their order."""
+    if dtype in WIDE:
+        return x
+    low, high = (abs(wide(round_to(wide(x.value + side * x.error), dtype)) - x.value) for side in (-1, 1))
+    return Bounded(x.value, np.where(np.isfinite(x.value + x.error), np.maximum(low, high), x.error))
 
 
 def _unless_sign_is_unknown(result: Bounded, a: Bounded, factor: Bounded) -> Bounded:

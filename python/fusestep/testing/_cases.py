@@ -1,4 +1,4 @@
-"""Private module: the inputs that `check_adamw` tries.
+"""Private module: the inputs that `check_adamw` and `check_rule` try.
 
 What is known to break kernels is enumerated, so that no seed misses it; random mixtures follow. Shapes come
 from a short list, since some kernels compile once for each.
@@ -7,35 +7,19 @@ from a short list, since some kernels compile once for each.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from ..kernels.reference import DType
-from ..kernels.tables import Array, Group
+from ..kernels.tables import Array
 from . import _choices
-from ._adamw import bounded_step
 from ._bounds import Bounded
 from ._floats import FINITE_FLAVOURS, FLAVOURS, values
 from ._layouts import DENSE, Layout, checked_layout
 
 T = TypeVar("T")
-
-INPUTS = ("p", "g", "m", "v")
-OUTPUTS = ("p", "m", "v")
-
-CHOICES: dict[str, Sequence[Any]] = {
-    "step": _choices.STEPS,
-    "lr": _choices.RATES,
-    "beta1": _choices.FIRST_BETAS,
-    "beta2": _choices.SECOND_BETAS,
-    "eps": _choices.EPSILONS,
-    "weight_decay": _choices.WEIGHT_DECAYS,
-}
-USUAL = {name: choices[0] for name, choices in CHOICES.items()}
-# With these scalars every term of the formula is far above rounding, and no two mistakes look alike.
-REVEALING = {"step": 3, "lr": 0.1, "beta1": 0.8, "beta2": 0.93, "eps": 0.03, "weight_decay": 0.7}
 
 _LENGTHS = [*range(34), 50, 100, *(block + rest for block in (64, 128, 256, 1024) for rest in (-1, 0, 1))]
 _BLOCKS = [(5, 7), (4, 4), (2, 3, 4), (3, 1, 2, 5), (2, 3, 2, 2, 3)]
@@ -51,6 +35,48 @@ _ROUND = (32, 768)
 _MARGIN = 2**14
 
 
+class Subject(Protocol):
+    """The update rule that a kernel is checked against."""
+
+    @property
+    def dtype(self) -> DType:
+        """Of the state and the arithmetic."""
+
+    @property
+    def param_dtype(self) -> DType:
+        """Of `p` and `g`."""
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        """The kind of each state array, by name."""
+
+    @property
+    def arguments(self) -> Sequence[str]:
+        """The kernel's positional arguments. A name that is not an array's stands for None."""
+
+    @property
+    def choices(self) -> Mapping[str, Sequence[Any]]:
+        """The values to try for each scalar, with the usual one first."""
+
+    @property
+    def revealing(self) -> dict[str, Any]:
+        """Scalars under which every term is far above rounding, and no two mistakes look alike."""
+
+    def keywords(self, scalars: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    def expected(self, case: "Case") -> Sequence[Bounded]: ...
+
+    def bounds_call(self) -> str:
+        """Source that gives `expected` from the arrays and from `options`, which holds the keywords."""
+
+    def own_cases(self, cases: "Cases") -> Iterator["Case"]: ...
+
+    def random_scalars(self, rng: np.random.Generator) -> dict[str, Any]: ...
+
+    def guesses(self, case: "Case") -> Iterator[tuple[str, "Case"]]:
+        """Mistakes in the formula, in the same order for any case. _wrong_inputs.py explains their form."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """One call: dense arrays and the layouts that they are passed in, both by name, and the scalars."""
@@ -58,7 +84,7 @@ class Case:
     arrays: dict[str, Array]
     layouts: dict[str, Layout]
     scalars: dict[str, Any]
-    eps_style: str
+    subject: Subject
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,24 +92,27 @@ class Case:
 
     @property
     def dtype(self) -> DType:
-        return self.arrays["p"].dtype
+        return self.subject.dtype
+
+    @property
+    def outputs(self) -> list[str]:
+        return ["p", *self.subject.state]
 
     @property
     def margin(self) -> int:
         """Guard bytes enough for a kernel that walks an array backwards, or with another's strides."""
         cycles = (itertools.cycle(layout.steps) for layout in self.layouts.values())
         spread = max(abs(math.prod(itertools.islice(steps, len(self.shape)))) for steps in cycles)
-        return _MARGIN + spread * self.arrays["p"].nbytes
+        return _MARGIN + spread * self.arrays["p"].size * self.dtype.itemsize
 
     def keywords(self) -> dict[str, Any]:
-        step, lr, beta1, beta2, eps, weight_decay = (self.scalars[name] for name in CHOICES)
-        return {"step": step, "lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+        return self.subject.keywords(self.scalars)
+
+    def usual_scalars(self) -> dict[str, Any]:
+        return {name: choices[0] for name, choices in self.subject.choices.items()}
 
     def expected(self) -> dict[str, Bounded]:
-        step, lr, *rest = (self.scalars[name] for name in CHOICES)
-        group = Group(*rest)._replace(keras_eps=self.eps_style == "keras")
-        bounded = bounded_step([self.arrays[name] for name in INPUTS], step, lr, group)
-        return dict(zip(OUTPUTS, bounded, strict=True))
+        return dict(zip(self.outputs, self.subject.expected(self), strict=True))
 
     def with_scalars(self, **scalars: Any) -> Self:
         return dataclasses.replace(self, scalars=self.scalars | scalars)
@@ -92,54 +121,54 @@ class Case:
         return dataclasses.replace(self, layouts=self.layouts | layouts)
 
     def with_arrays(self, **arrays: Any) -> Self:
-        converted = {name: np.array(x, self.dtype) for name, x in arrays.items()}
+        converted = {name: np.array(x).astype(self.arrays[name].dtype) for name, x in arrays.items()}
         return dataclasses.replace(self, arrays=self.arrays | converted)
 
 
 class Cases:
     """Makes the cases of one check from its own generator, so that a seed always gives the same ones."""
 
-    def __init__(self, dtype: DType, eps_style: str, seed: int) -> None:
-        self._dtype, self._eps_style, self._rng = dtype, eps_style, np.random.default_rng(seed)
+    def __init__(self, subject: Subject, seed: int) -> None:
+        self._subject, self._rng = subject, np.random.default_rng(seed)
+        self._inputs = ("p", "g", *subject.state)
 
     def _pick(self, choices: Sequence[T]) -> T:
         return choices[int(self._rng.integers(len(choices)))]
 
-    def _array(self, shape: tuple[int, ...], flavour: str) -> Array:
-        if flavour == "zero":
-            return np.zeros(shape, self._dtype)
-        return values(self._rng, shape, self._dtype, flavour)
+    def _array(self, name: str, shape: tuple[int, ...], flavour: str) -> Array:
+        kind = self._subject.state.get(name)
+        dtype = self._subject.dtype if kind else self._subject.param_dtype
+        x = np.zeros(shape, dtype) if flavour == "zero" else values(self._rng, shape, dtype, flavour)
+        return np.asarray(abs(x)) if kind == "positive" else x
 
     def make(
         self, shape: tuple[int, ...], p: str = "ordinary", g: str = "ordinary", state: str = "ordinary"
     ) -> Case:
         """A dense case, with the given flavours of values."""
-        flavours = zip(INPUTS, (p, g, state, state), strict=True)
-        arrays = {name: self._array(shape, flavour) for name, flavour in flavours}
-        arrays["v"] = np.asarray(abs(arrays["v"]))
-        return Case(arrays, dict.fromkeys(INPUTS, DENSE), REVEALING, self._eps_style)
+        arrays = {name: self._array(name, shape, {"p": p, "g": g}.get(name, state)) for name in self._inputs}
+        return Case(arrays, dict.fromkeys(arrays, DENSE), self._subject.revealing, self._subject)
 
     def enumerated(self, layouts: Sequence[Layout], *, finite: bool) -> Iterator[Case]:
         # The usual scalars come first, so that a kernel which keeps those of its first call is recognised.
-        yield self.make((1,)).with_scalars(**USUAL)
+        first, inputs = self.make((1,)), self._inputs
+        usual = first.usual_scalars()
+        yield first.with_scalars(**usual)
         yield from map(self.make, _SHAPES)
-        for name, choices in CHOICES.items():
+        for name, choices in self._subject.choices.items():
             yield from (self.make((33,)).with_scalars(**{name: choice}) for choice in choices)
-        # Only under a beta this close to 1 does a late step's number still matter.
-        yield from (self.make((33,)).with_scalars(step=t, beta2=0.999999) for t in (1000, 10**5, 10**6))
+        yield from self._subject.own_cases(self)
         for layout, shape in itertools.product(layouts, [(33,), (5, 7), (2, 3, 4)]):
-            for names in (INPUTS, *([name] for name in INPUTS)):
+            for names in (inputs, *([name] for name in inputs)):
                 yield self.make(shape).with_layouts(**dict.fromkeys(names, layout))
         gradients = ("zero", *(FINITE_FLAVOURS if finite else FLAVOURS))
         for g, rest in itertools.product(gradients, ("zero", *FINITE_FLAVOURS)):
-            yield self.make((257,), rest, g, rest).with_scalars(**USUAL)
+            yield self.make((257,), rest, g, rest).with_scalars(**usual)
         yield self.make((33,), g="zero", state="zero").with_scalars(lr=0.0)
-        yield self.make((33,), g="tiny", state="zero").with_scalars(eps=0.0)
         yield from map(self.make, (_ROUND, _LONG))
         large = self.make(_LARGE)
         for layout in dict.fromkeys([DENSE, *layouts]):
-            yield large.with_layouts(**dict.fromkeys(INPUTS, layout))
-        yield large.with_layouts(**dict(zip(INPUTS, reversed(layouts), strict=False)))
+            yield large.with_layouts(**dict.fromkeys(inputs, layout))
+        yield large.with_layouts(**dict(zip(inputs, reversed(layouts), strict=False)))
 
     def random(self, layouts: Sequence[Layout], *, finite: bool) -> Case:
         plain = ("zero", *_choices.LIKELY_FINITE_FLAVOURS)
@@ -147,17 +176,16 @@ class Cases:
         case = self.make(
             self._pick(self._pick([_SHAPES, _MANY_AXES])), self._pick(plain), g, self._pick(plain)
         )
-        scalars = {name: self._pick(choices) for name, choices in CHOICES.items()}
+        scalars = {name: self._pick(choices) for name, choices in self._subject.choices.items()}
         if self._rng.random() < 0.5:
-            lr, gain1, gain2, eps, decay = (10 ** self._rng.uniform([-7, -3, -5, -12, -4], 0)).tolist()
-            scalars |= {"lr": lr, "beta1": 1 - gain1, "beta2": 1 - gain2, "eps": eps, "weight_decay": decay}
+            scalars |= self._subject.random_scalars(self._rng)
         # Kernels have fast paths for operands that all lie alike.
         pool = self._pick([[DENSE], [self._pick([DENSE, *layouts])], [DENSE, *layouts]])
-        return case.with_scalars(**scalars).with_layouts(**{name: self._pick(pool) for name in INPUTS})
+        return case.with_scalars(**scalars).with_layouts(**{name: self._pick(pool) for name in self._inputs})
 
 
 def chosen_layouts(kind: object, dtype: DType) -> list[Layout]:
-    """What `check_adamw` means by its `layouts`, besides dense arrays."""
+    """What a check means by its `layouts`, besides dense arrays."""
     if isinstance(kind, Iterable) and not isinstance(kind, str | Layout):
         return [*map(checked_layout, kind)]
     offset = [Layout(misalignment=elements * dtype.itemsize) for elements in (1, 4)]

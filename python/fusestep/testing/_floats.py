@@ -1,7 +1,9 @@
 """Private module: the floating-point formats, and arrays of values in them."""
 
+import math
 import struct
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -26,6 +28,24 @@ def float_dtype(name: str, dtype: DTypeLike, allowed: tuple[DType, ...] = FLOATS
         shown = dtype if dtype is None else np.dtype(dtype)
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {shown}")
     return np.dtype(dtype)
+
+
+def checked_arrays(named: Mapping[str, ArrayLike]) -> list[Array]:
+    """Float arrays of one shape, of which the first is `p`."""
+    arrays = [np.asarray(x) for x in named.values()]
+    for name, x in zip(named, arrays, strict=True):
+        float_dtype(name, x.dtype)
+        if x.shape != arrays[0].shape:
+            raise ValueError(f"{name} has shape {x.shape}, but p has {arrays[0].shape}")
+    return arrays
+
+
+def arithmetic_of(dtype: DType) -> DType:
+    return F64 if dtype == F64 else F32
+
+
+def ramp(shape: tuple[int, ...]) -> Array:
+    return np.arange(1, math.prod(shape) + 1).reshape(shape)
 
 
 def limits(dtype: DTypeLike) -> Any:

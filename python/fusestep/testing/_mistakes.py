@@ -1,104 +1,92 @@
 """Private module: works out the likely mistake behind a shrunk failure.
 
-A wrong formula is the right one on other input: coupled decay, say, is no decay and the gradient g + wd*p.
-So a mistake is named if the reference, on the input so changed, gives the kernel's results for a thousand
-random elements.
+A mistake in the formula is named only if the reference, once it makes that mistake, gives the kernel's
+results for thousands of elements: ordinary ones, tiny ones and large ones, at two step numbers.
 """
 
-import dataclasses
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from ..kernels.reference import round_to
-from ._cases import OUTPUTS, USUAL, Case, Cases
+from ._cases import Case, Cases
 from ._compare import out_of_bounds
-from ._floats import BF16, F16, F32, NARROW, limits, wide
+from ._floats import BF16, F16, F32, WIDE, limits, wide
 from ._layouts import DENSE
 from ._trial import Failure, Property, Update, run
+from ._words import are, listed
 
 # This length leaves a tail after blocks of any power of two up to 1,024.
 _PROBE_LENGTH = 1027
-_NO_CORRECTION = 10**9
 
 
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _other_probes(probe: Case) -> Iterator[Case]:
+    """Two formulas that agree on ordinary values may differ where one of them has a floor or a cap."""
+    kinds = probe.subject.state
+    for size in (2.0**-8, 2.0**8):
+        scaled = {
+            x: wide(probe.arrays[x]) * size ** (1 + (kinds.get(x) == "positive")) for x in ("g", *kinds)
+        }
+        yield probe.with_arrays(**scaled)
+    yield probe.with_scalars(step=probe.scalars["step"] + 4)
 
 
-def _are(names: list[str]) -> str:
-    return f"{_listed(names)} {'are' if names[1:] else 'is'}"
+@np.errstate(all="ignore")
+def _formula(update: Update, probe: Failure) -> str | None:
+    cases, results = [probe.case], [probe.after]
+    for case in _other_probes(probe.case):
+        arrays = {name: x.copy() for name, x in case.arrays.items()}
+        try:
+            update(*map(arrays.get, case.subject.arguments), **case.keywords())
+        except Exception:
+            return None
+        cases.append(case)
+        results.append(arrays)
 
+    def explains(guess: Case, after: dict[str, np.ndarray], judged: list[str]) -> bool:
+        expected = guess.expected()
+        # An infinite bound fits any result, and so explains none.
+        return all(
+            np.isfinite(expected[name].error).mean() > 0.25
+            and not out_of_bounds(after[name], expected[name]).any()
+            for name in judged
+        )
 
-def _wrong_scalars(case: Case) -> Iterator[tuple[str, Case]]:
-    step, lr, beta1, beta2, eps, decay = (case.scalars[name] for name in USUAL)
-    first, second = 1 - beta1**step, 1 - beta2**step
-    root, changed = math.sqrt(second), case.with_scalars
-
-    def scaled_update(factor: float, **scalars: float) -> Case:
-        return changed(lr=lr * factor, weight_decay=decay / factor, **scalars)
-
-    yield "the step number is one too high; `step` already counts this step, from 1", changed(step=step + 1)
-    yield "the step number is one too low; `step` counts from 1 and is used as it is", changed(step=step - 1)
-    yield "the bias correction is missing", changed(step=_NO_CORRECTION)
-    yield "the bias correction of m is missing", scaled_update(first)
-    uncorrected_eps = eps if case.eps_style == "keras" else eps / root
-    yield "the bias correction of v is missing", scaled_update(1 / root, eps=uncorrected_eps)
-    yield "the bias correction of v is applied outside the square root", scaled_update(root, eps=eps * root)
-    yield "the update has the wrong sign", scaled_update(-1)
-    yield "eps is left out", changed(eps=0.0)
-    yield "weight decay is left out", changed(weight_decay=0.0)
-    yield "weight decay has the wrong sign", changed(weight_decay=-decay)
-    yield "weight decay is not multiplied by lr", changed(weight_decay=decay / lr)
-    yield "weight decay is applied after the update, not before it", scaled_update(1 - lr * decay)
-    for factor in (1 / first, root / first):
-        yield "weight decay uses the bias-corrected step size, not lr", changed(weight_decay=decay * factor)
-    yield "the betas are swapped", changed(beta1=beta2, beta2=beta1)
-    for name in ("beta1", "beta2"):
-        yield f"{name} and 1 - {name} are swapped", changed(**{name: 1 - case.scalars[name]})
-    for names in (*([name] for name in USUAL), ["beta1", "beta2"], list(USUAL)):
-        fixed = _listed([f"{name}={USUAL[name]}" for name in names])
-        words = f"the arguments are ignored in favour of {fixed}, hard-coded or kept from the first call"
-        yield words, changed(**{name: USUAL[name] for name in names})
-    for dtype in NARROW:
-        for names in (["beta1"], ["beta2"], ["beta1", "beta2"], ["lr"]):
-            rounded = {name: float(round_to(wide(case.scalars[name]), dtype)) for name in names}
-            yield f"{_are(names)} rounded to {dtype}", changed(**rounded)
-
-
-def _wrong_terms(case: Case) -> Iterator[tuple[str, Case]]:
-    step, _, _, beta2, eps, decay = (case.scalars[name] for name in USUAL)
-    p, g, v = (wide(case.arrays[name]) for name in "pgv")
-    other, side = ("torch", "after") if case.eps_style == "keras" else ("keras", "before")
-    yield (
-        f"eps is added {side} the bias correction of v. If that is meant, pass eps_style={other!r}",
-        dataclasses.replace(case, eps_style=other),
-    )
-    for inside in (eps, eps * (1 - beta2**step)):
-        yield "eps is inside the square root", case.with_arrays(v=v + inside / beta2).with_scalars(eps=0.0)
-    coupled = case.with_arrays(g=g + decay * p).with_scalars(weight_decay=0.0)
-    yield "weight decay is coupled: it is added to the gradient, as in Adam with an L2 penalty", coupled
-    for names in (["m"], ["v"], ["m", "v"]):
-        zeros = dict.fromkeys(names, np.zeros(case.shape))
-        yield f"the old {_are(names)} not read", case.with_arrays(**zeros)
-    for dtype in NARROW:
-        yield f"the gradient is rounded to {dtype}", case.with_arrays(g=round_to(g, dtype))
-
-
-def _formula(probe: Failure) -> str | None:
-    # A mistake may reach the moments and not the corrections, so wrong moments are judged by themselves.
-    judged = probe.wrong.keys() - {"p"} or {"p"}
-    for words, case in (*_wrong_scalars(probe.case), *_wrong_terms(probe.case)):
-        expected = case.expected()
-        if not any(out_of_bounds(probe.after[name], expected[name]).any() for name in judged):
-            return words
+    # A mistake may reach the states and not the weight's own terms. Then it is named with what it explains.
+    states = [name for name in probe.wrong if name != "p"]
+    partly = f", which explains {listed(states or ['p'])} but not all the results"
+    attempts = [(probe.case.outputs, ""), (states, partly)] if states else [(["p"], "")]
+    guesses = list(zip(*(case.subject.guesses(case) for case in cases), strict=True))
+    for judged, caveat in attempts:
+        for each in guesses:
+            if all(explains(guess, after, judged) for (_, guess), after in zip(each, results, strict=True)):
+                return each[0][0] + caveat
     return None
+
+
+@np.errstate(all="ignore")
+def _rounding(probe: Failure) -> str | None:
+    """Describes a 16-bit weight that is nearly right."""
+    dtype = probe.after["p"].dtype
+    if probe.name != "p" or dtype in WIDE:
+        return None
+    got, (value, _) = wide(probe.after["p"]), probe.expected["p"]
+    spacing = float(limits(dtype).eps) * np.maximum(abs(value), abs(wide(probe.case.arrays["p"])))
+    if (abs(got - value) > 2 * spacing).any():
+        return None
+    wrong = probe.wrong["p"]
+    if (abs(got) < abs(wide(round_to(value, dtype))))[wrong].all():
+        return f"p is cut off to {dtype}, and not rounded to the nearest"
+    return (
+        f"p is not rounded once to the nearest {dtype}: the arithmetic has 16 bits too, or rounds at random"
+    )
 
 
 @np.errstate(all="ignore")
 def _precision(probe: Failure) -> str | None:
     x = probe.after[probe.name]
+    if x.dtype not in WIDE:
+        return None
     # The dtype with the fewest digits comes first, since the wider ones hold its values too.
     for dtype in (BF16, F16) if x.dtype == F32 else (BF16, F16, F32):
         if x.any() and np.array_equal(x.astype(dtype).astype(x.dtype), x):
@@ -107,14 +95,14 @@ def _precision(probe: Failure) -> str | None:
 
 
 def _not_in_place(probe: Failure) -> str | None:
-    if names := [name for name in OUTPUTS if probe.untouched(name).all()]:
-        return f"{_are(names)} not updated in place by the time that update returns; its result is ignored"
+    if names := [name for name in probe.case.outputs if probe.untouched(name).all()]:
+        return f"{are(names)} not updated in place by the time that update returns; its result is ignored"
     return None
 
 
 def _gradient(probe: Failure) -> str:
     if _not_in_place(probe):
-        return "the arrays are taken in another order than p, g, m, v"
+        return f"the arrays are taken in another order than {', '.join(probe.case.arrays)}"
     return "g is used as scratch space" if probe.after["g"].any() else "g is cleared after the step"
 
 
@@ -142,13 +130,13 @@ def _layout(failure: Failure) -> str | None:
         return None
     strided = [name for name, layout in needed.items() if layout._replace(misalignment=0) != DENSE]
     if not strided:
-        words = f"the alignment of {_listed(list(needed))} is assumed"
+        words = f"the alignment of {listed(list(needed))} is assumed"
     elif failure.raised:
-        words = f"such strides in {_listed(strided)} are not supported"
+        words = f"such strides in {listed(strided)} are not supported"
     elif failure.wrong and failure.name in strided and failure.untouched(failure.name).all():
         words = f"a contiguous copy of {failure.name} is updated, as from reshape or ravel"
     else:
-        words = f"the strides of {_listed(strided)} are ignored; contiguous arrays pass"
+        words = f"the strides of {listed(strided)} are ignored; contiguous arrays pass"
     if any(min(x.steps) < 0 or x.misalignment % failure.case.dtype.itemsize for x in needed.values()):
         option = '"strided"'
     else:
@@ -160,18 +148,32 @@ def _special_values(failure: Failure) -> str | None:
     case, by_rate = failure.case, "something divides by lr, which may be 0"
     if failure.raised:
         return by_rate if case.scalars["lr"] == 0 else None
-    if not np.isfinite(case.arrays["g"]).all():
+    if not np.isfinite(wide(case.arrays["g"])).all():
         return "a non-finite gradient is hidden, or affects others. If that is meant, pass finite=True"
     if case.arrays["g"][failure.index] == 0 and failure.untouched(failure.name)[failure.index]:
-        return "a zero gradient is skipped, but the moments and the weight decay still act there"
+        return "a zero gradient is skipped, but the state and the weight decay still act there"
+    is_idle = not any(x[failure.index] for name, x in case.arrays.items() if name != "p")
+    if is_idle and failure.name == "p" and np.isfinite(wide(failure.after["p"])[failure.index]):
+        return (
+            "an idle weight, whose gradient and state are zero, moves, as when the sign of zero is not zero"
+        )
     if np.isfinite(failure.after[failure.name][failure.index]):
         return None
     if case.scalars["lr"] == 0:
         return by_rate
-    if 0 < failure.expected["v"].value[failure.index] < limits(case.dtype).smallest_normal:
-        return "the root of a subnormal v is not finite, as from the reciprocal root that fast-math uses"
+    for name in (name for name, kind in case.subject.state.items() if kind == "positive"):
+        if 0 < failure.expected[name].value[failure.index] < limits(case.dtype).smallest_normal:
+            return f"the root of a subnormal {name} is not finite, as from fast-math's reciprocal root"
     if case.arrays["g"][failure.index] == 0:
-        return "a zero gradient gives 0/0; eps is lost, or something else divides by g, m or v"
+        return "a zero gradient gives 0/0; eps is lost, or something else divides by g or by a state"
+    return None
+
+
+def _first_step(update: Update, cases: Cases) -> str | None:
+    """For a kernel that is right at a later step."""
+    probe = run(update, cases.make((_PROBE_LENGTH,)).with_scalars(step=1))
+    if probe and probe.broken is Property.VALUES:
+        return "the rule treats step 1 apart from later steps, and the kernel's first step differs from it"
     return None
 
 
@@ -182,13 +184,21 @@ def likely_mistake(update: Update, failure: Failure) -> str | None:
         if failure.overrun_byte < 0:
             return "the loop starts before the first element"
         return "the loop runs past the end, as when the last vector or block is not masked"
-    cases = Cases(failure.case.dtype, failure.case.eps_style, seed=0)
+    cases = Cases(failure.case.subject, seed=0)
     if failure.broken is Property.GRADIENT:
         return _gradient(run(update, cases.make((_PROBE_LENGTH,))) or failure)
-    for shape in [(_PROBE_LENGTH,), (5, 7)]:
-        probe = run(update, cases.make(shape))
+    for probe in (run(update, cases.make(shape)) for shape in [(_PROBE_LENGTH,), (5, 7)]):
         if probe and probe.broken is Property.VALUES:
-            return _not_in_place(probe) or _skipped(probe) or _formula(probe) or _precision(probe)
+            skipped = None if _rounding(probe) else _skipped(probe)
+            return (
+                _not_in_place(probe)
+                or skipped
+                or _formula(update, probe)
+                or _precision(probe)
+                or _rounding(probe)
+            )
+    if failure.wrong and failure.case.scalars["step"] == 1 and (words := _first_step(update, cases)):
+        return words
     # What the probes miss is confined to some values or some sizes.
     by_size = failure.wrong and failure.case.shape != (1,)
     return _special_values(failure) or (_skipped(failure) if by_size else None)

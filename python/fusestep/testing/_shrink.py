@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..kernels.tables import Array
-from ._cases import CHOICES, INPUTS, Case
-from ._floats import wide
+from ._cases import Case
+from ._floats import ramp, wide
 from ._layouts import DENSE
 from ._trial import Failure, Property, Update, run
 
@@ -19,10 +18,6 @@ from ._trial import Failure, Property, Update, run
 _ROUNDS = 3
 # A case that only just fails would pass on a machine that rounds otherwise.
 _CLEAR_EXCESS = 8.0
-
-
-def ramp(shape: tuple[int, ...]) -> Array:
-    return np.arange(1, math.prod(shape) + 1).reshape(shape)
 
 
 @np.errstate(all="ignore")
@@ -48,7 +43,7 @@ def _reshaped(case: Case, shape: tuple[int, ...]) -> Case:
     return case.with_arrays(**{name: np.resize(x, shape) for name, x in case.arrays.items()})
 
 
-def _shorter(length: int) -> list[int]:
+def shorter(length: int) -> list[int]:
     """The lengths to try: every short one, since each has another tail, and then ever smaller cuts."""
     cuts = (length - (length >> shift) for shift in range(1, length.bit_length()))
     return sorted({*range(1, min(length, 10)), *cuts})
@@ -62,13 +57,13 @@ def _smaller(failure: Failure) -> Iterator[Case]:
         yield _reshaped(case, (math.prod(shape),))
         yield from (_indexed(case, (*[slice(None)] * axis, 0)) for axis, n in enumerate(shape) if n)
     for axis, length in enumerate(shape):
-        for kept in _shorter(length):
+        for kept in shorter(length):
             for part in (slice(kept), slice(-kept, None)):
                 yield _indexed(case, (*[slice(None)] * axis, part))
 
 
 def _plainer_layouts(case: Case) -> Iterator[Case]:
-    for names in (INPUTS, *([name] for name in INPUTS)):
+    for names in (list(case.arrays), *([name] for name in case.arrays)):
         for fields in (DENSE._fields, *([field] for field in DENSE._fields)):
             plain = {field: getattr(DENSE, field) for field in fields}
             layouts = {name: case.layouts[name]._replace(**plain) for name in names}
@@ -78,7 +73,7 @@ def _plainer_layouts(case: Case) -> Iterator[Case]:
 
 @np.errstate(all="ignore")
 def _plainer_values(failure: Failure, name: str) -> list[Case]:
-    case, x = failure.case, failure.case.arrays[name]
+    case, x = failure.case, wide(failure.case.arrays[name])
     fills = [1, 0] if name in ("p", "g") else [0, 1]
     rounded = np.array([float(f"{element:.0e}") for element in x.flat] if x.size < 100 else x).reshape(
         x.shape
@@ -107,9 +102,9 @@ class _Shrinker:
     def round(self) -> None:
         while self.take_first(_plainer_layouts(self.best.case)) or self.take_first(_smaller(self.best)):
             pass
-        for name, choices in CHOICES.items():
+        for name, choices in self.best.case.subject.choices.items():
             self.take_first(self.best.case.with_scalars(**{name: choice}) for choice in choices)
-        for name in reversed(INPUTS):
+        for name in reversed(self.best.case.arrays):
             self.take_first(_plainer_values(self.best, name))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels.tables import Array
 from ._bounds import Bounded
-from ._cases import INPUTS, Case
+from ._cases import Case
 from ._compare import different_bits, first_index, out_of_bounds
 from ._layouts import first_overrun, place
 
@@ -19,7 +19,7 @@ class Property(enum.Enum):
     RETURNS = "valid input must not raise"
     GUARDS = "nothing outside the arrays may be written"
     GRADIENT = "the gradient must not be written"
-    VALUES = "p, m and v must be within rounding error of the float64 reference"
+    VALUES = "{outputs} must be within rounding error of the float64 reference"
     REPEATS = "the same input must give the same result"
 
 
@@ -47,11 +47,11 @@ class Failure:
 
 def run(update: Update, case: Case) -> Failure | None:
     margin = case.margin
-    arrays = {name: place(case.arrays[name], case.layouts[name], margin=margin) for name in INPUTS}
+    arrays = {name: place(case.arrays[name], case.layouts[name], margin=margin) for name in case.arrays}
     try:
         # A kernel written in NumPy would warn of the overflows that it is given on purpose.
         with np.errstate(all="ignore"):
-            update(*arrays.values(), **case.keywords())
+            update(*map(arrays.get, case.subject.arguments), **case.keywords())
     except Exception as error:
         return Failure(case, Property.RETURNS, arrays, raised=error)
     for name, x in arrays.items():
@@ -60,8 +60,8 @@ def run(update: Update, case: Case) -> Failure | None:
     if (written := different_bits(arrays["g"], case.arrays["g"])).any():
         return Failure(case, Property.GRADIENT, arrays, "g", {"g": written})
     expected = case.expected()
-    # The moments come first, since a wrong one also makes the weight wrong.
-    masks = {name: out_of_bounds(arrays[name], expected[name]) for name in ("m", "v", "p")}
+    # The states come first, since a wrong one also makes the weight wrong.
+    masks = {name: out_of_bounds(arrays[name], expected[name]) for name in (*case.subject.state, "p")}
     if wrong := {name: mask for name, mask in masks.items() if mask.any()}:
         return Failure(case, Property.VALUES, arrays, next(iter(wrong)), wrong, expected)
     return None
@@ -71,6 +71,6 @@ def repeats(update: Update, failure: Failure) -> bool:
     """Whether the failure comes again, bit for bit. A kernel that passes need not repeat its bits."""
     return all(
         (again := run(update, failure.case)) is not None
-        and not any(different_bits(again.after[name], failure.after[name]).any() for name in INPUTS)
+        and not any(different_bits(again.after[name], failure.after[name]).any() for name in failure.after)
         for _ in range(2)
     )
