@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .protocol import Clipping, Step
+from .protocol import Clipping, Group, Step, TracedGroup
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class _Parts(NamedTuple):
 
 
 def _split(scalar: Any) -> Any:
-    if type(scalar) is not float or not _LOW < scalar < _HIGH:
+    if type(scalar) is not float or not _LOW < abs(scalar) < _HIGH:
         return scalar
     parts = []
     for _ in range(3):
@@ -32,20 +32,27 @@ def _split(scalar: Any) -> Any:
     return _Parts(np.array(parts))
 
 
+def _split_group(group: Group | TracedGroup) -> Group | TracedGroup:
+    if isinstance(group, TracedGroup):
+        return group._replace(values=tuple(map(_split, group.values)))
+    # The betas stay static, since the jnp path takes their powers in Python's float64.
+    return group._replace(eps=_split(group.eps), weight_decay=_split(group.weight_decay))
+
+
 def as_operands(step: Step) -> Step:
-    """The betas stay static, since the jnp path takes their powers in Python's float64."""
-    groups = (g._replace(eps=_split(g.eps), weight_decay=_split(g.weight_decay)) for g in step.groups)
-    return step._replace(groups=tuple(groups), clipping=Clipping(*map(_split, step.clipping)))
+    groups = tuple(map(_split_group, step.groups))
+    return step._replace(groups=groups, clipping=Clipping(*map(_split, step.clipping)))
+
+
+def whole(scalar: Any) -> Any:
+    """The float that `scalar` stands for, in the widest float that JAX has at the moment."""
+    if not isinstance(scalar, _Parts):
+        return scalar
+    high, middle, low = scalar.parts.astype(float)
+    return high + (middle + low)
 
 
 def joined(request: T) -> T:
-    """Undoes `as_operands`, in the widest float that JAX has at the moment."""
-
-    def join(entry: Any) -> Any:
-        if not isinstance(entry, _Parts):
-            return entry
-        high, middle, low = entry.parts.astype(float)
-        return high + (middle + low)
-
-    whole: T = jax.tree.map(join, request, is_leaf=lambda entry: isinstance(entry, _Parts))
-    return whole
+    """Undoes `as_operands`, except in a traced rule's groups, whose reader joins them in float64."""
+    found: T = jax.tree.map(whole, request, is_leaf=lambda entry: isinstance(entry, _Parts | TracedGroup))
+    return found

@@ -70,17 +70,17 @@ def update(
 
     If the gradients are sums, `terms` are the last that were added, which tell shards from copies.
 
-    Under `step.gives_changes`, `backend` chooses only how the gradients are measured.
+    Under `step.needs_jnp`, `backend` chooses only how the gradients are measured.
     """
     pooled = step.clipping.tensor_norm is None
     if _runs_eagerly_off_gpus(step):
         step = exact.as_operands(step)
     unlabelled = () if replicas else copies.unlabelled_axes()
-    if measures_itself(step) and (unlabelled or step.gives_changes):
+    if measures_itself(step) and (unlabelled or step.needs_jnp):
         step = step._replace(measures=_submit(step.measuring, backend, pooled, replicas, terms))
     if step.needs_measures and unlabelled:
         step = copies.checked(step, unlabelled)
-    outcome: Outcome = _submit(step, "jnp" if step.gives_changes else backend, pooled, replicas, terms)
+    outcome: Outcome = _submit(step, "jnp" if step.needs_jnp else backend, pooled, replicas, terms)
     return outcome
 
 

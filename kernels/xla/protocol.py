@@ -6,10 +6,15 @@ see, and `ranges` says what becomes of the rest.
 A path sees one device's arrays, or leaves partitioning to the compiler: it never calls a collective.
 """
 
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
+
+from ..tracing.program import Program
+
+jax.tree_util.register_static(Program)
 
 # Static, or a 0-d float32 or float64 array. See `exact` for one more form, which no path meets.
 Scalar: TypeAlias = float | jax.Array
@@ -50,6 +55,38 @@ class Leaf(NamedTuple):
         """Whether the step works on the bits of a parameter or a moment that is narrower than float32."""
         return min(self.param.dtype.itemsize, self.m.dtype.itemsize) < 4
 
+    @property
+    def slots(self) -> tuple[jax.Array, ...]:
+        return (self.m, self.v) if self.v_max is None else (self.m, self.v, self.v_max)
+
+    @property
+    def scales(self) -> tuple[jax.Array | None, ...]:
+        return (self.m_scales, self.v_scales, self.v_max_scales)[: len(self.slots)]
+
+    @classmethod
+    def of(cls, param: jax.Array, slots: Sequence[Any], scales: Sequence[Any], master: Any) -> "Leaf":
+        return cls(param, *[*slots, None][:3], master, *scales)  # type: ignore[call-arg]
+
+
+class TracedLeaf(NamedTuple):
+    """A `Leaf` of a traced rule, with the slots that its program keeps."""
+
+    param: jax.Array
+    slots: tuple[jax.Array, ...]
+    scales: tuple[jax.Array | None, ...]
+    master: jax.Array | None
+
+    @property
+    def is_packed(self) -> bool:
+        return any(x.dtype.itemsize < 4 for x in (self.param, *self.slots))
+
+    @classmethod
+    def of(cls, param: jax.Array, slots: Sequence[Any], scales: Sequence[Any], master: Any) -> "TracedLeaf":
+        return cls(param, tuple(slots), tuple(scales), master)
+
+
+AnyLeaf: TypeAlias = Leaf | TracedLeaf
+
 
 class Group(NamedTuple):
     """The hyper-parameters that some leaves share."""
@@ -60,6 +97,14 @@ class Group(NamedTuple):
     eps: Scalar
     weight_decay: Scalar
     keras_eps: bool = False
+
+
+class TracedGroup(NamedTuple):
+    """A `Group` of a traced rule. `values` are the numbers among its hyper-parameters."""
+
+    lr: Scalar
+    program: Program
+    values: tuple[Scalar, ...]
 
 
 class Clipping(NamedTuple):
@@ -86,11 +131,11 @@ class Noise(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One AdamW step, as docs/numerics.md defines it."""
+    """One step: AdamW's, as docs/numerics.md defines it, or in jnp alone a traced rule's."""
 
-    leaves: tuple[Leaf, ...]  # at least one
+    leaves: tuple[Any, ...]  # at least one; each a `Leaf`, or each a `TracedLeaf`
     grads: tuple[jax.Array, ...]  # any float dtype, but float64 only for a float64 parameter
-    groups: tuple[Group, ...]
+    groups: tuple[Any, ...]  # each a `Group`, or each a `TracedGroup`
     group_of: tuple[int, ...]  # each leaf's index in `groups`
     steps: jax.Array  # taken so far by all leaves: 0-d int32 or int64, which stops at its largest value
     clipping: Clipping = Clipping()
@@ -110,6 +155,11 @@ class Step(NamedTuple):
         return (self.skip_nonfinite or self.clipping.max_norm is not None) and self.known_norm is None
 
     @property
+    def needs_jnp(self) -> bool:
+        """Whether no kernel in C, CUDA or Pallas can do the update."""
+        return self.gives_changes or isinstance(self.groups[0], TracedGroup)
+
+    @property
     def measuring(self) -> "Measuring":
         return Measuring(self.grads, self.grad_multiplier, self.clipping.value)
 
@@ -117,7 +167,7 @@ class Step(NamedTuple):
 class Outcome(NamedTuple):
     """What a step gives."""
 
-    leaves: tuple[Leaf, ...]
+    leaves: tuple[Any, ...]
     steps: jax.Array
     grad_norm: jax.Array  # 0-d, in the parameters' `widest` dtype; meaningless without a clip by norm
     skipped: jax.Array  # 0-d boolean

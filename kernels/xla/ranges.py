@@ -17,7 +17,7 @@ import numpy as np
 from ..limits import FLOAT64_SLACK, LEAST_EPS, ROUNDING_SLACK
 from . import assertions
 from .promotion import standard_promotion
-from .protocol import Clipping, Flag, Group, Leaf, Step
+from .protocol import AnyLeaf, Clipping, Flag, Group, Step
 
 
 class Demand(NamedTuple):
@@ -35,7 +35,7 @@ def is_traced(scalar: Any) -> bool:
     return isinstance(scalar, jax.core.Tracer)
 
 
-def arithmetic(leaves: Sequence[Leaf]) -> np.dtype[Any]:
+def arithmetic(leaves: Sequence[AnyLeaf]) -> np.dtype[Any]:
     """The narrowest precision that any leaf is stepped in."""
     return np.dtype(np.float64 if all(leaf.param.dtype == np.float64 for leaf in leaves) else np.float32)
 
@@ -44,15 +44,17 @@ def is_finite(scalar: Any, step: Step) -> jax.Array:
     return jnp.isfinite(jnp.asarray(scalar, arithmetic(step.leaves)))
 
 
-def _guarded_group(group: Group, step: Step, demands: list[Demand]) -> Group:
+def _guarded_group(group: Any, step: Step, demands: list[Demand]) -> Any:
     """Adds the group's demands, and takes a schedule's rounding error below zero for zero."""
     for field, name in ("lr", "the learning rate"), ("weight_decay", "weight_decay"):
-        if is_traced(x := getattr(group, field)):
+        if is_traced(x := getattr(group, field, None)):
             slack = jnp.where(x.astype(jnp.float32) == x, ROUNDING_SLACK, FLOAT64_SLACK)
             holds = (x >= -slack) & is_finite(x, step)
             demands.append(Demand(f"{name} must be finite and not negative", x, holds))
             # A subtraction keeps the derivative, which selecting zero would drop.
             group = group._replace(**{field: x - jax.lax.stop_gradient(jnp.where(holds & (x < 0), x, 0))})
+    if not isinstance(group, Group):  # the front end knows the ranges of a traced rule's values
+        return group
     for name, beta in ("beta1", group.beta1), ("beta2", group.beta2):
         if is_traced(beta):
             rule = f"{name} must be at least 0 and below 1"

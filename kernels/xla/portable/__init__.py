@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..protocol import Accumulated, Accumulation, Leaf, Measuring, Outcome, Path, Step, widest
+from ..protocol import Accumulated, Accumulation, Leaf, Measuring, Outcome, Path, Step, TracedGroup, widest
 from . import compact, formula, scalars, squares, tiling
 from .formula import Coefficients, Scaling
 from .squares import Gauge
@@ -44,8 +44,10 @@ class PortablePath:
         t = jnp.clip(step.steps, 0, jnp.iinfo(step.steps.dtype).max - 1) + 1
 
         @functools.cache
-        def coefficients(group: int, dtype: Any) -> Coefficients:
+        def coefficients(group: int, dtype: Any) -> Any:
             settings = step.groups[group]
+            if isinstance(settings, TracedGroup):
+                return scalars.traced_coefficients(settings, t, verdict.skips, dtype)
             c = scalars.coefficients(settings, t, verdict.skips, dtype)
             if not step.gives_changes:
                 return c

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ...outliers import without_outliers
 from ...tables import BLOCK
 from ..promotion import standard_promotion
-from ..protocol import Leaf, Noise, widest
+from ..protocol import AnyLeaf, Noise, widest
 from . import formula
-from .formula import Coefficients, Scaling
+from .formula import Coefficients, Scaling, TracedCoefficients
 
 _INFINITY = 0x7F800000
 # A level is a float32's exponent and its first three fraction bits. This one is the smallest normal number's.
@@ -24,12 +25,12 @@ _LOWEST_LEVEL = 8
 _HUGE = 2.0**32
 
 
-def _has_short_master(leaf: Leaf) -> bool:
+def _has_short_master(leaf: AnyLeaf) -> bool:
     return leaf.param.dtype == jnp.bfloat16 and (leaf.master is None or leaf.master.dtype == jnp.int8)
 
 
-def is_compact(leaf: Leaf) -> bool:
-    return leaf.m.dtype.itemsize < 4 or _has_short_master(leaf)
+def is_compact(leaf: AnyLeaf) -> bool:
+    return any(slot.dtype.itemsize < 4 for slot in leaf.slots) or _has_short_master(leaf)
 
 
 def first_counters(noise: Noise, leaves: int, t: Array) -> list[Array]:
@@ -56,25 +57,23 @@ def _noise(first_counter: Array, shape: tuple[int, ...]) -> Array:
 
 
 @jax.jit
-def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients, first_counter: Array) -> Leaf:
+def update(
+    old: AnyLeaf, grad: Array, scaling: Scaling, c: Coefficients | TracedCoefficients, first_counter: Array
+) -> AnyLeaf:
     noise, moves = _noise(first_counter, grad.shape), c.moves_moments != 0
-    stored = {name: (getattr(old, name), getattr(old, f"{name}_scales")) for name in ("m", "v", "v_max")}
-    stored = {name: pair for name, pair in stored.items() if pair[0] is not None}
-    moments: dict[str, Any] = {name: _load_moment(*pair) for name, pair in stored.items()}
+    wide, no_scales = list(map(_load_moment, old.slots, old.scales)), [None] * len(old.slots)
     if _has_short_master(old):
         weight = whole_weight(old.param, old.master)
-        new = formula.update(Leaf(weight, **moments), grad, scaling, c)
+        new = formula.update(old.of(weight, wide, no_scales, None), grad, scaling, c)
         param, master = _store_weight(new.param, old, noise, c.moves_weights != 0)
     else:
-        new = formula.update(Leaf(old.param, master=old.master, **moments), grad, scaling, c)
+        new = formula.update(old.of(old.param, wide, no_scales, old.master), grad, scaling, c)
         param, master = new.param, new.master
-    if old.m_scales is not None:
-        m, v = _without_outliers(new.m, new.v)
-        v_max = None if new.v_max is None else _without_outliers(new.m, new.v_max)[1]
-        new = new._replace(m=m, v=v, v_max=v_max)
-    for name, pair in stored.items():
-        moments[name], moments[f"{name}_scales"] = _store_moment(getattr(new, name), *pair, noise, moves)
-    return Leaf(param, master=master, **moments)
+    state = new.slots
+    if any(scales is not None for scales in old.scales):
+        state = without_outliers(c.kinds[: len(state)], state, _outliers, jnp.where)
+    stored = [_store_moment(*each, noise, moves) for each in zip(state, old.slots, old.scales, strict=True)]
+    return old.of(param, [values for values, _ in stored], [scales for _, scales in stored], master)
 
 
 def whole_weight(param: Array, master: Array | None = None) -> Array:
@@ -111,7 +110,7 @@ def _rounded(x: Array, noise: Array, dropped: int) -> Array:
     return bits >> dropped
 
 
-def _store_weight(weight: Array, old: Leaf, noise: Array, moves: Array) -> tuple[Array, Array | None]:
+def _store_weight(weight: Array, old: AnyLeaf, noise: Array, moves: Array) -> tuple[Array, Array | None]:
     if old.master is None:
         return formula.bfloat16_if(moves, _rounded(weight, noise, 16), old.param), None
     kept = _rounded(weight, noise, 8)
@@ -127,14 +126,13 @@ def _load_moment(stored: Array, scales: Array | None) -> Array:
     return jnp.where(codes == 0, 0, jnp.where(codes < 0, -magnitude, magnitude))
 
 
-def _without_outliers(m: Array, v: Array) -> tuple[Array, Array]:
-    """The moments as 8-bit blocks keep them: a lone huge `v` and its `m` would stop the whole block."""
+def _outliers(v: Array) -> tuple[Array, Array]:
+    """Which values are so huge that they would stop their whole block, and the largest of the others."""
     ordinary = v < _HUGE
     largest = _blocks(jnp.where(ordinary, v, 0)).max(-1)
     majority = _blocks(jnp.where(ordinary, (v > 0).astype(jnp.int32), -1)).sum(-1)
     floors = jnp.where(majority > 0, _HUGE * jnp.maximum(largest, 1), jnp.inf)
-    outliers = (v >= _each_element(floors, v.shape)) & jnp.isfinite(m)
-    return jnp.where(outliers, 0, m), jnp.where(outliers, _each_element(largest, v.shape), v)
+    return v >= _each_element(floors, v.shape), _each_element(largest, v.shape)
 
 
 def _store_moment(

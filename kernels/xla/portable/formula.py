@@ -10,7 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..protocol import Leaf
+from ...rules import ADAMW_SLOTS
+from ...tracing.graph import array_operations
+from ...tracing.program import Program
+from ..protocol import AnyLeaf, Leaf, TracedLeaf
 
 
 class Scaling(NamedTuple):
@@ -34,6 +37,22 @@ class Coefficients(NamedTuple):
     moves_weights: Array
     # 1 - decay, without the rounding of a number near one. Only `change` needs it.
     shrink: Array | None = None
+
+    @property
+    def kinds(self) -> list[str]:
+        return [slot.kind for slot in ADAMW_SLOTS]
+
+
+class TracedCoefficients(NamedTuple):
+    program: Program
+    values: tuple[Array, ...]
+    # These are equal, since a rule may move a weight at a rate of zero.
+    moves_moments: Array
+    moves_weights: Array
+
+    @property
+    def kinds(self) -> list[str]:
+        return [slot.kind for slot in self.program.kept_slots]
 
 
 def clipped(grad: Array, scaling: Scaling) -> Array:
@@ -64,10 +83,30 @@ def _advanced(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> tupl
     return old._replace(m=m, v=v, v_max=v_max), c.step_size * m / (root + c.eps)
 
 
-def update(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
-    """One step."""
-    new, descent = _advanced(old, grad, scaling, c)
-    weight = join(old.param, old.master) * c.decay - descent
+def _traced(
+    old: TracedLeaf, grad: Array, scaling: Scaling, c: TracedCoefficients
+) -> tuple[TracedLeaf, Array]:
+    """The leaf with its new state, and its new weight."""
+    g, program = clipped(grad, scaling), c.program
+    kept = dict(zip(program.kept_slots, old.slots, strict=True))
+    operations, state = array_operations(jnp, g.dtype), list(map(kept.get, program.slots))
+    results = program.elements(operations, c.values, join(old.param, old.master), g, state)
+    weight, *state = (jnp.broadcast_to(x, g.shape) for x in results if x is not None)
+    slots = tuple(
+        jnp.where(c.moves_moments != 0, new if kind == "exact" else _flush(new), before)
+        for kind, new, before in zip(c.kinds, state, old.slots, strict=True)
+    )
+    return old._replace(slots=slots), weight
+
+
+def update(old: Any, grad: Array, scaling: Scaling, c: Coefficients | TracedCoefficients) -> Any:
+    """One step of a `Leaf` or of a `TracedLeaf`."""
+    new: AnyLeaf
+    if isinstance(c, TracedCoefficients):
+        new, weight = _traced(old, grad, scaling, c)
+    else:
+        new, descent = _advanced(old, grad, scaling, c)
+        weight = join(old.param, old.master) * c.decay - descent
     if old.master is None:
         return new._replace(param=_if_it_moves(weight, old.param, c.moves_weights, c.moves_moments))
     param, master = _store(weight, old, c.moves_weights != 0)
@@ -127,7 +166,7 @@ def join(param: Array, master: Array | None) -> Array:
     return lax.bitcast_convert_type((high << 16) + residual, jnp.float32)
 
 
-def _store(weight: Array, old: Leaf, moves: Array) -> tuple[Array, Array]:
+def _store(weight: Array, old: AnyLeaf, moves: Array) -> tuple[Array, Array]:
     """The 16-bit parameter and the master that hold `weight` if it `moves`, and else the old ones' bits."""
     assert old.master is not None
     if old.param.dtype == jnp.float16:

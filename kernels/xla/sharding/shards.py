@@ -78,7 +78,7 @@ def _with_offsets(step: Step, shards: Shards) -> Step:
         return step
     offsets = []
     for index, leaf in enumerate(step.leaves):
-        size = leaf.param.size if leaf.m_scales is None else leaf.m_scales.size * BLOCK
+        size = next((scales.size * BLOCK for scales in leaf.scales if scales is not None), leaf.param.size)
         number = shards.number(index)
         offset = 0 if isinstance(number, int) else number.astype(jnp.uint32) * np.uint32(size % 2**32)
         offsets.append(offset)

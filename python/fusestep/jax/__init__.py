@@ -1,8 +1,8 @@
-"""AdamW for JAX: a fused step inside `jit`, and an optax transformation."""
+"""Optimizers for JAX: a fused step inside `jit`, and an optax transformation."""
 
 from .. import _extras
 
 with _extras.needed_by(__name__, extra="jax"):
-    from ._adamw import adamw
+    from ._transformations import adamw, optimizer
 
-__all__ = ["adamw"]
+__all__ = ["adamw", "optimizer"]

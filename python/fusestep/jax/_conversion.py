@@ -15,16 +15,17 @@ import optax
 
 from .._slots.saved_values import check_loaded
 from .._slots.schema import shardable_scales_shape
+from ..kernels.rules import Slot
 from ..kernels.xla.portable import compact
-from ..kernels.xla.protocol import Leaf, widest
+from ..kernels.xla.protocol import AnyLeaf, widest
 from ..kernels.xla.ranges import is_traced
 from ..kernels.xla.sharding.shards import partitioned
 from . import _placement, _state
-from ._state import AdamWState
+from ._state import Layout, RuleState, State
 from ._trees import FLOATS, Parameters, as_array
 
 _RESIDUALS = np.dtype(np.int16), np.dtype(np.int8)
-_CODES = {"m": np.dtype(np.int8), "v": np.dtype(np.uint8)}
+_CODES = {"signed": np.dtype(np.int8), "positive": np.dtype(np.uint8)}
 Path = tuple[str, ...]
 
 
@@ -40,11 +41,12 @@ def _decoded(moment: Any, scales: Any) -> jax.Array:
     return decoded
 
 
-def moments(state: AdamWState) -> tuple[Any, Any]:
-    return jax.tree.map(_decoded, state.m, state.m_scales), jax.tree.map(_decoded, state.v, state.v_scales)
+def moments(layout: Layout, state: State) -> tuple[Any, ...]:
+    trees = layout.trees(state)
+    return tuple(jax.tree.map(_decoded, trees[name], trees[f"{name}_scales"]) for name, _ in layout.slots)
 
 
-def master_weight(leaf: Leaf) -> jax.Array:
+def master_weight(leaf: AnyLeaf) -> jax.Array:
     operands = jax.tree.leaves((leaf.param, leaf.master))
     weight: jax.Array = partitioned(compact.whole_weight, operands, _spec(leaf.param))
     return weight
@@ -86,11 +88,14 @@ def _scalar(label: str, tree: Any) -> Any:
     return leaves[0]
 
 
-def _moment(name: str, label: str, entry: Any, scales: Any, param: Any) -> tuple[jax.Array, jax.Array | None]:
-    if scales is None:
+def _moment(
+    slot: Slot, label: str, entry: Any, scales: Any, param: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    name = slot.name
+    if scales is None or slot.kind == "exact":
         return _array(f"state.{name}{label}", entry, param.shape, FLOATS), None
     return (
-        _array(f"state.{name}{label}", entry, param.shape, (_CODES[name],)),
+        _array(f"state.{name}{label}", entry, param.shape, (_CODES[slot.kind],)),
         _array(
             f"state.{name}_scales{label}", scales, shardable_scales_shape(param.shape), (np.dtype(np.uint8),)
         ),
@@ -121,22 +126,21 @@ def _master(label: str, entry: Any, param: Any, like: jax.Array | None) -> jax.A
     return None if like is None else _placement.placed(compact.master_as(master, like.dtype), like)
 
 
-def _fields(state: Any) -> dict[str, Any]:
-    if isinstance(state, AdamWState):
-        return state._asdict()
-    fields = {key: field for field, key in (_state.CODED_KEYS | _state.SHORT_MASTER_KEYS).items()}
-    stored: dict[Any, Any] = (
-        {fields.get(key, key): state[key] for key in state} if isinstance(state, Mapping) else {}
-    )
-    if not stored.keys() >= {"count", "m", "v"}:
+def _fields(layout: Layout, state: Any) -> dict[str, Any]:
+    """The counts and the trees of a state, or of a dict of its fields."""
+    stored = state._asdict() if isinstance(state, State) else state if isinstance(state, Mapping) else {}
+    if "count" not in stored or not ({"arrays"} if layout.rule else {"m", "m_8bit"}) & set(stored):
         raise TypeError(
-            "state must be one of fusestep.jax.adamw, or a dict of its fields, "
-            f"not this {type(state).__name__}. tx.from_optax takes a state of optax's"
+            f"state must be one of fusestep.jax.{'optimizer' if layout.rule else 'adamw'}, or a dict of its "
+            f"fields, not this {type(state).__name__}. tx.from_optax takes a state of optax's"
         )
-    return dict.fromkeys(AdamWState._fields) | stored
+    counts = {name: stored.get(name) for name in RuleState._fields}
+    return counts | {
+        "trees": layout.stored_trees(layout.own_part(stored["arrays"]) if layout.rule else stored)
+    }
 
 
-def _with_pending(new: AdamWState, fields: dict[str, Any], params: Parameters) -> AdamWState:
+def _with_pending(new: State, fields: dict[str, Any], params: Parameters) -> State:
     """Takes over the sums of the micro-batches that have not been stepped with yet."""
     if not jax.tree.leaves(fields["sums"]):
         return new
@@ -164,25 +168,26 @@ def _like(value: Any, like: jax.Array) -> jax.Array:
     return _placement.placed(jnp.array(value, like.dtype), like)
 
 
-def converted(state: Any, params: Parameters, new: AdamWState) -> AdamWState:
+def converted(layout: Layout, state: Any, params: Parameters, new: State) -> State:
     """`new`, which is a first state for `params`, with the contents of `state`."""
-    fields, names = _fields(state), ("m", "m_scales", "v", "v_scales", "master")
-    stored = zip(*(_entries(f"state.{name}", fields[name], params) for name in names), strict=True)
-    targets = zip(*(_entries(name, getattr(new, name), params) for name in names), strict=True)
-    leaves = []
+    fields = _fields(layout, state)
+
+    def by_parameter(trees: dict[str, Any]) -> list[dict[str, Any]]:
+        columns = [_entries(f"state.{name}", tree, params) for name, tree in trees.items()]
+        return [dict(zip(trees, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    leaves, stored, targets = [], by_parameter(fields["trees"]), by_parameter(layout.trees(new))
     for label, param, old, like in zip(params.labels, params.arrays, stored, targets, strict=True):
-        m, v = _moment("m", label, old[0], old[1], param), _moment("v", label, old[2], old[3], param)
-        for slot, (values, scales) in zip(_state.SLOTS, (m, v), strict=True):
+        arrays = {"master": _master(label, old["master"], param, like["master"])}
+        for slot in layout.slots:
+            name, scales_name = slot.name, f"{slot.name}_scales"
+            values, scales = _moment(slot, label, old[name], old[scales_name], param)
             if not is_traced(values) and values.is_fully_addressable:
-                check_loaded(f"state.{slot.name}{label}", slot, *jax.device_get((values, scales)))
-        arrays: tuple[Any, ...] = (
-            *_in_format(*m, *like[:2]),
-            *_in_format(*v, *like[2:4]),
-            _master(label, old[4], param, like[4]),
-        )
-        leaves.append(Leaf(param, **dict(zip(names, arrays, strict=True))))
+                check_loaded(f"state.{name}{label}", slot, *jax.device_get((values, scales)))
+            arrays[name], arrays[scales_name] = _in_format(values, scales, like[name], like[scales_name])
+        leaves.append(layout.leaf(param, [arrays[name] for name in layout.fields]))
     count = _state.counter("state.count", _scalar("state.count", fields["count"]))
-    new = _state.holding(params, new, leaves)._replace(count=_like(count, new.count))
+    new = _state.holding(layout, params, new, leaves)._replace(count=_like(count, new.count))
     for name in "grad_norm", "skipped":
         if getattr(new, name) is not None and jax.tree.leaves(fields[name]):
             new = new._replace(**{name: _like(_scalar(f"state.{name}", fields[name]), getattr(new, name))})
@@ -199,7 +204,9 @@ def _parts(state: Any, cls: Any) -> list[dict[str, Any]]:
     return [node._asdict() if isinstance(node, cls) else dict(node) for node in found]
 
 
-def from_optax(optax_state: Any, params: Parameters, new: AdamWState) -> AdamWState:
+def from_optax(layout: Layout, optax_state: Any, params: Parameters, new: State) -> State:
+    if layout.rule not in (None, "fusestep.rules.adam") or len(layout.slots) != 2:
+        raise ValueError("from_optax takes Adam's state, so it is for adamw and adam, without amsgrad")
     adams = _parts(optax_state, optax.ScaleByAdamState)
     if len(adams) != 1:
         raise ValueError(
@@ -221,4 +228,4 @@ def from_optax(optax_state: Any, params: Parameters, new: AdamWState) -> AdamWSt
             lambda mean, count=pending: mean * jnp.asarray(count, mean.dtype), wrapper["acc_grads"]
         )
         fields |= {"sums": sums, "micro_batches": pending}
-    return converted(fields, params, new)
+    return converted(layout, fields | {"arrays": {layout.rule: fields}}, params, new)

@@ -1,10 +1,11 @@
-"""Private: the state of `adamw`. Users' checkpoints hold it field by field, so its layout is fixed.
+"""Private: an optimizer's state. Users' checkpoints hold it field by field, so its layout is fixed.
 
 Pickles name this module, so it must not move.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +15,13 @@ import numpy as np
 from .._slots.bits import Bits
 from .._slots.saved_values import check_loaded
 from .._slots.schema import shardable_scales_shape, state_arrays
-from ..kernels.rules import adamw_slots
+from ..kernels.rules import Slots, adamw_slots
 from ..kernels.tables import DTYPE_CODES, numpy_dtype
-from ..kernels.xla.protocol import Leaf, widest
+from ..kernels.xla.protocol import AnyLeaf, Leaf, TracedLeaf, widest
 from ..kernels.xla.ranges import is_traced
 from ..kernels.xla.sharding.shards import require_whole_blocks
 from . import _placement
 from ._trees import FLOATS, Kind, Parameters, by_label
-
-SLOTS = adamw_slots(amsgrad=False)
-# The fields that hold the schema's arrays. A `Leaf` has the same names.
-_TREES = ("m", "v", "master", "m_scales", "v_scales")
 
 
 class AdamWState(NamedTuple):
@@ -87,6 +84,84 @@ def _named_for_its_formats(state: AdamWState) -> AdamWState:
     return ((AdamWState, ShortMasterState), (CodedState, CodedShortMasterState))[coded][short](*state)
 
 
+class RuleState(NamedTuple):
+    """The state of `fusestep.jax.optimizer`. Only the first three fields are public."""
+
+    count: jax.Array  # type: ignore[assignment]
+    grad_norm: jax.Array | None
+    skipped: jax.Array
+    # Under the rule's name, a dict of trees like the parameters. The keys name the rule and the formats, so
+    # that a template of another rule or format fails to match.
+    arrays: dict[str, dict[str, Any]]
+    sums: Any
+    micro_batches: jax.Array
+
+
+State = AdamWState | RuleState
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a state holds its trees: one for each slot's values and scales, and one for the masters."""
+
+    slots: Slots
+    rule: str | None = None  # the name in a `RuleState`, or None for an `AdamWState`
+
+    @property
+    def fields(self) -> list[str]:
+        return [
+            *(slot.name for slot in self.slots),
+            "master",
+            *(f"{slot.name}_scales" for slot in self.slots),
+        ]
+
+    def stored_trees(self, keyed: Mapping[str, Any]) -> dict[str, Any]:
+        """The trees by field, from the keys of any format. A missing tree is None."""
+        keys = {field: (field, f"{field}_8bit", f"{field}_24bit") for field in self.fields}
+        return {field: next((keyed[key] for key in own if key in keyed), None) for field, own in keys.items()}
+
+    def trees(self, state: Any) -> dict[str, Any]:
+        if not isinstance(state, AdamWState if self.rule is None else RuleState):
+            raise TypeError(
+                f"state must come from this optimizer's init, not be a {type(state).__name__}. tx.from_optax "
+                "takes a state of optax's, and tx.convert one that was restored without a template"
+            )
+        return self.stored_trees(state._asdict() if self.rule is None else self.own_part(state.arrays))
+
+    def own_part(self, arrays: Mapping[str, Any]) -> Any:
+        if list(arrays) != [self.rule]:
+            raise ValueError(
+                f"the state is of the rule {', '.join(arrays)}, but this optimizer's is {self.rule}"
+            )
+        return arrays[str(self.rule)]
+
+    def state(self, trees: Mapping[str, Any], **counts: Any) -> State:
+        if self.rule is None:
+            return _named_for_its_formats(AdamWState(**counts, **trees))
+
+        def key(field: str) -> str:
+            is_narrow = any(x.dtype.itemsize == 1 for x in jax.tree.leaves(trees[field]))
+            if not is_narrow or field.endswith("_scales"):
+                return field
+            return f"{field}_{24 if field == 'master' else 8}bit"
+
+        return RuleState(**counts, arrays={self.rule: {key(field): trees[field] for field in self.fields}})
+
+    def leaf(self, param: jax.Array, arrays: Sequence[Any]) -> AnyLeaf:
+        """`arrays` are in the order of `fields`."""
+        count, cls = len(self.slots), Leaf if self.rule is None else TracedLeaf
+        return cls.of(param, arrays[:count], arrays[count + 1 :], arrays[count])
+
+    def first_slot(self, state: Any) -> Any:
+        """A tree with an array for each parameter that trains, or None if the rule keeps no state."""
+        trees = self.trees(state)
+        return trees[self.slots[0].name] if self.slots else None
+
+
+ADAMW_LAYOUT = Layout(adamw_slots(amsgrad=False))
+_COUNTS = ("count", "grad_norm", "skipped", "sums", "micro_batches")
+
+
 def sum_kind(param: jax.Array) -> Kind:
     return Kind(param.shape, (widest((param,)),))
 
@@ -95,10 +170,10 @@ def gradient_kind(param: jax.Array) -> Kind:
     return Kind(param.shape, tuple(dtype for dtype in FLOATS if dtype != np.float64 or param.dtype == dtype))
 
 
-def _kind(field: str, bits: Bits, param: jax.Array) -> Kind | None:
-    """What `param` needs in one of the state's `_TREES`."""
-    for array in state_arrays(SLOTS, DTYPE_CODES[param.dtype.name], bits):
-        if field == ("master" if array.column == "masters" else array.name):
+def _kind(layout: Layout, field: str, bits: Bits, param: jax.Array) -> Kind | None:
+    """What `param` needs in one of the state's trees."""
+    for array in state_arrays(layout.slots, DTYPE_CODES[param.dtype.name], bits):
+        if field == ("master" if array.name == "residual" else array.name):
             shape = shardable_scales_shape(param.shape) if array.is_scales else param.shape
             return Kind(shape, (numpy_dtype(array.dtype),))
     return None
@@ -111,7 +186,7 @@ def _check_bits(params: Parameters, bits: Bits) -> None:
             require_whole_blocks(f"params{label}", shard)
 
 
-def initial(params: Parameters, bits: Bits, *, has_norm: bool, accumulates: bool) -> AdamWState:
+def initial(layout: Layout, params: Parameters, bits: Bits, *, has_norm: bool, accumulates: bool) -> State:
     def zeros(kind_of: Callable[[jax.Array], Kind | None]) -> Any:
         kinds = zip(params.arrays, map(kind_of, params.arrays), strict=True)
         return params.pack(
@@ -120,15 +195,14 @@ def initial(params: Parameters, bits: Bits, *, has_norm: bool, accumulates: bool
 
     _check_bits(params, bits)
     beside = functools.partial(_placement.beside, params.arrays)
-    state = AdamWState(
+    return layout.state(
+        {name: zeros(functools.partial(_kind, layout, name, bits)) for name in layout.fields},
         count=beside(np.int32(0)),
         grad_norm=beside(np.zeros((), widest(params.arrays))) if has_norm else None,
         skipped=beside(np.False_),
         sums=zeros(sum_kind) if accumulates else None,
         micro_batches=beside(np.int32(0)),
-        **{name: zeros(functools.partial(_kind, name, bits)) for name in _TREES},
     )
-    return _named_for_its_formats(state)
 
 
 def counter(label: str, value: Any) -> jax.Array:
@@ -140,49 +214,37 @@ def counter(label: str, value: Any) -> jax.Array:
     return count
 
 
-def require_state(state: Any) -> AdamWState:
-    if not isinstance(state, AdamWState):
-        raise TypeError(
-            f"state must come from this optimizer's init, not be a {type(state).__name__}. tx.from_optax "
-            "takes a state of optax's, and tx.convert one that was restored without a template"
-        )
-    return state
-
-
-def _check_loaded(state: AdamWState) -> None:
+def _check_loaded(layout: Layout, trees: Mapping[str, Any]) -> None:
     """NumPy arrays have just been loaded. JAX's own arrays would have to be fetched at each step."""
-    for slot in SLOTS:
-        scales = by_label(getattr(state, f"{slot.name}_scales"))
-        for label, values in by_label(getattr(state, slot.name)).items():
+    for slot in layout.slots:
+        scales = by_label(trees[f"{slot.name}_scales"])
+        for label, values in by_label(trees[slot.name]).items():
             if isinstance(values, np.ndarray) and isinstance(scales.get(label), np.ndarray | None):
                 check_loaded(f"state.{slot.name}{label}", slot, values, scales.get(label))
 
 
-def read(params: Parameters, bits: Bits, state: AdamWState) -> tuple[AdamWState, tuple[Leaf, ...]]:
+def read(layout: Layout, params: Parameters, bits: Bits, state: State) -> tuple[State, tuple[AnyLeaf, ...]]:
     """The state, which may have been loaded as NumPy arrays, and each parameter with its share of it."""
     _check_bits(params, bits)
-    matched = {}
-    for name in _TREES:
-        kind_of = functools.partial(_kind, name, bits)
+    trees, columns = layout.trees(state), []
+    for name, tree in trees.items():
         try:
-            matched[name] = params.match(f"state.{name}", getattr(state, name), kind_of)
+            columns.append(params.match(f"state.{name}", tree, functools.partial(_kind, layout, name, bits)))
         except (TypeError, ValueError) as error:
             cure = "If the state has other master_bits or moment_bits, call tx.convert(state, params)"
             raise type(error)(f"{error}. {cure}") from None
-    _check_loaded(state)
+    _check_loaded(layout, trees)
     counted = state._replace(
         count=counter("state.count", state.count),
         micro_batches=counter("state.micro_batches", state.micro_batches),
     )
-    return counted, tuple(
-        Leaf(param, **{name: column[index] for name, column in matched.items()})
-        for index, param in enumerate(params.arrays)
-    )
+    return counted, tuple(map(layout.leaf, params.arrays, zip(*columns, strict=True)))
 
 
-def holding(params: Parameters, state: AdamWState, leaves: Sequence[Leaf]) -> AdamWState:
+def holding(layout: Layout, params: Parameters, state: State, leaves: Sequence[AnyLeaf]) -> State:
+    rows = [(*leaf.slots, leaf.master, *leaf.scales) for leaf in leaves]
     trees = {
-        name: params.replace_in(getattr(state, name), [getattr(leaf, name) for leaf in leaves])
-        for name in _TREES
+        name: params.replace_in(tree, [row[column] for row in rows])
+        for column, (name, tree) in enumerate(layout.trees(state).items())
     }
-    return _named_for_its_formats(state._replace(**trees))
+    return layout.state(trees, **{name: getattr(state, name) for name in _COUNTS})

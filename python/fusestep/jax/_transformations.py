@@ -1,4 +1,4 @@
-"""Private module: the `adamw` transformation."""
+"""Private module: `adamw` and `optimizer`, and the transformation that they make."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,12 @@ import optax
 from .._engine import options as _options
 from .._slots.bits import read_bits
 from ..kernels.xla import operations
-from . import _conversion, _scalars, _state
+from ..rules import _built_in
+from ..rules._rule import Rule, checked_rule
+from . import _conversion, _scalars
 from ._optimizer import TreeOptimizer
-from ._state import AdamWState
+from ._settings import AdamWSettings, RuleSettings, Settings
+from ._state import State
 from ._trees import Parameters
 
 
@@ -23,29 +26,33 @@ class FusedTransformation(optax.GradientTransformationExtraArgs):  # type: ignor
         return optimizer
 
     @property
-    def step(self) -> Callable[..., tuple[Any, AdamWState]]:
+    def step(self) -> Callable[..., tuple[Any, State]]:
         """`step(params, grads, state, *, grad_multiplier=1.0)` gives the new parameters and state."""
         return self._optimizer.step
 
-    def master_weights(self, params: Any, state: AdamWState) -> Any:
+    def master_weights(self, params: Any, state: State) -> Any:
         """The weights that the optimizer trains, as float32 copies. float64 parameters stay float64."""
         return self._optimizer.master_weights(params, state)
 
-    def moments(self, state: AdamWState) -> tuple[Any, Any]:
-        """Copies of the first and the second moments, decoded to float32. float64 ones stay float64."""
-        return _conversion.moments(_state.require_state(state))
+    def moments(self, state: State) -> tuple[Any, ...]:
+        """Copies of the rule's states, such as `m` and `v`, decoded to float32. float64 ones stay float64."""
+        return _conversion.moments(self._optimizer.settings.layout, state)
 
-    def convert(self, state: Any, params: Any) -> AdamWState:
+    def convert(self, state: Any, params: Any) -> State:
         """`state`, whatever its `master_bits` and `moment_bits`, in this optimizer's formats.
 
         `state` may also be the dict that Orbax or Flax restores without a template. `params` may be mere
         shapes, as in `init`.
         """
-        return _conversion.converted(state, Parameters(params, abstract=True), self.init(params))
+        return _conversion.converted(
+            self._optimizer.settings.layout, state, Parameters(params, abstract=True), self.init(params)
+        )
 
-    def from_optax(self, optax_state: Any, params: Any) -> AdamWState:
+    def from_optax(self, optax_state: Any, params: Any) -> State:
         """A state that goes on from optax's, which must hold one Adam, however it is chained or wrapped."""
-        return _conversion.from_optax(optax_state, Parameters(params, abstract=True), self.init(params))
+        return _conversion.from_optax(
+            self._optimizer.settings.layout, optax_state, Parameters(params, abstract=True), self.init(params)
+        )
 
 
 def _scheduled(name: str, value: Any) -> Any:
@@ -85,16 +92,75 @@ def adamw(
 
     The clips, the skip, the bits and the seed are as in `fusestep.AdamW`.
     """
+    settings = AdamWSettings(
+        _scalars.real("b1", b1, _options.beta),
+        _scalars.real("b2", b2, _options.beta),
+        _scalars.real("eps", eps, _options.non_negative),
+        _scheduled("weight_decay", weight_decay),
+    )
+    return _transformation(
+        settings,
+        learning_rate,
+        mask=mask,
+        accumulate_steps=accumulate_steps,
+        backend=backend,
+        clip_value=clip_value,
+        clip_tensor_norm=clip_tensor_norm,
+        clip_global_norm=clip_global_norm,
+        skip_nonfinite=skip_nonfinite,
+        master_bits=master_bits,
+        moment_bits=moment_bits,
+        seed=seed,
+        norm_group=norm_group,
+    )
+
+
+def optimizer(rule: Rule, learning_rate: Any, **keywords: Any) -> FusedTransformation:
+    """Any rule of `fusestep.rules` over a pytree, with all that `adamw` has. It runs in jnp, on any device.
+
+    `keywords` are the rule's hyper-parameters, and those of `adamw` from `mask` on. A number among the
+    hyper-parameters may be traced, or be a function of `state.count`, unless the rule branches on it.
+    """
+    options = {name: keywords.pop(name, default) for name, default in _OPTIONS.items()}
+    checked_rule(rule)._check_names(keywords)
+    hyper = rule._defaults | keywords
+    if rule is _built_in.adamw and hyper["amsgrad"] is False and hyper["eps_style"] == "torch":
+        b1, b2 = hyper["betas"]
+        return adamw(learning_rate, b1, b2, hyper["eps"], weight_decay=hyper["weight_decay"], **options)
+    if options["backend"] == "custom_call":
+        raise ValueError(
+            f'backend="custom_call" has no kernel for {rule.__name__}; pass backend=None or "jnp"'
+        )
+    settings = RuleSettings(rule, keywords, masked=options["mask"] is not None)
+    return _transformation(settings, learning_rate, **options)
+
+
+_OPTIONS = {name: default for name, default in (adamw.__kwdefaults__ or {}).items() if name != "weight_decay"}
+
+
+def _transformation(
+    settings: Settings,
+    learning_rate: Any,
+    *,
+    mask: Any,
+    accumulate_steps: int,
+    backend: str | None,
+    clip_value: Any,
+    clip_tensor_norm: Any,
+    clip_global_norm: Any,
+    skip_nonfinite: bool,
+    master_bits: int | None,
+    moment_bits: int | None,
+    seed: int,
+    norm_group: str | None,
+) -> FusedTransformation:
     if backend not in operations.BACKENDS:
         raise ValueError(f'backend must be None, "custom_call" or "jnp", not {backend!r}')
     if norm_group not in (None, "self"):
         raise ValueError(f'norm_group must be None or "self", not {norm_group!r}')
-    optimizer = TreeOptimizer(
+    tree = TreeOptimizer(
         learning_rate=_scheduled("learning_rate", learning_rate),
-        b1=_scalars.real("b1", b1, _options.beta),
-        b2=_scalars.real("b2", b2, _options.beta),
-        eps=_scalars.real("eps", eps, _options.non_negative),
-        weight_decay=_scheduled("weight_decay", weight_decay),
+        settings=settings,
         mask=mask,
         accumulate_steps=_scalars.integer("accumulate_steps", accumulate_steps, 1, 2**31 - 1),
         backend=backend,
@@ -106,4 +172,4 @@ def adamw(
         seed=_scalars.integer("seed", seed, 0, 2**64 - 1),
         per_device=norm_group == "self",
     )
-    return FusedTransformation(optimizer.init, optimizer.update)
+    return FusedTransformation(tree.init, tree.update)
