@@ -43,22 +43,24 @@ CATALOGUE = _catalogue()
 (INFO,) = (info for info in CATALOGUE.optim_db if info.optim_cls is torch.optim.AdamW)
 
 
-def _configurations():
+def configurations_of(info):
+    found = {}
     for device in DEVICES:
-        yield from INFO.optim_inputs_func(device, torch.float16)
-        yield from CATALOGUE._get_optim_inputs_including_global_cliquey_kwargs(device, torch.float32, INFO)
+        cases = CATALOGUE._get_optim_inputs_including_global_cliquey_kwargs(device, torch.float32, info)
+        found |= {str(x.kwargs): x.kwargs for x in (*info.optim_inputs_func(device, torch.float16), *cases)}
+    return found
 
 
-def _errors():
+def errors_of(info):
     # The accelerator's cases make a tensor on their device, which this machine may lack.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CATALOGUE, "CUDA_CONFIG_GPUS", ["cpu"])
-        return INFO.optim_error_inputs_func("cpu", torch.float32)
+        return info.optim_error_inputs_func("cpu", torch.float32)
 
 
-CONFIGURATIONS = {str(case.kwargs): case.kwargs for case in _configurations()}
+CONFIGURATIONS = configurations_of(INFO)
 SUPPORTED = [name for name, kwargs in CONFIGURATIONS.items() if not kwargs.get("differentiable")]
-ERRORS = _errors()
+ERRORS = errors_of(INFO)
 
 
 def test_the_catalogue_holds_the_cases_that_only_accelerators_run():

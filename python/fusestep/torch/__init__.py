@@ -1,9 +1,10 @@
-"""Drop-in replacements for `torch.optim.AdamW` and `torch.nn.utils.clip_grad_norm_`."""
+"""Drop-ins for PyTorch's AdamW, Adam, SGD and `clip_grad_norm_`, and an optimizer for any rule."""
 
 from .. import _extras
 
 with _extras.needed_by(__name__, extra="torch"):
-    from ._adamw import AdamW
+    from ._adamw import Adam, AdamW
     from ._clip import clip_grad_norm_
+    from ._other_rules import SGD, Optimizer
 
-__all__ = ["AdamW", "clip_grad_norm_"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]

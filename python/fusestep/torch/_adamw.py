@@ -1,10 +1,11 @@
-"""Private module: the drop-in for `torch.optim.AdamW`."""
+"""Private module: the drop-ins for `torch.optim.AdamW` and `torch.optim.Adam`."""
 
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
+from . import _recipes
 from ._optimizer import FusedOptimizer
 
 
@@ -23,6 +24,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
 
     # Pickles name the class, and must not depend on a private module.
     __module__ = "fusestep.torch"
+    _recipe = _recipes.ADAMW
 
     def __init__(
         self,
@@ -59,6 +61,62 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
             "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": True,
+            "clip_value": clip_value,
+            "clip_tensor_norm": clip_tensor_norm,
+            "clip_global_norm": clip_global_norm,
+            "skip_nonfinite": skip_nonfinite,
+            "master_bits": master_bits,
+            "moment_bits": moment_bits,
+            "seed": seed,
+        }
+        super().__init__(params, defaults, norm_group)
+
+
+class Adam(FusedOptimizer, torch.optim.Adam):
+    """`torch.optim.Adam`, with all that `AdamW` has. The L2 penalty joins the gradient after any clip.
+
+    With an L2 penalty it runs on the CPU only.
+    """
+
+    __module__ = "fusestep.torch"
+    _recipe = _recipes.ADAM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        clip_value: float | None = None,
+        clip_tensor_norm: float | None = None,
+        clip_global_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        master_bits: int | None = None,
+        moment_bits: int | None = None,
+        seed: int = 0,
+        norm_group: Any = None,
+    ) -> None:
+        defaults: dict[str, Any] = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
             "clip_value": clip_value,
             "clip_tensor_norm": clip_tensor_norm,
             "clip_global_norm": clip_global_norm,

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,8 +49,8 @@ def zeros_like(param: torch.Tensor, dtype: torch.dtype, c_order: bool) -> torch.
 
 
 @torch.inference_mode(False)
-def first_entries(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str, Any]]:
-    """Entries for the small, ordinary ones among `params`; `_state.fitted` makes the others.
+def first_entries(params: Mapping[torch.Tensor, Sequence[str]]) -> dict[torch.Tensor, dict[str, Any]]:
+    """Entries for the small, ordinary ones among `params`, with these keys. `_state.fitted` makes the rest.
 
     Every step looks at each state tensor's header, which for small tensors takes as long as the update.
     Making all the headers before any data puts them side by side, and more than halves that time.
@@ -66,12 +66,12 @@ def first_entries(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str
     ]
     columns = {
         key: [torch.empty(0, dtype=torch.float32, device="cpu") for _ in small]
-        for key in ("step", "exp_avg", "exp_avg_sq")
+        for key in dict.fromkeys(["step", *(key for param in small for key in params[param])])
     }
     return {
         param: {
-            key: column[row].resize_(() if key == "step" else param.shape).zero_()
-            for key, column in columns.items()
+            key: columns[key][row].resize_(() if key == "step" else param.shape).zero_()
+            for key in ("step", *params[param])
         }
         for row, param in enumerate(small)
     }

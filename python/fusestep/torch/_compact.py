@@ -8,6 +8,7 @@ import torch
 from .. import _arrays
 from .._engine.engine import Engine
 from .._slots.bits import convert_moment, count_blocks
+from ..kernels.rules import Slot
 from ..kernels.tables import DTYPE_CODES, DTYPE_NAMES
 from ._allocation import empty_like
 from ._plain import plain
@@ -32,10 +33,10 @@ def new_scales(param: torch.Tensor) -> torch.Tensor:
     return torch.zeros(count_blocks(part.numel()), dtype=torch.uint8, device=part.device)
 
 
-def checked_scales(entry: Mapping[str, Any], key: str, name: str) -> torch.Tensor:
+def checked_scales(entry: Mapping[str, Any], key: str, slot: Slot, name: str) -> torch.Tensor:
     """The scales of the moment `key`, whose codes are a tensor. No value is read, so a GPU is not awaited."""
     codes, scales = entry[key + CODES], entry.get(key + SCALES)
-    dtype, blocks = torch.int8 if key == "exp_avg" else torch.uint8, count_blocks(plain(codes).numel())
+    dtype, blocks = torch.int8 if slot.kind == "signed" else torch.uint8, count_blocks(plain(codes).numel())
     if not (
         codes.dtype == dtype
         and isinstance(scales, torch.Tensor)

@@ -10,8 +10,8 @@ import torch
 from . import _compact, _settings
 from ._compact import CODES, SCALES
 from ._plain import plain
+from ._recipes import Recipe
 from ._sharding import is_dtensor
-from ._state import MOMENTS
 
 
 class _Copy:
@@ -39,7 +39,8 @@ class Exports:
     optimizer's own. So an edited copy is written back before the state is next used, or when it is dropped.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self.outstanding: dict[_Copy, None] = {}
 
     def take_up_edits(self) -> None:
@@ -64,7 +65,7 @@ class Exports:
         if "residual" in entry and torch.distributed.is_available() and torch.distributed.is_initialized():
             residual = entry["residual"]
             entry["residual"] = self._lend(residual.to(torch.int32, copy=True), plain(residual).copy_)
-        for key in MOMENTS:
+        for key in self._recipe.keys.values():
             # A plain moment beside codes was set by a host, and replaces them.
             if key + CODES not in entry or not (key in entry or is_dtensor(entry[key + CODES])):
                 continue
@@ -83,4 +84,4 @@ class Exports:
         """A post-hook of `state_dict`."""
         self.take_up_edits()
         saved["state"] = {key: self._entry(entry) for key, entry in saved["state"].items()}
-        saved["param_groups"] = list(map(_settings.stored, saved["param_groups"]))
+        saved["param_groups"] = [_settings.stored(self._recipe, group) for group in saved["param_groups"]]

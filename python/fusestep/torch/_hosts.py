@@ -77,11 +77,12 @@ def _groups_as_saved(_: Any, groups: Any, variables: Mapping[str, Any]) -> Any:
     ]
 
 
-def _state_as_saved(_: Any, state: Any, variables: Mapping[str, Any]) -> Any:
+def _state_as_saved(optimizer: Any, state: Any, variables: Mapping[str, Any]) -> Any:
     """The keys of the saved entry, which may be in another format than the live one."""
     param, prefix = variables["param"], f"state.{variables['fqn']}."
-    others = [key for key in state.get(param, ()) if key not in _state.KEYS]
-    saved = [key for key in _state.KEYS if prefix + key in variables["state_dict"]]
+    keys = _state.all_keys(optimizer._recipe)
+    others = [key for key in state.get(param, ()) if key not in keys]
+    saved = [key for key in keys if prefix + key in variables["state_dict"]]
     return {param: dict.fromkeys(saved + others)}
 
 

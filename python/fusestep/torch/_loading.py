@@ -6,42 +6,51 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..rules import adam, sgd
 from . import _settings, _state
 from ._compact import CODES
+from ._recipes import ADAMW, Recipe
 from ._roster import names_in, params_in
 from ._sharding import is_flat_shard
 
 # What DDP, torch.compile, FSDP1 and activation checkpointing add to a parameter's name.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# What shows that a state is of one of PyTorch's classes: a key of its entries, or else keys of its groups.
+# RMSprop has a momentum buffer too, so only the groups tell an SGD.
+_MARKS = {adam: ("exp_avg_sq", ("betas", "eps")), sgd: ("", ("momentum", "dampening"))}
 
 
-def _refuse_other_optimizers(saved_groups: _settings.ParamGroups, saved_state: Mapping[Any, Any]) -> None:
+def _refuse_other_optimizers(
+    recipe: Recipe, saved_groups: _settings.ParamGroups, saved_state: Mapping[Any, Any]
+) -> None:
     """An SGD may keep no state at all, so only its groups give it away."""
-    second = _state.MOMENTS[1]
-    if any(
-        isinstance(entry, Mapping) and {second, second + CODES} & entry.keys()
-        for entry in saved_state.values()
-    ):
+    for group in saved_groups:
+        if group.get("rule") != recipe.name:
+            found = f"the rule {group['rule']}" if "rule" in group else "an optimizer that names no rule"
+            raise ValueError(
+                f"the saved state is of {found}, but this optimizer's is {recipe.name or recipe.title}"
+            )
+    if recipe.name is not None:
+        return
+    state_key, group_keys = _MARKS[recipe.rule]
+    entries = (entry for entry in saved_state.values() if isinstance(entry, Mapping))
+    if any({state_key, state_key + CODES} & entry.keys() for entry in entries if state_key):
         return
     for index, group in enumerate(saved_groups):
-        if "lr" in group and (missing := [key for key in ("betas", "eps") if key not in group]):
+        if "lr" in group and (missing := [key for key in group_keys if key not in group]):
             raise ValueError(
-                f"saved parameter group {index} lacks {' and '.join(missing)}, so the state is not AdamW's, "
-                "and its rate would not suit; start this optimizer without it"
+                f"saved parameter group {index} lacks {' and '.join(missing)}, so the state is not "
+                f"{recipe.title}'s, and its rate would not suit; start this optimizer without it"
             )
 
 
 def _merged_group(
-    live: Mapping[str, Any], saved: Mapping[str, Any], defaults: Mapping[str, Any]
+    recipe: Recipe, live: Mapping[str, Any], saved: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     present = {key: live.get(key, default) for key, default in defaults.items()}
-    # As in PyTorch's AdamW, a state of Adam goes on with decoupled decay.
-    group = (
-        present
-        | dict(saved)
-        | {key: present[key] for key in _settings.BITS}
-        | {"decoupled_weight_decay": True}
-    )
+    group = present | dict(saved) | {key: present[key] for key in _settings.BITS}
+    if recipe is ADAMW:  # as in PyTorch's AdamW, a state of Adam goes on with decoupled decay
+        group["decoupled_weight_decay"] = True
     for key in _settings.SHARED:
         if present[key] and _settings.number(group[key]) in (None, False, math.inf):
             group[key] = present[key]
@@ -105,26 +114,26 @@ def convert(optimizer: Any, loaded: dict[str, Any]) -> dict[str, Any] | None:
     live_groups, saved_groups, saved_state = optimizer.param_groups, loaded["param_groups"], loaded["state"]
     if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in live_groups]:
         return None  # PyTorch words that error
-    _refuse_other_optimizers(saved_groups, saved_state)
+    _refuse_other_optimizers(recipe := optimizer._recipe, saved_groups, saved_state)
     groups = [
-        _merged_group(live, saved, optimizer.defaults)
+        _merged_group(recipe, live, saved, optimizer.defaults)
         for live, saved in zip(live_groups, saved_groups, strict=True)
     ]
-    bits = _settings.read(groups).bits
+    settings = _settings.read(recipe, groups)
     _settings.rates(groups)
 
     keys = params_in(saved_groups)
     listed = set(keys)
     state = {key: value for key, value in saved_state.items() if key not in listed}
-    for place, param, its_bits, name in zip(
+    for place, param, form, name in zip(
         _saved_places(live_groups, saved_groups),
         params_in(live_groups),
-        [its for its, group in zip(bits, groups, strict=True) for _ in group["params"]],
+        [settings.form(index) for index, group in enumerate(groups) for _ in group["params"]],
         names_in(live_groups),
         strict=True,
     ):
         # PyTorch's loader casts an entry to its parameter's dtype, unless the parameter itself is its key.
         if keys[place] in saved_state and param not in state:
             live = optimizer.state.get(param, {})
-            state[param] = _state.adopted(param, saved_state[keys[place]], live, its_bits, name)
+            state[param] = _state.adopted(param, saved_state[keys[place]], live, form, name)
     return {**loaded, "state": state, "param_groups": groups}

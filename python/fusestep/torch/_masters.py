@@ -132,18 +132,18 @@ def set_master_weights(
     for name, value in state.items():
         _check_value(value, live[name], name)
 
-    settings = _settings.read(optimizer.param_groups)
-    formats = {
-        param: (its.amsgrad, bits)
-        for group, its, bits in zip(optimizer.param_groups, settings.groups, settings.bits, strict=True)
+    settings = _settings.read(optimizer._recipe, optimizer.param_groups)
+    forms = {
+        param: settings.form(index)
+        for index, group in enumerate(optimizer.param_groups)
         for param in group["params"]
     }
     # Whole entries, and for all parameters: distributed checkpoints take any state for a complete template.
     needs_state = any(param.dtype.itemsize == 2 or param.dtype == torch.complex32 for param in names)
     with serial_in_forked_child():
         entries = {
-            param: _state.fitted(param, entry, *its_format, names.get(param, ["another model's"])[0])
-            for param, its_format in formats.items()
+            param: _state.fitted(param, entry, form, names.get(param, ["another model's"])[0])
+            for param, form in forms.items()
             if (entry := optimizer.state.get(param, {})) or (needs_state and param.requires_grad)
         }
         values = {name: _placed(value, live[name], name) for name, value in state.items()}

@@ -10,15 +10,19 @@ from torch.optim.optimizer import ParamsT
 from .._engine import options as _options
 from .._engine.locks import new_lock
 from .._engine.results import StepResult
+from ..rules._built_in import BuiltInRule
 from . import _hosts, _loading, _masters, _plain, _scaler, _settings
 from ._consensus import NormSpan
 from ._exporting import Exports
+from ._recipes import Recipe
 from ._roster import params_in
 from ._stepper import Stepper, skipped_result
 
 
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass gives the constructor's arguments, and may also derive from the class that it replaces."""
+
+    _recipe: Recipe
 
     param_groups = _hosts.param_groups
     state = _hosts.state
@@ -27,10 +31,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     found_inf = _scaler.refused_attribute("found_inf")
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], norm_group: Any) -> None:
-        _settings.tidy(defaults)
-        _settings.check_new_group(defaults, defaults, 0)
+        _settings.tidy(self._recipe, defaults)
+        _settings.check_new_group(self._recipe, defaults, defaults, 0)
         # Only a schedule may end a rounding error below zero.
-        for key in ("lr", "weight_decay"):
+        for key in ("lr", "weight_decay")[: 1 + isinstance(self._recipe.rule, BuiltInRule)]:
             if not _options.on_a_device(defaults[key]):
                 _options.non_negative(key, _settings.number(defaults[key]))
         self._span = NormSpan(norm_group)
@@ -41,9 +45,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _start(self) -> None:
         """Sets up what is not pickled."""
         self._lock = new_lock(self)
-        self._stepper = Stepper(self._span)
+        self._stepper = Stepper(self._recipe, self._span)
         self._scaler = _scaler.ScalerWatch()
-        self._exports = Exports()
+        self._exports = Exports(self._recipe)
         self._last_step: StepResult | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,9 +77,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             in_force = self.defaults | _settings.shared_in_force(groups)
             # During construction, one group's clip is no reason to clip the others.
             inherited = in_force if "_stepper" in self.__dict__ else self.defaults
-            _settings.tidy(param_group)
+            _settings.tidy(self._recipe, param_group)
             whole = inherited | param_group
-            _settings.check_new_group(whole, in_force if groups else whole, len(groups))
+            _settings.check_new_group(self._recipe, whole, in_force if groups else whole, len(groups))
             # ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
             if param_group.get("norm_group", self._span.norm_group) != self._span.norm_group:
                 raise ValueError("norm_group spans all groups, so give it to the constructor")
@@ -179,7 +183,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes up a state of this class or of `torch.optim.AdamW`, at this optimizer's precision.
+        """Takes up a state of this class or of the one that it replaces, at this optimizer's precision.
 
         A setting that is stored replaces the present one, except that `master_bits` and `moment_bits` stay,
         and that no clip or skip is switched off. Named parameters get the state that was saved under their

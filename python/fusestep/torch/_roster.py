@@ -39,8 +39,8 @@ def same_objects(now: Iterable[object], before: Sequence[object]) -> bool:
 def _outline(settings: Settings) -> tuple[object, ...]:
     """The settings that decide which state there is, and which shards can be measured."""
     clipping = settings.clipping
-    amsgrad = [group.amsgrad for group in settings.groups]
-    return amsgrad, settings.bits, settings.measures, clipping.tensor_norm is None
+    slots = [group.slots for group in settings.groups]
+    return slots, settings.bits, settings.measures, clipping.tensor_norm is None
 
 
 class Roster:

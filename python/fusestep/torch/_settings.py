@@ -3,7 +3,7 @@
 import decimal
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +13,20 @@ from .._arrays import device_of
 from .._engine import options as _options
 from .._slots.bits import Bits, read_bits
 from ..kernels.protocol import Clipping
-from ..kernels.tables import Group
+from ..kernels.tables import AnyGroup
+from ._recipes import Form, Recipe
 
 CLIPS = ("clip_value", "clip_tensor_norm", "clip_global_norm")
 # One step has one norm and one skip, so the groups must agree on these.
 SHARED = (*CLIPS, "skip_nonfinite")
 BITS = ("master_bits", "moment_bits")
-# The keys that a group of torch.optim.AdamW lacks.
+# The keys that the groups of PyTorch's own classes lack.
 ADDED = (*SHARED, *BITS, "seed")
-_FLAGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
+_FLAGS = ("maximize", "differentiable")
 # PyTorch's choices of implementation, which matter again when its class loads the state.
 _UNUSED_FLAGS = ("foreach", "capturable", "fused")
-_KEYS = ("eps", "weight_decay", *_FLAGS, *ADDED)
+_KEYS = (*_FLAGS, *ADDED)
 _NUMBERS = {"lr", "initial_lr", *_KEYS, *_UNUSED_FLAGS}
-_STORED = operator.itemgetter("betas", *_KEYS)
 
 ParamGroups = Sequence[Mapping[str, Any]]
 
@@ -58,16 +58,26 @@ def _storable(value: Any) -> Any:
     return number(value)
 
 
-def stored(group: Mapping[str, Any]) -> dict[str, Any]:
+def _is_sequence(recipe: Recipe, key: str) -> bool:
+    return isinstance(recipe.defaults[key], tuple | list)
+
+
+def _single_values(recipe: Recipe) -> set[str]:
+    return _NUMBERS | {key for key in recipe.defaults if not _is_sequence(recipe, key)}
+
+
+def stored(recipe: Recipe, group: Mapping[str, Any]) -> dict[str, Any]:
     """A group as a state dict holds it. ZeroRedundancyOptimizer copies `norm_group` into the groups."""
     return {
-        key: _storable(number(value) if isinstance(value, np.ndarray) and key in _NUMBERS else value)
+        key: _storable(
+            number(value) if isinstance(value, np.ndarray) and key in _single_values(recipe) else value
+        )
         for key, value in group.items()
         if key != "norm_group"
     }
 
 
-def tidy(group: dict[str, Any]) -> None:
+def tidy(recipe: Recipe, group: dict[str, Any]) -> None:
     """Converts a new group's settings to Python's types, which schedulers can compute with.
 
     Tensors, arrays and lists stay, since their owner may edit them in place.
@@ -76,23 +86,26 @@ def tidy(group: dict[str, Any]) -> None:
     def tidied(value: Any) -> Any:
         return value if isinstance(value, torch.Tensor | np.ndarray) else number(value)
 
-    for key in group.keys() & _NUMBERS:
+    for key in group.keys() & _single_values(recipe):
         group[key] = tidied(group[key])
-    if isinstance(betas := group.get("betas"), Iterable) and not isinstance(
-        betas, list | str | bytes | Mapping | set | torch.Tensor | np.ndarray
-    ):
-        group["betas"] = tuple(
-            beta.squeeze() if isinstance(beta, torch.Tensor) else tidied(beta) for beta in betas
-        )
+    for key in group.keys() & recipe.defaults.keys() - _single_values(recipe):
+        if isinstance(values := group[key], Iterable) and not isinstance(
+            values, list | str | bytes | Mapping | set | torch.Tensor | np.ndarray
+        ):
+            group[key] = tuple(x.squeeze() if isinstance(x, torch.Tensor) else tidied(x) for x in values)
 
 
 class Settings(NamedTuple):
     """Everything but the rates."""
 
-    groups: list[Group]
+    recipe: Recipe
+    groups: list[AnyGroup]
     bits: list[Bits]
     clipping: Clipping
     skip_nonfinite: bool
+
+    def form(self, group: int) -> Form:
+        return Form(self.recipe, self.groups[group].slots, self.bits[group])
 
     @property
     def measures(self) -> bool:
@@ -105,31 +118,42 @@ def _whole(value: Any) -> Any:
 
 
 def _flag(group: Mapping[str, Any], key: str) -> bool:
-    return group[key] is not None and _options.flag(key, _whole(group[key]))
+    return group.get(key) is not None and _options.flag(key, _whole(group[key]))
 
 
-def _betas(group: Mapping[str, Any]) -> list[Any]:
-    betas = group["betas"]
+def _hyper(recipe: Recipe, group: Mapping[str, Any], key: str) -> Any:
+    """The present value of a hyper-parameter, in Python's types."""
+    value = group[key]
+    if isinstance(recipe.defaults[key], bool):
+        return _flag(group, key)
+    if not _is_sequence(recipe, key):
+        return tuple(map(number, value)) if isinstance(value, tuple | list) else number(value)
     try:
-        if isinstance(betas, str | bytes | Mapping | set):
+        if isinstance(value, str | bytes | Mapping | set):
             raise TypeError
-        return list(map(number, betas))
+        return tuple(map(number, value))
     except TypeError:
-        raise TypeError(f"betas must be a sequence of two numbers, not {type(betas).__name__}") from None
+        count = len(recipe.defaults[key])
+        raise TypeError(
+            f"{key} must be a sequence of {'two' if count == 2 else count} numbers, not "
+            f"{type(value).__name__}"
+        ) from None
 
 
-def _read_group(group: Mapping[str, Any]) -> Group:
+def _read_groups(recipe: Recipe, param_groups: ParamGroups) -> list[AnyGroup]:
+    common = list(map(_read_common, param_groups))
+    groups = recipe.groups(
+        [{key: _hyper(recipe, group, key) for key in recipe.defaults} for group in param_groups]
+    )
+    return [group._replace(**fields) for group, fields in zip(groups, common, strict=True)]
+
+
+def _read_common(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that the groups of all rules have."""
     flags = {key: _flag(group, key) for key in (*_FLAGS, *_UNUSED_FLAGS)}
     if flags["differentiable"]:
         raise ValueError("differentiable=True is not supported: the fused step records no graph")
-    base = _options.base_group(_betas(group), number(group["eps"]), "torch", flags["amsgrad"])
-    weight_decay = _options.scheduled("weight_decay", number(group["weight_decay"]))
-    if weight_decay and not flags["decoupled_weight_decay"]:
-        raise ValueError(
-            "decoupled_weight_decay=False is not supported: that is Adam's L2 penalty, not AdamW's"
-        )
-    seed = _options.seed(_whole(group["seed"]))
-    return base._replace(weight_decay=weight_decay, maximize=flags["maximize"], seed=seed)
+    return {"maximize": flags["maximize"], "seed": _options.seed(_whole(group["seed"]))}
 
 
 def _read_shared(group: Mapping[str, Any]) -> tuple[Clipping, bool]:
@@ -149,17 +173,18 @@ def _check_agreement(first: Mapping[str, Any], group: Mapping[str, Any], index: 
         )
 
 
-def check_new_group(group: Mapping[str, Any], first: Mapping[str, Any], index: int) -> None:
+def check_new_group(recipe: Recipe, group: Mapping[str, Any], first: Mapping[str, Any], index: int) -> None:
     """Checks one group, beside the optimizer's first, at a cost that does not grow with their number."""
-    _read_group(group), _read_bits(group), _rate(group)
+    _read_groups(recipe, [group]), _read_bits(group), _rate(group)
     _check_agreement(first, group, index)
 
 
-def read(param_groups: ParamGroups) -> Settings:
+def read(recipe: Recipe, param_groups: ParamGroups) -> Settings:
     for index, group in enumerate(param_groups[1:], 1):
         _check_agreement(param_groups[0], group, index)
     return Settings(
-        list(map(_read_group, param_groups)),
+        recipe,
+        _read_groups(recipe, param_groups),
         list(map(_read_bits, param_groups)),
         *_read_shared(param_groups[0]),
     )
@@ -183,14 +208,17 @@ def complete(param_groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]
             group.update({**values, **group})
 
 
-def as_stored(param_groups: ParamGroups) -> tuple[Any, ...]:
-    """What `snapshot` would give if the settings are all of Python's own types, and quicker to get."""
-    return tuple(map(_STORED, param_groups))
+def getter_of_stored(recipe: Recipe) -> Callable[[Mapping[str, Any]], Any]:
+    """Gives a group's part of `snapshot` if its settings are all of Python's own types, and sooner."""
+    return operator.itemgetter(*recipe.defaults, *_KEYS)
 
 
-def snapshot(param_groups: ParamGroups) -> tuple[Any, ...]:
+def snapshot(recipe: Recipe, param_groups: ParamGroups) -> tuple[Any, ...]:
     """Equal snapshots give equal settings. A tensor may be changed in place, so its value is what counts."""
-    return tuple((tuple(_betas(group)), *(number(group[key]) for key in _KEYS)) for group in param_groups)
+    return tuple(
+        (*(_hyper(recipe, group, key) for key in recipe.defaults), *(number(group[key]) for key in _KEYS))
+        for group in param_groups
+    )
 
 
 def _rate(group: Mapping[str, Any]) -> Any:

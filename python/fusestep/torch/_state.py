@@ -1,6 +1,6 @@
 """Private: one parameter's entry in `Optimizer.state`: adopted from a load, or fitted to its parameter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,22 +8,28 @@ import torch
 from .._arrays import device_of
 from .._slots.bits import Bits
 from .._slots.saved_values import check_loaded
-from ..kernels.rules import ADAMW_SLOTS
+from ..kernels.rules import Slot
 from ..kernels.tables import BFLOAT16
 from . import _compact
 from ._allocation import empty_like, serial_in_forked_child, zeros_like
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
 from ._plain import check_wrapper, plain
+from ._recipes import Form, Recipe
 from ._sharding import is_dtensor, local, placed_like, sharded_like
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-# PyTorch's key for each of the rule's slots.
-_SLOTS = dict(zip(MOMENTS, ADAMW_SLOTS, strict=True))
 MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": torch.float32}
-KEYS = ("step", *(key + form for key in MOMENTS for form in ("", CODES, SCALES)), *MASTER_DTYPES)
 _MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
 _RESIDUAL_DTYPES = {"residual": (torch.int16, torch.int32), RESIDUAL_BYTE: (torch.int8,)}
 _CODED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # parameters that can have 8-bit moments
+
+
+def all_keys(recipe: Recipe) -> list[str]:
+    """Those that an entry may have, in any format."""
+    return [
+        "step",
+        *(key + end for key in recipe.keys.values() for end in ("", CODES, SCALES)),
+        *MASTER_DTYPES,
+    ]
 
 
 def _same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -61,14 +67,15 @@ def _fit(param: torch.Tensor, value: Any, dtype: torch.dtype, c_order: bool, lab
     return empty_like(param, dtype, c_order).copy_(value)
 
 
-def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits, name: str) -> None:
-    """Gives the moment `key` the format of `bits`. A plain moment beside codes is a host's, and is used."""
+def _fit_moment(param: torch.Tensor, entry: dict[str, Any], slot: Slot, form: Form, name: str) -> None:
+    """Gives a slot's values their format. A plain moment beside codes is a host's, and is used."""
+    key, bits = form.recipe.keys[slot], form.bits_of(slot)
     code, label = _compact.dtype_code(param.dtype), f"state[{name!r}][{key!r}]"
-    dtype = _compact.torch_dtype(bits.moment_dtype(code, second=_SLOTS[key].kind == "positive"))
+    dtype = _compact.torch_dtype(bits.moment_dtype(code, second=slot.kind == "positive"))
     value, scales = entry.pop(key, None), None
     if value is None and (value := entry.get(key + CODES)) is not None:
         _check_shape(param, value, label)
-        scales = _compact.checked_scales(entry, key, name)
+        scales = _compact.checked_scales(entry, key, slot, name)
     entry.pop(key + CODES, None)
     entry.pop(key + SCALES, None)
     # Codes that move to other ranks would be parted from their scales.
@@ -78,7 +85,7 @@ def _fit_moment(param: torch.Tensor, entry: dict[str, Any], key: str, bits: Bits
         value, scales = _compact.decoded(value, scales), None
 
     if bits.moment != 8:
-        entry[key] = _fit(param, value, dtype, bits.rounds_at_random(code), label)
+        entry[key] = _fit(param, value, dtype, form.bits.rounds_at_random(code), label)
     elif scales is not None:
         entry[key + CODES] = _fit(param, value, dtype, True, label)
         entry[key + SCALES] = scales.to(plain(param).device)
@@ -104,11 +111,22 @@ def _count(value: Any, param: torch.Tensor | None, label: str) -> torch.Tensor:
     return value if fits else torch.full((), number, dtype=torch.float32, device=device)
 
 
-def _check_keys(entry: Mapping[str, Any], name: str) -> None:
-    if missing := [
-        key for key in ("step", *MOMENTS[:2]) if entry.get(key) is None and entry.get(key + CODES) is None
-    ]:
-        raise ValueError(f"state[{name!r}] lacks {', '.join(missing)}, so it is not AdamW's")
+def _has(entry: Mapping[str, Any], key: str) -> bool:
+    return entry.get(key) is not None or entry.get(key + CODES) is not None
+
+
+def _steps_taken(entry: Mapping[str, Any], form: Form, name: str) -> Any:
+    """The count of an entry that is not new. It raises if the entry lacks what the rule needs."""
+    recipe = form.recipe
+    if recipe.counts_from_its_buffer:
+        started = any(_has(entry, key) for key in recipe.keys.values())
+        if form.slots and not started:
+            return 0
+        return int(started) if entry.get("step") is None else entry["step"]
+    needed = ["step", *(recipe.keys[slot] for slot in form.slots if slot not in recipe.optional)]
+    if missing := [key for key in needed if not _has(entry, key)]:
+        raise ValueError(f"state[{name!r}] lacks {', '.join(missing)}, so it is not {recipe.title}'s")
+    return entry["step"]
 
 
 def _check_bits(param: torch.Tensor, bits: Bits, name: str) -> None:
@@ -168,20 +186,18 @@ def full_weight(param: torch.Tensor, entry: Mapping[str, Any]) -> torch.Tensor:
 @torch.inference_mode(False)
 @torch.no_grad()
 @serial_in_forked_child()
-def fitted(
-    param: torch.Tensor, entry: Mapping[str, Any], amsgrad: bool, bits: Bits, name: str
-) -> dict[str, Any]:
+def fitted(param: torch.Tensor, entry: Mapping[str, Any], form: Form, name: str) -> dict[str, Any]:
     """What `entry` must hold for a step on `param` as it is now. It may be empty, and is not changed."""
-    if any(key in entry for key in ("step", *MOMENTS, MOMENTS[0] + CODES, MOMENTS[1] + CODES)):
-        _check_keys(entry, name)
-    code = _compact.dtype_code(param.dtype)
+    is_new = entry.keys().isdisjoint(set(all_keys(form.recipe)) - MASTER_DTYPES.keys())
+    steps = 0 if is_new else _steps_taken(entry, form, name)
+    code, bits = _compact.dtype_code(param.dtype), form.bits
     bits.check(code, repr(name))
     _check_bits(param, bits, name)
     check_wrapper(param, name)
     new = {key: value for key, value in entry.items() if key not in MASTER_DTYPES}
-    new["step"] = _count(entry.get("step", 0), param, f"state[{name!r}]['step']")
-    for key in MOMENTS[: 2 + amsgrad]:
-        _fit_moment(param, new, key, bits, name)
+    new["step"] = _count(steps, param, f"state[{name!r}]['step']")
+    for slot in form.slots:
+        _fit_moment(param, new, slot, form, name)
     if master_code := bits.master_dtype(code):
         dtype = _compact.torch_dtype(master_code)
         key = _MASTER_KEYS[dtype]
@@ -203,23 +219,26 @@ def install(param: torch.Tensor, live: dict[str, Any], entry: Mapping[str, Any])
         del live[key]
 
 
-def _check_values(saved: Mapping[str, Any], name: str) -> None:
+def _check_values(saved: Mapping[str, Any], recipe: Recipe, name: str) -> None:
     """Refuses moments that no step can have written. This reads the values, so it waits for a GPU."""
-    for key, slot in _SLOTS.items():
+    for slot, key in recipe.keys.items():
         stored = key if saved.get(key + CODES) is None else key + CODES
         if not isinstance(values := plain(saved.get(stored)), torch.Tensor) or values.is_meta:
             continue
         label = f"state[{name!r}][{stored!r}]"
         if stored != key:
             check_loaded(
-                label, slot, values.cpu().numpy(), _compact.checked_scales(saved, key, name).cpu().numpy()
+                label,
+                slot,
+                values.cpu().numpy(),
+                _compact.checked_scales(saved, key, slot, name).cpu().numpy(),
             )
         elif slot.kind == "positive":
             check_loaded(label, slot, values.detach().to("cpu", full_dtype(values)).numpy())
 
 
 def _without_template(
-    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any]
+    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], moments: Iterable[str]
 ) -> dict[str, Any]:
     """Removes what torch.distributed.checkpoint added to a saved entry from this optimizer's own.
 
@@ -229,16 +248,16 @@ def _without_template(
     entry = dict(saved)
     if "residual" in entry and RESIDUAL_BYTE in entry:
         del entry["residual" if "residual" in live else RESIDUAL_BYTE]
-    for key in MOMENTS:
+    for key in moments:
         if key in entry and key + CODES in entry:
             for unwanted in [key] if key in live or is_dtensor(param) else [key + CODES, key + SCALES]:
                 entry.pop(unwanted, None)
     return entry
 
 
-def _sharded(param: torch.Tensor, entry: dict[str, Any]) -> None:
+def _sharded(param: torch.Tensor, entry: dict[str, Any], moments: Iterable[str]) -> None:
     """Gives a DTensor its part of the whole tensors that `_without_template` has kept."""
-    for key in MOMENTS:
+    for key in moments:
         if entry.get(key + CODES) is not None and not is_dtensor(entry[key + CODES]):
             entry[key] = sharded_like(
                 param, _compact.decoded(entry.pop(key + CODES), entry.pop(key + SCALES))
@@ -248,43 +267,43 @@ def _sharded(param: torch.Tensor, entry: dict[str, Any]) -> None:
             entry[key] = sharded_like(param, value)
 
 
-def _adopted_dtype(key: str, dtype: torch.dtype, bits: Bits) -> torch.dtype:
-    if key in MOMENTS and bits.moment == 16:
+def _adopted_dtype(key: str, dtype: torch.dtype, moment_bits: Mapping[str, int]) -> torch.dtype:
+    if moment_bits.get(key) == 16:
         return torch.bfloat16
-    return (
-        torch.promote_types(dtype, torch.float32)
-        if key in (*MOMENTS, "master")
-        else MASTER_DTYPES.get(key, dtype)
-    )
+    if key in moment_bits or key == "master":
+        return torch.promote_types(dtype, torch.float32)
+    return MASTER_DTYPES.get(key, dtype)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 @serial_in_forked_child()
 def adopted(
-    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], bits: Bits, name: str
+    param: torch.Tensor, saved: Mapping[str, Any], live: Mapping[str, Any], form: Form, name: str
 ) -> dict[str, Any]:
-    """A saved entry as this optimizer keeps it, in the formats of `bits`, sharing no memory with its source.
+    """A saved entry as this optimizer keeps it, in the formats of `form`, sharing no memory with its source.
 
     The weights may be loaded, converted or sharded after this, so fitting it to them waits for the step.
     """
     if not saved:
         return {}
-    saved = _without_template(param, saved, live)
-    _check_keys(saved, name)
+    bits, slots = form.bits, {key: slot for slot, key in form.recipe.keys.items()}
+    moment_bits = {key: form.bits_of(slot).moment for key, slot in slots.items()}
+    saved = _without_template(param, saved, live, slots)
+    steps = _steps_taken(saved, form, name)
     _check_bits(param, bits, name)
     lazy = torch.nn.parameter.is_lazy(param)
-    keys = (*(key + CODES for key in MOMENTS), *MOMENTS)
+    keys = (*(key + CODES for key in slots), *slots)
     for key in keys:
         if saved.get(key) is not None and not lazy:
             _check_shape(param, saved[key], f"state[{name!r}][{key!r}]")
-    _check_values(saved, name)
+    _check_values(saved, form.recipe, name)
     if is_dtensor(param):
-        _sharded(param, saved)
+        _sharded(param, saved, slots)
 
     tensors = {key: saved.get(key) for key in keys} | {"master": _master(param, saved, "master")}
     entry = {key: value for key, value in saved.items() if key not in (*keys, *MASTER_DTYPES)}
-    entry["step"] = _count(saved["step"], None, f"state[{name!r}]['step']").clone()
+    entry["step"] = _count(steps, None, f"state[{name!r}]['step']").clone()
     if residual_code := bits.master_dtype(BFLOAT16):
         key = _MASTER_KEYS[_compact.torch_dtype(residual_code)]
         tensors[key] = _master(param, saved, key)
@@ -295,11 +314,15 @@ def adopted(
         device = value.device if param.is_meta or is_dtensor(value) else param.device
         entry[key], moment, coded = value, key.removesuffix(CODES), key.endswith(CODES)
         if coded:
-            entry[moment + SCALES] = _compact.checked_scales(saved, moment, name).to(device, copy=True)
-        if converts and moment in MOMENTS and coded != (bits.moment == 8):
+            entry[moment + SCALES] = _compact.checked_scales(saved, moment, slots[moment], name).to(
+                device, copy=True
+            )
+        if converts and moment in slots and coded != (moment_bits[moment] == 8):
             # Waiting would keep a float32 copy of every moment, or leave codes in the next state_dict().
-            _fit_moment(param, entry, moment, bits, name)
+            _fit_moment(param, entry, slots[moment], form, name)
         # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
         elif value is not live.get(key):
-            entry[key] = empty_like(value.to(device), _adopted_dtype(key, value.dtype, bits)).copy_(value)
+            entry[key] = empty_like(value.to(device), _adopted_dtype(key, value.dtype, moment_bits)).copy_(
+                value
+            )
     return entry

@@ -6,10 +6,10 @@ from typing import Any
 from .._arrays import Column, read_entries
 from .._arrays.reader import UNCHANGED, pick, visit
 from .._arrays.structure import Structure
-from ..kernels.rules import ADAMW_SLOTS
 from ._compact import CODES, SCALES
 from ._plain import plain
-from ._state import MASTER_DTYPES, MOMENTS
+from ._recipes import Form
+from ._state import MASTER_DTYPES
 
 Entries = list[Any]
 # For each of the engine's columns that a row uses, the tensor's key in the row's entry.
@@ -18,11 +18,11 @@ Keys = Mapping[str, str]
 _ABSENT = "absent "
 
 
-def keys_of(entry: Mapping[str, Any], amsgrad: bool) -> Keys:
+def keys_of(entry: Mapping[str, Any], form: Form) -> Keys:
     """For an entry that has been fitted to its parameter."""
     keys = {"step": "step"}
-    for slot, key in zip(ADAMW_SLOTS, MOMENTS[: 2 + amsgrad], strict=False):
-        if key in entry:
+    for slot in form.slots:
+        if (key := form.recipe.keys[slot]) in entry:
             keys[slot.name] = key
         else:
             keys |= {slot.name: key + CODES, f"{slot.name}_scales": key + SCALES, _ABSENT + slot.name: key}

@@ -17,6 +17,7 @@ from ..kernels.devices import Device, Twins
 from ..kernels.tables import FLOAT64, RESULT, Tally, new_records
 from . import _settings, _threads
 from ._consensus import NormSpan
+from ._recipes import Recipe
 from ._roster import Roster
 from ._sharding import is_dtensor, local
 from ._table import ParameterTable, State
@@ -57,8 +58,8 @@ class Stepper:
         record: The totals of whole steps. On a GPU they are kept in `twins`.
     """
 
-    def __init__(self, span: NormSpan) -> None:
-        self._span = span
+    def __init__(self, recipe: Recipe, span: NormSpan) -> None:
+        self._recipe, self._stored, self._span = recipe, _settings.getter_of_stored(recipe), span
         self._engine = Engine(None)
         self.record, self._record_of_parts = new_records(RESULT, 1), new_records(RESULT, 1)
         self.twins: Twins | None = None
@@ -71,11 +72,11 @@ class Stepper:
 
     def _current_settings(self, param_groups: _settings.ParamGroups) -> _settings.Settings:
         cached = self._cached_settings
-        if cached is not None and same(_settings.as_stored(param_groups), cached[0]):
+        if cached is not None and same(tuple(map(self._stored, param_groups)), cached[0]):
             return cached[1]
-        snapshot = _settings.snapshot(param_groups)
+        snapshot = _settings.snapshot(self._recipe, param_groups)
         if cached is None or not same(snapshot, cached[0]):
-            cached = self._cached_settings = snapshot, _settings.read(param_groups)
+            cached = self._cached_settings = snapshot, _settings.read(self._recipe, param_groups)
         return cached[1]
 
     def prepare(self, param_groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]) -> _Prepared:

@@ -77,14 +77,14 @@ class ParameterTable:
         self._bound: tuple[BoundTable, Settings, list[int]] | None = None
 
     def _fit(self, param: torch.Tensor, entry: Any, row: int, settings: Settings) -> tuple[Any, Keys]:
-        amsgrad, bits = settings.groups[self._groups[row]].amsgrad, settings.bits[self._groups[row]]
-        entry = _state.fitted(param, entry, amsgrad, bits, self._roster.names[self._places[row]])
-        return entry, keys_of(entry, amsgrad)
+        form = settings.form(self._groups[row])
+        entry = _state.fitted(param, entry, form, self._roster.names[self._places[row]])
+        return entry, keys_of(entry, form)
 
     def _start_idle(self, settings: Settings, device: Any) -> None:
         # Idle rows that are alike share an empty tensor and its entry. Precision sets the limits on eps.
         kinds = [
-            (settings.groups[group].amsgrad, settings.bits[group], self._roster.is_float64[place])
+            (settings.groups[group].slots, settings.bits[group], self._roster.is_float64[place])
             for group, place in zip(self._groups, self._places, strict=True)
         ]
         blanks = {}
@@ -100,9 +100,12 @@ class ParameterTable:
     def _bind_rows(self, rows: Sequence[int], state: State, settings: Settings, entries: list[Any]) -> None:
         params = {row: self._roster.params[self._places[row]] for row in rows}
         bits = {row: settings.bits[self._groups[row]] for row in rows}
-        first_entries = _allocation.first_entries(
-            [param for row, param in params.items() if bits[row].moment == 32 and not state.get(param)]
-        )
+        fresh = {
+            param: [settings.recipe.keys[slot] for slot in settings.groups[self._groups[row]].slots]
+            for row, param in params.items()
+            if bits[row].moment == 32 and not state.get(param)
+        }
+        first_entries = _allocation.first_entries(fresh)
         for row, param in params.items():
             entry = state.get(param) or first_entries.get(param, {})
             entries[row], self._keys[row] = self._fit(param, entry, row, settings)

@@ -9,7 +9,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_
 from torch.distributed.tensor import Replicate, Shard
 
 from fusestep.torch import AdamW
-from fusestep.torch._state import MOMENTS
 from pytorch.distributed.ranks import on_ranks, run_on_ranks
 from pytorch.distributed.twins import (
     assert_same_records,
@@ -28,6 +27,7 @@ from pytorch.distributed.twins import (
     whole,
     with_gradient,
 )
+from pytorch.oracle import MOMENTS
 from support.compact import keywords
 
 OPTIONS = {"amsgrad": True, "clip_global_norm": 1.0, "seed": 5}
@@ -64,7 +64,7 @@ def eight_bit_run(steps, seed=0):
 def decoded_moments(opt):
     """Whole tensors, by way of the state dict."""
     entries = opt.state_dict()["state"].values()
-    return [[whole(entry[key]).float() for key in MOMENTS] for entry in entries]
+    return [[whole(entry[key]).float() for key in MOMENTS.values()] for entry in entries]
 
 
 @on_ranks(2)
