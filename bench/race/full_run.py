@@ -7,6 +7,7 @@ Then the summary and the README's chart are made again from all that folder's fi
 import argparse
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,13 +22,15 @@ from fusestep._bench.options import add_race_arguments, chosen_runners, chosen_w
 from fusestep._bench.process import Main, run_in_fair_process
 from fusestep._bench.race import race
 from fusestep._bench.report import describe_setup
-from fusestep._bench.workloads import gpt2_shapes, make_workloads, small_shapes
+from fusestep._bench.workloads import AFTER_BACKWARD, gpt2_shapes, make_workloads, small_shapes
 
 RESULTS = Path(__file__).parents[1] / "results"
 RACE = "race"
 ROUNDS = 9
 MODULES = {**contenders.MODULES, avx2.NAME: "bench.race.avx2", "stream": "bench.race.stream"}
 WORKLOADS = make_workloads(gpt2_shapes(), small_shapes(), cast_elements=1 << 25)
+# Only on request: the sweep and the training steps already time large models after a backward pass.
+_ON_REQUEST = [f"{name}-{AFTER_BACKWARD}" for name in ("plain", "clipped", "mixed")]
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -62,7 +65,13 @@ def measure_and_report(args: argparse.Namespace) -> int:
     check_names = [name for name in checks.NAMES if only is None or name in only]
     measurements = checks.run_checks(check_names, loaded, args.rounds)
     reset_peak()
-    rows = race(chosen_workloads(WORKLOADS, only), loaded, args.rounds)
+    if only is None and "fusestep-torch" in loaded:
+        # On a large model it would repeat `fusestep-numpy`, for another 2 GiB.
+        loaded["fusestep-torch"] = replace(
+            loaded["fusestep-torch"], runs=lambda step: step.many_small and not step.after_backward
+        )
+    workloads = chosen_workloads(WORKLOADS, only or [name for name in WORKLOADS if name not in _ON_REQUEST])
+    rows = race(workloads, loaded, args.rounds)
     trains = only is None or training.NAME in only
     training_rows = training.measure_training(loaded, (args.rounds + 1) // 2) if trains else []
     verdicts = judge(rows, measurements)
