@@ -17,6 +17,7 @@ _TITLES = {
 }
 _TUNED_NAMES = {"torch": "PyTorch", "deepspeed": "DeepSpeed", "optax": "optax"}
 _SMALL_STATE = {
+    "fusestep, default": _OURS,
     "fusestep, 16/16 bits": _OURS,
     "fusestep, 16/8 bits": _OURS,
     "PyTorch on bfloat16": _STOCK,
@@ -74,7 +75,7 @@ def draw_headline(race: Mapping[str, Any], small_state: Mapping[str, float] | No
         if (bars := _race_bars([row for row in race["rows"] if row["workload"] == workload]))
     }
     if small_state:
-        panels["bfloat16, no master, a smaller model"] = [
+        panels["bfloat16, unclipped, a smaller model"] = [
             Bar(name, color, small_state[f"{name}: ms"], small_state[f"{name}: bytes"])
             for name, color in _SMALL_STATE.items()
         ]
