@@ -18,8 +18,8 @@ FS_INLINE bool fs_is_rate(bool single, double x) {
     return fs_is_multiplier(single, x) && x >= ((float)x == x ? -0x1p-22 : -0x1p-30);
 }
 
-/* What a step uses for a value that fs_is_rate accepts. */
-FS_INLINE double fs_settled_rate(double x) { return x < 0 ? 0 : x; }
+/* A rounding error below zero counts as zero. Only FUSESTEP_ANY_RATE lets a lower value get this far. */
+FS_INLINE double fs_settled_rate(double x) { return x < 0 && x >= -0x1p-22 ? 0 : x; }
 
 /* A second moment underflows to zero while its first moment lives on, and only eps then keeps the step short.
  * Without any eps the weight becomes infinite instead, which shows. An 8-bit moment underflows only as it is

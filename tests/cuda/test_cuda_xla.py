@@ -1,4 +1,4 @@
-"""XLA's CUDA handlers give the CPU's bits."""
+"""XLA's CUDA handlers give the CPU's bits, and never skip a step for a traced scalar that is out of range."""
 
 import ctypes
 import os
@@ -10,6 +10,7 @@ import jax
 import pytest
 import xla_steps
 
+from fusestep.kernels.xla import assertions
 from fusestep.kernels.xla.native import handlers
 from support import emulated_cuda, gpus
 
@@ -31,13 +32,16 @@ def test_the_handlers_give_the_cpu_s_bits_over_the_emulator(tmp_path, monkeypatc
     monkeypatch.setattr(handlers, "register", lambda platform: None)
 
     launches = emulated_cuda.launches()
-    xla_steps.main()
+    xla_steps.same_bits()
     assert emulated_cuda.launches() > launches and emulated_cuda.controls().emulator_launch_ordinal() == 1
+
+    monkeypatch.setattr(assertions, "on_cpu", lambda *_: 0)  # which is what it lowers to for CUDA
+    xla_steps.traced_ranges()
 
 
 @gpus.needs_gpu
-@pytest.mark.parametrize("platform", ["cuda"], ids=["gpu-jax"])
-def test_the_handlers_give_the_cpu_s_bits(platform):
+@pytest.mark.parametrize("check", ["same_bits", "traced_ranges", "traced_settings"], ids="gpu-jax-{}".format)
+def test_on_a_gpu(check):
     """In a process of its own, as JAX is held to the CPU in this one."""
-    settings = {"JAX_PLATFORMS": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    subprocess.run([sys.executable, xla_steps.__file__], env=os.environ | settings, check=True)
+    settings = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    subprocess.run([sys.executable, xla_steps.__file__, check], env=os.environ | settings, check=True)
