@@ -28,6 +28,8 @@ from ..protocol import (
 )
 from . import handlers
 
+_MOST_AXES = 64  # of a fusestep_tensor
+
 
 class _Row(NamedTuple):
     """The columns of the attribute "table"."""
@@ -67,6 +69,10 @@ class _Buffers:
     def read(self, array: jax.Array | None) -> int | None:
         if array is None:
             return None
+        if array.ndim > _MOST_AXES:
+            raise ValueError(
+                f'the custom call takes at most {_MOST_AXES} axes, not {array.ndim}; pass backend="jnp"'
+            )
         self._operands.append(array)
         return len(self._operands) - 1
 

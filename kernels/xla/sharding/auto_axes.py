@@ -82,14 +82,17 @@ def _partition(call: Call, mesh: Any, operands: Sequence[Any]) -> tuple[Any, ...
     # A leaf follows its most finely split tensor, to which the others can be cut without being gathered.
     chosen: list[Any] = [whole] * len(leaders)
     numbers = np.zeros((len(leaders), mesh.size), np.uint32)
-    for operand, leaf in zip(operands[:-1], call.leaf_of, strict=True):
-        if leaf is not None and operand.shape == leaders[leaf].shape and operand.sharding != chosen[leaf]:
-            own = _shard_numbers(operand, mesh)
-            if max(own, default=0) > numbers[leaf].max():
-                chosen[leaf], numbers[leaf] = operand.sharding, own
-    for leaf in _scaled_leaves(call, operands[:-1]):
-        if numbers[leaf].any():
-            shards.require_whole_blocks(f"leaf {leaf}", chosen[leaf].shard_shape(leaders[leaf].shape))
+    scaled = _scaled_leaves(call, operands[:-1])
+    for index, (operand, leaf) in enumerate(zip(operands[:-1], call.leaf_of, strict=True)):
+        if leaf is None or operand.shape != leaders[leaf].shape or operand.sharding == chosen[leaf]:
+            continue
+        if max(own := _shard_numbers(operand, mesh), default=0) <= numbers[leaf].max():
+            continue
+        if leaf in scaled and (shard := operand.sharding.shard_shape(operand.shape))[-1] % BLOCK:
+            if index >= call.written:
+                continue  # the compiler's own split of a gradient, which it has to gather again
+            shards.require_whole_blocks(f"leaf {leaf}", shard)
+        chosen[leaf], numbers[leaf] = operand.sharding, own
 
     def shardings(leaves: Sequence[int | None]) -> tuple[Any, ...]:
         return tuple(whole if leaf is None else chosen[leaf] for leaf in leaves)

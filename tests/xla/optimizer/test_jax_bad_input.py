@@ -144,3 +144,9 @@ def test_a_random_key_as_the_seed_is_named_with_its_cure(make_key):
         with raises(TypeError, "seed must be an integer, not a JAX random key"):
             call(make_key(0))
     adamw(0.1, seed=jax.random.bits(make_key(0)))
+
+
+def test_too_many_axes_are_named_as_the_cause():
+    tx, params = adamw(0.1), jnp.ones([1] * 65)
+    with pytest.raises(ValueError, match="at most 64 axes"):
+        tx.step(params, params, tx.init(params))
