@@ -6,26 +6,18 @@ python examples/train_with_flax.py
 import argparse
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.training import train_state
 
 import fusestep.jax
+from fusestep.flax import TrainState
 
 CLASSES = 3
-
-
-class FusedTrainState(train_state.TrainState):  # type: ignore[no-untyped-call]
-    """Flax's own `apply_gradients` works too, but goes through `tx.update`, which copies the parameters."""
-
-    def apply_gradients(self, *, grads: Any, **changes: Any) -> Self:
-        params, opt_state = self.tx.step(self.params, grads, self.opt_state)
-        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **changes)
 
 
 class Classifier(nn.Module):
@@ -46,7 +38,7 @@ def spirals(batch_size: int) -> Iterator[tuple[Any, Any]]:
 
 
 @partial(jax.jit, donate_argnums=0)  # donation is what lets the step work in place
-def train_step(state: FusedTrainState, points: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
+def train_step(state: TrainState, points: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
     def loss_of(params: Any) -> Any:
         logits = state.apply_fn({"params": params}, points)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
@@ -68,7 +60,7 @@ def main() -> None:
         clip_global_norm=1.0,
     )
     params = jax.jit(model.init)(jax.random.key(0), next(batches)[0])["params"]
-    state = FusedTrainState.create(apply_fn=model.apply, params=params, tx=tx)  # type: ignore[no-untyped-call]
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
     for step in range(steps):
         state, loss = train_step(state, *next(batches))
         if step % 50 == 0 or step == steps - 1:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 # By extra: each module that it brings, and what to call it.
 _MODULES = {
     "jax": {"jax": "jax", "jaxlib": "jaxlib", "optax": "optax"},
+    "flax": {"flax": "Flax", "jax": "jax", "jaxlib": "jaxlib", "optax": "optax"},
+    "keras": {"keras": "Keras"},
     "testing": {"hypothesis": "Hypothesis"},
     "torch": {"torch": "PyTorch"},
 }

@@ -16,6 +16,7 @@ from flax import nnx
 from jax_checkpoints import CODED, FORMATS, PLAIN, nnx_optimizer, optimizer, save_with_orbax, tree
 
 from fusestep.jax import adamw
+from support.docs import snippets
 from xla.jax_support import assert_same_trees
 
 trained = functools.cache(jax_checkpoints.trained)
@@ -119,3 +120,7 @@ def test_equinox_keeps_bfloat16_and_may_pass_the_whole_model():
     assert model.layers[0].weight.dtype == jnp.bfloat16 and np.mean(losses[-10:]) < losses[0] / 10
     stepped, _ = eqx.filter_jit(tx.step)(model, loss(model)[1], state)
     assert stepped.activation is model.activation and stepped.layers[1].bias.dtype == jnp.bfloat16
+
+
+def test_the_manual_s_equinox_example_runs():
+    exec("\n".join(snippets("docs/flax.md", "py")), {})

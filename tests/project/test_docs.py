@@ -13,6 +13,8 @@ RUN_ELSEWHERE = {
     ("c-api.md", "sh"): "tests/packaging/*.py",
     ("cuda.md", "py"): "tests/cuda/*.py",
     ("install.md", "sh"): "tests/packaging/*.py",
+    ("keras.md", "py"): "tests/hosts/*.py",
+    ("flax.md", "py"): "tests/hosts/*.py",
     ("pytorch.md", "sh"): "tests/pytorch/*.py",
     ("testing.md", "sh"): "tests/packaging/*.py",
 }

@@ -21,6 +21,7 @@ MODULES = [
     "fusestep",
     "fusestep.distribute",
     "fusestep.distribute.examples",
+    "fusestep.flax",
     "fusestep.jax",
     "fusestep.numba",
     "fusestep.rules",

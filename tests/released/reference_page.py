@@ -14,6 +14,14 @@ Every public name, with its arguments and the start of its docstring; `help()` h
 manual nor the C headers name is private. A program that keeps to these works in every later release,
 except where the [changelog](../CHANGELOG.md) gives an upgrade step.
 """
+# Keras is not among the packages that this page is made with.
+_KERAS = """## `fusestep.keras`
+
+See [Keras](keras.md).
+
+- `AdamW(*args, skip_nonfinite=False, master_bits=None, moment_bits=None, seed=0, **kwargs)`<br>\
+`keras.optimizers.AdamW` in one fused pass. The other arguments, and all the methods, are Keras's.
+"""
 # By the start of a name: the section, and the pages that explain it.
 _SECTIONS = {
     "fusestep.distribute.examples.": ("`fusestep.distribute.examples`", "[Replicas](distribute.md)"),
@@ -21,6 +29,7 @@ _SECTIONS = {
     "Dense": ("`fusestep.distribute.examples`", "[Replicas](distribute.md)"),
     "fusestep.distribute.": ("`fusestep.distribute`", "[Replicas](distribute.md)"),
     "ReplicaContext": ("`fusestep.distribute`", "[Replicas](distribute.md)"),
+    "fusestep.flax.": ("`fusestep.flax`", "[Flax and Equinox](flax.md)"),
     "fusestep.jax.": ("`fusestep.jax`", "[JAX](jax.md)"),
     "fusestep.numba.": ("`fusestep.numba`", "[Numba](numba.md)"),
     "fusestep.rules.": ("`fusestep.rules`", "[Update rules](rules.md)"),
@@ -98,4 +107,4 @@ def _command_section():
 
 
 def text():
-    return "\n".join([_HEAD, *_python_sections(), _c_section(), _command_section()])
+    return "\n".join([_HEAD, *_python_sections(), _KERAS, _c_section(), _command_section()])

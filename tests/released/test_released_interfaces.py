@@ -40,7 +40,8 @@ def test_no_module_looks_public_without_being_recorded():
         for path in package.rglob("*.py")
     }
     public = {name for name in modules if "._" not in name and not name.startswith("fusestep.kernels")}
-    assert public == set(python_api.MODULES)
+    # Keras is only among the packages of tests/hosts, so its module is described by hand.
+    assert public == {*python_api.MODULES, "fusestep.keras"}
 
 
 def test_what_only_an_instance_or_only_the_class_shows_is_recorded(python_lines):

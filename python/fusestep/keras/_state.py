@@ -1,0 +1,72 @@
+"""Private: the Keras variables that hold the optimizer's state, in the formats of `_slots.schema`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from .._slots.bits import Bits
+from .._slots.saved_values import check_loaded
+from .._slots.schema import StateArray, shardable_scales_shape, state_arrays
+from ..kernels.rules import adamw_slots
+from ..kernels.tables import DTYPE_CODES, numpy_dtype
+
+NARROW = ("bfloat16", "float16")
+# What Keras calls each slot.
+SLOT_NAMES = {"m": "momentum", "v": "velocity", "v_max": "velocity_hat"}
+
+
+class Reference(NamedTuple):
+    """Stands for a model's variable in `add_variable_from_reference`, with another dtype or shape."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: Any
+
+    @property
+    def _layout(self) -> Any:
+        return self.layout
+
+
+def wide_dtype(variable: Any) -> str:
+    return "float32" if variable.dtype in NARROW else str(variable.dtype)
+
+
+def arrays_of(variable: Any, bits: Bits, amsgrad: bool) -> dict[str, StateArray]:
+    """By the name of the Keras variable for each."""
+    if not keras.backend.is_float_dtype(variable.dtype) or variable.dtype not in DTYPE_CODES:
+        raise TypeError(f"{variable.path} is {variable.dtype}, which cannot be trained")
+    bits.check(DTYPE_CODES[variable.dtype], variable.path)
+    arrays = state_arrays(adamw_slots(amsgrad=amsgrad), DTYPE_CODES[variable.dtype], bits)
+    return {SLOT_NAMES.get(array.name, array.name): array for array in arrays}
+
+
+def reference(variable: Any, array: StateArray | None) -> Reference:
+    """For one of the schema's arrays, or with None for a sum or an average, which needs at least float32."""
+    shape, layout = tuple(variable.shape), getattr(variable, "_layout", None)
+    if array is None:
+        return Reference(variable.path, shape, wide_dtype(variable), layout)
+    if array.is_scales:
+        is_split_alike = bool(shape) and shardable_scales_shape(shape)[:-1] == shape[:-1]
+        shape = shardable_scales_shape(shape)
+        if layout is not None and not is_split_alike:
+            layout = keras.distribution.TensorLayout([None], keras.distribution.distribution().device_mesh)
+    return Reference(variable.path, shape, numpy_dtype(array.dtype).name, layout)
+
+
+def check_stored(row: dict[str, Any], arrays: dict[str, StateArray], stored: Callable[[Any], Any]) -> None:
+    """`stored` gives the value for a variable in `row`, which Keras would cast from any dtype."""
+    values = {array.column: np.asarray(stored(row[array.column])) for array in arrays.values()}
+    for array in arrays.values():
+        variable, found = row[array.column], values[array.column].dtype
+        if found.name != variable.dtype and "int" in found.name + variable.dtype:
+            raise ValueError(
+                f"{variable.path} is {variable.dtype}, but was stored as {found}: give the optimizer the "
+                "master_bits and moment_bits that it was saved with"
+            )
+    for array in arrays.values():
+        if array.slot is not None:
+            scales = values.get(f"{array.column}_scales")
+            check_loaded(row[array.column].path, array.slot, values[array.column], scales)
