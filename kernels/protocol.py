@@ -181,7 +181,13 @@ class Backend(Protocol):
         scale: float,
         overwrite: bool,
         tally: Tally | None,
+        grad_indices: Mapping[int, Array] | None = None,
     ) -> float: ...
+
+    def coalesce(
+        self, context: Context, values: Tensors, indices: Array, sums: Tensors, keeps_repeats: bool
+    ) -> Array:
+        """For columns of one row. Returns the indices of the sums, which fill the start of `sums`."""
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float: ...
 

@@ -32,7 +32,7 @@ DTYPE_NAMES = {
 }
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 READ_ONLY = 1
-AMSGRAD, MAXIMIZE, KERAS_EPS = 1, 2, 4
+AMSGRAD, MAXIMIZE, KERAS_EPS, LAZY_ROWS = 1, 2, 4, 8
 _FIRST_SLOT_FLAG = constant("FS_FIRST_SLOT_FLAG")
 # The 8-bit moments that share a scale.
 BLOCK = 32
@@ -159,6 +159,7 @@ class Group(NamedTuple):
     amsgrad: bool = False
     maximize: bool = False
     seed: int = 0
+    lazy_rows: bool = False
 
     @property
     def slots(self) -> Slots:
@@ -167,6 +168,7 @@ class Group(NamedTuple):
 
     def record(self, rate_address: int) -> tuple[Any, ...]:
         flags = AMSGRAD * self.amsgrad | MAXIMIZE * self.maximize | KERAS_EPS * self.keras_eps
+        flags |= LAZY_ROWS * self.lazy_rows
         return (
             GROUP.itemsize,
             flags,
@@ -191,6 +193,7 @@ class TracedGroup(NamedTuple):
     weight_decay: float = 0.0
     maximize: bool = False
     seed: int = 0
+    lazy_rows: bool = False
 
     @property
     def slots(self) -> Slots:
@@ -199,7 +202,13 @@ class TracedGroup(NamedTuple):
     def record(self, rate_address: int) -> tuple[Any, ...]:
         """All but the address of the values."""
         size, flags, *rest = Group(
-            0, 0, self.eps, self.weight_decay, maximize=self.maximize, seed=self.seed
+            0,
+            0,
+            self.eps,
+            self.weight_decay,
+            maximize=self.maximize,
+            seed=self.seed,
+            lazy_rows=self.lazy_rows,
         ).record(rate_address)
         flags |= sum(_FIRST_SLOT_FLAG << self.program.slots.index(slot) for slot in self.slots)
         return size, flags, *rest, self.program.address, 0

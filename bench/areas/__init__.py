@@ -17,6 +17,7 @@ AREAS = {
     "calls": ("bench.areas.calls", "The cost of a call", ("torch",)),
     "numba": ("bench.areas.numba_backend", "The Numba back end", ("numba",)),
     "variables": ("bench.areas.variables", "Variables", ("torch",)),
+    "sparse": ("bench.areas.sparse", "Sparse gradients", ("torch", "fbgemm-gpu-cpu")),
     "jax": ("bench.areas.jax_step", "JAX", ("jax", "optax")),
     "distribute": ("bench.areas.distribute", "Replicas", ("jax",)),
     "compact": ("bench.areas.compact", "Compact state", ()),

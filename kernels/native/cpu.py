@@ -124,16 +124,31 @@ class NativeBackend:
         scale: float,
         overwrite: bool,
         tally: Tally | None,
+        grad_indices: Mapping[int, Array] | None = None,
     ) -> float:
         # The call has read the scale by the time that it writes the norm in the same place.
         scalar = context.scalar
         scalar[0] = scale
         squares, largest, terms, batches = _NO_TALLY if tally is None else tally.pointers
         fields = grads.pointer, scalar, squares, largest, scalar, terms, batches
-        args = table("fusestep_accumulate_args", abi.OVERWRITE * overwrite, sums, *fields)
+        pointers = _index_pointers(grad_indices, len(sums)) if grad_indices else NULL
+        args = table("fusestep_accumulate_args", abi.OVERWRITE * overwrite, sums, *fields, pointers)
         self._call(context, self._lib.fusestep_accumulate, sums, args)
         norm: float = scalar[0]
         return norm
+
+    def coalesce(
+        self, context: Context, values: Tensors, indices: Array, sums: Tensors, keeps_repeats: bool
+    ) -> Array:
+        # The last number receives the count of the sums.
+        room = np.empty(3 * len(indices) + 1, np.int64)
+        pointers = _index_pointers({0: indices, 1: room}, 2)
+        count = pointers[1] + 3 * len(indices)
+        count[0] = 0
+        fields = sums.pointer, pointers, pointers + 1, count
+        args = table("fusestep_coalesce_args", abi.KEEP_REPEATS * keeps_repeats, values, *fields)
+        self._call(context, self._lib.fusestep_coalesce, values, args)
+        return room[: count[0]]
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:
         context.scalar[0] = 0

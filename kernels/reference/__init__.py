@@ -50,6 +50,13 @@ def global_norm(tensors: Iterable[Array]) -> float:
     return math.sqrt(sum(map(sum_squares, tensors)))
 
 
+def sum_rows(rows: Array, indices: Array, length: int) -> Array:
+    """The dense form of a sparse gradient. Repeats are added in their order, and in their own dtype."""
+    dense = np.zeros((length, *rows.shape[1:]), rows.dtype)
+    np.add.at(dense, indices, rows)
+    return dense
+
+
 def clip_by_value(g: Array, limit: float | None) -> Array:
     return g if limit is None else np.clip(g, -limit, limit)
 

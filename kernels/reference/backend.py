@@ -1,7 +1,7 @@
 """Private: runs the specification over tables, rounding only what it stores. Slow, and meant for checking."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -54,12 +54,15 @@ class ReferenceBackend:
         scale: float,
         overwrite: bool,
         tally: Tally | None,
+        grad_indices: Mapping[int, Array] | None = None,
     ) -> float:
-        self._checker.accumulate(context, sums, grads, scale, overwrite, tally)
+        self._checker.accumulate(context, sums, grads, scale, overwrite, tally, grad_indices)
         for row, total in enumerate(arrays(sums)):
             if overwrite or (tally is not None and tally.terms[row] == 0):
                 total[...] = 0
             if (grad := grads.view(row)) is not None:
+                if grad_indices and row in grad_indices:
+                    grad = reference.sum_rows(grad.astype(total.dtype), grad_indices[row], len(total))
                 store(
                     total,
                     reference.widen(total)
@@ -70,6 +73,19 @@ class ReferenceBackend:
         if tally is not None:
             tally.batches += 1
         return self.norm(context, sums, tally)
+
+    @np.errstate(all="ignore")
+    def coalesce(
+        self, context: Context, values: Tensors, indices: Array, sums: Tensors, keeps_repeats: bool
+    ) -> Array:
+        self._checker.coalesce(context, values, indices, sums, keeps_repeats)
+        order, target = np.argsort(indices, kind="stable"), required(sums, 0)
+        listed, places = np.unique(indices[order], return_inverse=True)
+        if keeps_repeats:
+            listed, places = indices[order], np.arange(len(indices))
+        rows = required(values, 0)[order].astype(target.dtype)
+        target[: len(listed)] = reference.sum_rows(rows, places, len(listed))
+        return listed
 
     @np.errstate(all="ignore")
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:

@@ -1,6 +1,8 @@
 """Private: the reference's step over a table: measure, decide and apply. Callers silence NumPy's warnings."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -88,8 +90,7 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
     sign = -1 if group.maximize else 1
     g = _unscaled(step, row) * reference.clip_factor(norm, step.options.clipping.max_norm) * sign
     if step.grad_indices and row in step.grad_indices:
-        g, slices = np.zeros(param.shape), g
-        np.add.at(g, step.grad_indices[row], slices)
+        g = reference.sum_rows(g, step.grad_indices[row], len(param))
     noise = None
     if step.options.compact:
         place = step.rows.records[row]
@@ -125,6 +126,24 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
         )
 
 
+@contextlib.contextmanager
+def _only_listed_rows(step: Step, row: int) -> Iterator[None]:
+    """Goes around an update. With lazy rows, it undoes what that did outside the rows that are listed."""
+    groups, param = step.rows.groups, required(step.params, row)
+    indices = (step.grad_indices or {}).get(row)
+    if indices is None or not groups.groups[groups.group_of_row[row]].lazy_rows or not param.size:
+        yield
+        return
+    others = np.setdiff1d(np.arange(len(param)), indices)
+    state = [optional(column, row) for column in (step.params, step.masters, *step.slots)]
+    scales = [optional(column, row) for column in step.scales]
+    state += [blocks.reshape(len(param), -1) for blocks in scales if blocks is not None]
+    before = [(array, array[others]) for array in state if array is not None]
+    yield
+    for array, rows in before:
+        array[others] = rows
+
+
 def _next_count(step: Step, count: int) -> int:
     """A float32 count stalls at 2^24, and so would the random bits. It goes round its binade instead."""
     if not (step.options.compact and step.rows.float_counts and count >= 2**24):
@@ -157,9 +176,9 @@ def run(step: Step) -> bytes | None:
     if not skipped:
         counts = [int(step.rows.count(row)) for row in every_row]
         for row in rows:
-            _update(
-                step, row, norm if step.options.clipping.tensor_norm is None else row_norms[row], counts[row]
-            )
+            its_norm = norm if step.options.clipping.tensor_norm is None else row_norms[row]
+            with _only_listed_rows(step, row):
+                _update(step, row, its_norm, counts[row])
             step.rows.count(row)[...] = _next_count(step, counts[row])
     for row in every_row:
         if (out := optional(step.cast_out, row)) is not None:

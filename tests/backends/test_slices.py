@@ -45,13 +45,16 @@ def step(
 ):
     groups = Groups([Group(0.9, 0.999, 1e-8, 0.1)], [0] * len(params))
     groups.rates[:] = 0.01
-    p, g, m, v = (_arrays.read(name, x) for name, x in zip("pgmv", (params, grads, m, v), strict=True))
+    p, m, v = (_arrays.read(name, x) for name, x in zip("pmv", (params, m, v), strict=True))
     state = {"m": m, "v": v, "masters": masters and _arrays.read("masters", masters)}
     rows = Rows(groups, np.zeros(len(params), np.int64))
-    table = BoundTable(Engine(backend), p, state, rows, StepOptions(Clipping(*clipping), **options), grads=g)
-    return table.step(
-        grad_multiplier, grad_indices=indices and {row: np.array(x, np.int64) for row, x in indices.items()}
+    options = StepOptions(Clipping(*clipping), **options)
+    table = BoundTable(Engine(backend), p, state, rows, options, keeps_repeats=True)
+    listed = indices or {}
+    table.read_grads(
+        [fs.IndexedSlices(g, listed[row]) if row in listed else g for row, g in enumerate(grads)]
     )
+    return table.step(grad_multiplier)
 
 
 @few
@@ -251,7 +254,7 @@ def test_a_sparse_step_skips_and_refuses_like_a_dense_one(backend):
     assert step(p, [slices], m, v, {0: [4, 1]}, skip_nonfinite=True, backend=backend).skipped
     with refused(IndexError, "index 5", "p[0]"):
         step(p, [slices], m, v, {0: [5, 1]}, backend=backend)
-    with refused(ValueError, "g[0] has shape (2, 2)"):
+    with refused(ValueError, "grads[0] has values of shape (2, 2)"):
         step(p, [slices], m, v, {0: [1]}, backend=backend)
     assert all((x == 1).all() for (x,) in (p, m, v))
 

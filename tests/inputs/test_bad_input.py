@@ -45,11 +45,11 @@ UNREADABLE = {
     "torch integers": (lambda: torch.ones(SHAPE, dtype=torch.int64), TypeError, "int64"),
     "torch float8": (lambda: torch.ones(SHAPE).to(torch.float8_e5m2), TypeError, "float8"),
     "meta device": (lambda: torch.ones(SHAPE, device="meta"), ValueError, "meta"),
-    "sparse": (lambda: torch.ones(SHAPE).to_sparse(1), TypeError, "sparse"),
-    "sparse with no entries": (lambda: torch.zeros(SHAPE).to_sparse(1), TypeError, "sparse"),
+    "compressed rows": (lambda: torch.ones(SHAPE).to_sparse_csr(), TypeError, "sparse_csr"),
     "dlpack integers": (lambda: Exporter(np.ones(SHAPE, np.uint8)), TypeError, "uint8"),
     "dlpack device": (lambda: OnTheGpu(np.ones(SHAPE, F32)), ValueError, "cuda"),
 }
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 UNWRITABLE = {
     "read-only": (lambda dtype: read_only(np.ones(SHAPE, dtype)), "read-only"),
     "broadcast": (

@@ -159,12 +159,14 @@ def test_a_thread_with_a_small_stack_is_refused_before_it_could_overflow(name):
         import sys, threading
         table = fs.Variable(np.ones((40, 33), np.float16, order="F"), backend=sys.argv[1])
         opt = fs.AdamWeightDecay(amsgrad=True, global_clipnorm=1, backend=sys.argv[1])
+        lazy = fs.AdamW(np.ones((40, 33), np.float16, order="F"), lazy_rows=True, moment_bits=16, backend=sys.argv[1])
         rows = fs.IndexedSlices(np.ones((3, 66), np.float32)[:, ::2], [1, 1, 7])
 
         def work():
             try:
                 opt.apply_gradients([(rows, table)])
                 table.scatter_add(rows)
+                lazy.step(rows)
                 print("ran")
             except RuntimeError as error:
                 print("refused" if "threading.stack_size" in str(error) else error)

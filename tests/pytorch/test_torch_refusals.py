@@ -7,10 +7,10 @@ from fusestep.torch import AdamW
 from pytorch.oracle import assert_refused, checked_step, ones, trained
 
 
-def embedding(rows):
-    layer = torch.nn.Embedding(5, 1, sparse=True, padding_idx=0)
-    layer(torch.tensor(rows)).sum().backward()
-    return layer.weight
+def with_sparse_elements():
+    tensor = torch.ones(2, 3)
+    tensor.grad = torch.ones(2, 3).to_sparse()
+    return tensor
 
 
 def with_gradient(tensor):
@@ -19,8 +19,7 @@ def with_gradient(tensor):
 
 
 UNSUPPORTED = {
-    "sparse gradient": (TypeError, "sparse", lambda: embedding([2, 2])),
-    "sparse gradient of padding only": (TypeError, "sparse", lambda: embedding([0])),
+    "sparse elements": (ValueError, "only its rows may be sparse", with_sparse_elements),
     "integer": (TypeError, "int16", lambda: with_gradient(torch.ones(2, dtype=torch.int16))),
     "meta": (ValueError, "meta", lambda: with_gradient(torch.ones(2, device="meta"))),
     "broadcast": (ValueError, "overlaps itself", lambda: with_gradient(torch.ones(1).expand(3))),
@@ -38,12 +37,6 @@ def test_an_unsupported_parameter_is_named_and_nothing_changes(name, first):
     assert_refused(opt, opt.step, error, cause, "culprit")
     opt.param_groups.pop()
     checked_step(opt)
-
-
-def test_a_gradient_that_turns_sparse_is_refused():
-    opt, params = trained()
-    params[1].grad = params[1].grad.to_sparse()
-    assert_refused(opt, opt.step, TypeError, "sparse", "parameter 1")
 
 
 def test_overlapping_views_are_refused():

@@ -94,6 +94,7 @@ class MirroredBackend:
     def __init__(self):
         self._cuda, self._cpu = CudaBackend(DEVICE), select_backend("c")
         self.gather, self.scatter = self._cpu.gather, self._cpu.scatter
+        self.coalesce = self._cpu.coalesce
 
     def _call(self, name, *arguments):
         with _mirrored(arguments) as (context, moved):
@@ -123,8 +124,10 @@ class MirroredBackend:
     def norm(self, _, *arguments):
         return self._call("norm", *arguments)
 
-    def accumulate(self, _, *arguments):
-        return self._call("accumulate", *arguments)
+    def accumulate(self, context, sums, grads, scale, overwrite, tally, grad_indices=None):
+        if grad_indices:
+            return self._cpu.accumulate(context, sums, grads, scale, overwrite, tally, grad_indices)
+        return self._call("accumulate", sums, grads, scale, overwrite, tally)
 
     def clip(self, _, *arguments):
         return self._call("clip", *arguments)

@@ -11,6 +11,7 @@ from ..kernels.devices import Device
 from ..kernels.tables import ABSENT, TENSOR, Array, Descriptor, Tensors
 from . import cupy_arrays, dlpack, numpy_arrays, reader, torch_tensors
 from .errors import mixed_devices
+from .sparse import is_sparse
 from .structure import Structure, flatten
 from .torch_device import TorchDevice
 
@@ -90,6 +91,8 @@ def device_of(value: object) -> Device | None:
 def _describe(array: Any, label: str, exports: list[object]) -> Descriptor:
     if isinstance(array, np.ndarray | np.generic):
         return numpy_arrays.describe(array, label, exports)
+    if is_sparse(array):
+        raise TypeError(f"{label} is sparse; only the gradients of a step, a norm or a sum may be")
     if torch_tensors.is_tensor(array):
         return torch_tensors.describe(array, label)
     if cupy_arrays.device_of(array):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .sparse import is_sparse
 from .trees import Branch, branch_of, is_branch, values_by_key
 
 
@@ -18,7 +19,7 @@ def is_array(value: object) -> bool:
 def _is_collection(value: object) -> bool:
     # A variable iterates over copies of its rows, and writing to those in place would do nothing.
     is_one_thing = is_array(value) or isinstance(value, str | bytes) or hasattr(value, "read_value")
-    return isinstance(value, Iterable) and not is_one_thing
+    return isinstance(value, Iterable) and not is_one_thing and not is_sparse(value)
 
 
 def is_one_value(value: object) -> bool:
@@ -66,7 +67,7 @@ class Structure(NamedTuple):
             return tuple(self.tree.leaves(name, value, self.name, spreads))
         if self.keys is not None:
             return values_by_key(name, value, self.keys, self.name)
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and is_branch(value):
             raise TypeError(f"{name} is a dict, but {self.name} is not")
         if value is None and not self.single:
             raise TypeError(f"{name} must have an entry for each of {self.name}, not be None")

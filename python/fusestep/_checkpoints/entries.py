@@ -57,6 +57,16 @@ def read_array(entries: Mapping[str, Any], key: str, dtype: np.dtype[Any], shape
     return entry.read()
 
 
+def read_rising_indices(entries: Mapping[str, Any], key: str, limit: int) -> Array:
+    """An int64 vector of distinct indices below `limit`, in order."""
+    entry = _find(entries, key)
+    if entry.dtype == np.int64 and len(entry.shape) == 1 and entry.shape[0] <= limit:
+        indices = entry.read()
+        if np.all(indices[1:] > indices[:-1]) and np.all((indices >= 0) & (indices < limit)):
+            return indices
+    raise ValueError(f"its {key!r} must be a vector of int64 indices that rise, from 0 to {limit - 1}")
+
+
 def read_count(entries: Mapping[str, Any], key: str, limit: int = 2**63 - 1) -> int:
     """By default, one that an int64 can count on from."""
     entry = _find(entries, key)

@@ -8,6 +8,7 @@ from .._arrays.structure import Structure, flatten
 from ..kernels.protocol import Scalar
 from ..kernels.tables import Tally
 from .engine import Engine
+from .sparse import Reading, SparseGrads, check_fits, check_own_shapes, split_sparse
 
 T = TypeVar("T")
 # Longer tables are not kept. Their workspace takes about a kilobyte a row, and making one costs little
@@ -23,35 +24,45 @@ class Signature(Generic[T]):
     Args:
         optional: How many of the last arguments may be None as a whole.
         structure: Is given if the first argument cannot be a collection.
+        sparse: The place of the argument that may hold sparse gradients.
     """
 
     def __init__(
-        self, *names: str, optional: int = 0, none_is_empty: bool = False, structure: Structure | None = None
+        self,
+        *names: str,
+        optional: int = 0,
+        none_is_empty: bool = False,
+        structure: Structure | None = None,
+        sparse: int | None = None,
     ) -> None:
         self.names, self.required = names, len(names) - optional
-        self.none_is_empty, self.structure = none_is_empty, structure
+        self.none_is_empty, self.structure, self.sparse = none_is_empty, structure, sparse
 
-    def read(self, backend: str | None, values: tuple[Any, ...], settings: object = None) -> "Arguments[T]":
+    def read(
+        self, backend: str | None, values: tuple[Any, ...], settings: object = None, lazy: bool = False
+    ) -> "Arguments[T]":
         """For a `with` block. `Arguments.bound` is kept if `settings` are the same as at the last call."""
         arguments = idle.pop(self, None)
         if arguments is None or not same((backend, settings), arguments.key):
             arguments = Arguments(self, Engine(backend), (backend, settings))
-        arguments.read(values)
+        arguments.read(values, lazy)
         return arguments
 
 
 class Arguments(Generic[T]):
     """One call's columns. `bound` is what the caller made from them, and lasts as long as they do."""
 
-    __slots__ = ("_is_flat", "_signature", "bound", "columns", "engine", "key")
+    __slots__ = ("_is_flat", "_signature", "bound", "columns", "engine", "key", "sparse")
 
     def __init__(self, signature: Signature[T], engine: Engine, key: object = None) -> None:
         self._signature, self.engine, self.key = signature, engine, key
         self.columns: tuple[Any, ...] = ()
         self.bound: T | None = None
         self._is_flat = False
+        self.sparse: SparseGrads | None = None
 
-    def read(self, values: tuple[Any, ...]) -> None:
+    def read(self, values: tuple[Any, ...], lazy: bool = False) -> None:
+        self.sparse = None
         if self._is_flat and self.engine.reread(self.columns, values):
             return
         signature = self._signature
@@ -66,19 +77,35 @@ class Arguments(Generic[T]):
             else:
                 entries.append((value,) if signature.structure else structure.match(name, value))
         fits = self.columns and structure == self.columns[0].structure
-        if fits and self.engine.reread(self.columns, tuple(entries), []):
+        unread: list[int] = []
+        if fits and self.engine.reread(self.columns, tuple(entries), unread):
             return
+        if (place := signature.sparse) is not None:
+            suspects = set(unread) if fits and unread else range(structure.length)
+            entries[place], self.sparse = split_sparse(
+                self.engine, names[place], structure, entries[place] or (), suspects, Reading(lazy)
+            )
+        if not (self.sparse and fits and self.engine.reread(self.columns, tuple(entries), [])):
+            self._replace_columns(structure, entries)
+        if self.sparse and place:
+            check_fits(names[place], self.sparse, self.columns[0])
+        elif self.sparse:
+            check_own_shapes(names[0], structure, self.sparse)
+
+    def _replace_columns(self, structure: Structure, entries: list[tuple[Any, ...] | None]) -> None:
+        signature = self._signature
         self.columns, self.bound, self._is_flat = (), None, False
         self.columns = tuple(
             None
             if arrays is None
             else read_entries(name, structure, arrays, none_is_empty=signature.none_is_empty)
-            for name, arrays in zip(names, entries, strict=True)
+            for name, arrays in zip(signature.names, entries, strict=True)
         )
         self._is_flat = structure.keys is None
 
     def release(self) -> None:
         column: Column | None
+        self.sparse = None
         for column in self.columns:
             if column is not None:
                 column.arrays = ()

@@ -5,21 +5,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Column, read_entries
+from .._arrays import Column, blank_column, read_entries
 from .._arrays.errors import mixed_devices
 from .._arrays.reader import GAVE_UP, UNCHANGED, visit
+from .._arrays.structure import Structure
 from .._arrays.torch_tensors import advance_versions
 from ..kernels import select_backend, select_for_traced_rule
 from ..kernels.devices import Twins
 from ..kernels.native.cuda import CudaBackend
-from ..kernels.protocol import Backend, Clipping, Context, Refusal, Scalar, Threads
-from ..kernels.tables import Array, Measures, Tally
+from ..kernels.protocol import Backend, Clipping, Context, Refusal, Scalar, Status, Threads
+from ..kernels.tables import DTYPE_NAMES, FLOATS, Array, Measures, Tally, full_precision, numpy_dtype
 from .indices import check_slices
 from .refusals import explain
 
 T = TypeVar("T")
 # A call's tensor arguments, under their names in fusestep.h.
 Columns = Mapping[str, Column | None]
+_ONE = Structure("values", 1, single=True)
 _COMPANIONS = ("source_masters", "target_masters", "source_scales", "target_scales")
 
 
@@ -48,11 +50,13 @@ class Engine:
     Steps go through a `BoundTable`, which runs on an engine.
     """
 
-    __slots__ = ("_backend", "_context", "_name", "_threads")
+    __slots__ = ("_backend", "_context", "_name", "_slices", "_threads")
 
     def __init__(self, backend: str | None) -> None:
         self._name, self._backend = backend, select_backend(backend)
         self._context, self._threads = Context(), Threads()
+        # The columns of the last call of `coalesce`.
+        self._slices: tuple[Column, Column] | None = None
 
     def use_threads(self, threads: Threads) -> None:
         if threads != self._threads:
@@ -76,18 +80,6 @@ class Engine:
         if outcome == UNCHANGED:
             context.planned = planned
         return outcome != GAVE_UP and not left_over
-
-    def refilled(self, column: Column, value: Any) -> Column:
-        """`column` with the arrays of `value` in it, or a new column if only Python can read one of them."""
-        structure = column.structure
-        if structure.keys is None and self.reread((column,), (value,)):
-            return column
-        entries = structure.match(column.name, value)
-        return (
-            column
-            if self.reread((column,), (entries,), [])
-            else read_entries(column.name, structure, entries)
-        )
 
     def backend_for(self, columns: Columns, traced: bool = False) -> Backend:
         """`traced` says that the call is a step of a rule other than AdamW."""
@@ -131,11 +123,40 @@ class Engine:
         scale: Scalar = 1.0,
         overwrite: bool = False,
         tally: Tally | None = None,
+        grad_indices: Mapping[int, Array] | None = None,
     ) -> Scalar:
         columns = {"sums": sums, "grads": grads}
         written = sums.versioned(None if overwrite else grads.present_rows()) if sums.from_torch else ()
         call = self.backend_for(columns).accumulate
-        return self.run(call, columns, written, sums.tensors, grads.tensors, scale, overwrite, tally)
+        sparse = (grad_indices,) if grad_indices else ()  # which CUDA never gets
+        return self.run(call, columns, written, sums.tensors, grads.tensors, scale, overwrite, tally, *sparse)
+
+    def _one_array(self, column: Column, name: str, array: Any) -> Column:
+        return column if self.reread((column,), (array,)) else read_entries(name, column.structure, (array,))
+
+    def coalesce(self, name: str, values: Any, indices: Array, keeps_repeats: bool) -> tuple[Array, Array]:
+        """Sorts a sparse gradient's rows and sums their repeats. Returns the sums and their indices."""
+        if self._slices is None:
+            self._slices = blank_column("values", _ONE), blank_column("sums", _ONE)
+        try:
+            source = self._one_array(self._slices[0], name, values)
+            if (dtype := source.dtypes.bit_length() - 1) not in FLOATS:
+                raise TypeError(f"{name} has dtype {DTYPE_NAMES[dtype]}, but must hold floats")
+            if (shape := values.shape)[:1] != indices.shape:
+                raise ValueError(f"{name} has values of shape {tuple(shape)} for {len(indices)} indices")
+            sums = np.empty(shape, numpy_dtype(full_precision(dtype)))
+            target = self._one_array(self._slices[1], name, sums)
+            listed = self._backend.coalesce(
+                self._context, source.tensors, indices, target.tensors, keeps_repeats
+            )
+        except Refusal as refusal:
+            if refusal.status == Status.BAD_INDEX:
+                raise IndexError(f"index {indices[refusal.other_index]} of {name} is out of range") from None
+            raise explain(refusal, {"values": source}) from None
+        finally:
+            for column in self._slices:
+                column.release()
+        return sums[: len(listed)], listed
 
     def clip(self, tensors: Column, clipping: Clipping) -> Scalar:
         columns = {"tensors": tensors}

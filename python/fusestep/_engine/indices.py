@@ -1,11 +1,10 @@
 """Private: indices along a tensor's first axis, as the back ends want them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Column, read_entries
+from .._arrays import Column
 from .._arrays.numpy_arrays import is_masked
 from ..kernels.tables import Array, Descriptor
 
@@ -62,20 +61,3 @@ def check_slices(slices: Column, indices: Array, whole: Column, row: int = 0) ->
             f"{whole.label(row)} need {expected}"
         )
     check_range(whole.label(row), indices, shape)
-
-
-def sort_sparse_grads(
-    params: Column, grads: Column, indices: Mapping[int, Array]
-) -> tuple[Column, dict[int, Array]]:
-    """The same gradients with their slices in the order of their indices, duplicates in their own."""
-    in_order, copies = dict(indices), {}
-    for row, unsorted in indices.items():
-        check_slices(grads, unsorted, params, row)
-        if np.any(unsorted[1:] < unsorted[:-1]):
-            order, values = np.argsort(unsorted, kind="stable"), grads.tensors.view(row)
-            assert values is not None, "it was checked"
-            in_order[row], copies[row] = unsorted[order], values.take(order, axis=0)
-    if copies:
-        arrays = tuple(copies.get(row, array) for row, array in enumerate(grads.arrays))
-        grads = read_entries(grads.name, grads.structure, arrays)
-    return grads, in_order

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from .._arrays import Column
 from .._arrays.errors import read_only
 from ..kernels.protocol import Refusal, Status
-from ..kernels.tables import BFLOAT16, DTYPE_NAMES, Descriptor
+from ..kernels.tables import BFLOAT16, BLOCK, DTYPE_NAMES, Descriptor
 
 
 def _descriptor(column: Column, index: int) -> Descriptor:
@@ -100,5 +100,15 @@ def explain(refusal: Refusal, columns: Mapping[str, Column | None]) -> Exception
     if refusal.field == "masters" and refusal.status in (Status.MISSING_TENSOR, Status.BAD_DTYPE):
         assert columns["params"] is not None
         return _explain_master(refusal, columns["params"])
+    if refusal.field == "lazy_rows":
+        assert columns["params"] is not None
+        label, shape = (
+            columns["params"].label(refusal.index),
+            _descriptor(columns["params"], refusal.index).shape,
+        )
+        return ValueError(
+            f"lazy_rows with moment_bits=8 needs rows whose length is a multiple of {BLOCK}, but {label} has "
+            f"shape {shape}; use moment_bits=16, or pad the rows"
+        )
     column = columns.get(refusal.field)
     return explain_setting(refusal) if column is None else _explain_tensor(refusal, columns, column)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._arrays import Column, blank_column
+from .._arrays import Column, blank_column, read
 from ..kernels.native.cuda import Receipt
 from ..kernels.protocol import Reduce, Scalar, Step, StepOptions
 from ..kernels.tables import RESULT, Array, Rows, Tally, Tensors, new_records
-from .engine import Engine, require_cpu
-from .indices import sort_sparse_grads
+from .engine import Engine
 from .results import DeviceStepResult, StepResult
+from .sparse import Reading, SparseGrads, indices_of, read_grads
 
 
 class BoundTable:
@@ -24,6 +24,10 @@ class BoundTable:
         result: A record in which steps keep their totals.
         tally: Says that `grads` are accumulated sums. A step takes their measures from it, and empties it.
         pack_norms: Makes `StepResult.tensor_norms` from a list. The default is the parameters' structure.
+        keeps_repeats: The norm and the clips see the rows of a sparse gradient as stored, and not summed.
+
+    Attributes:
+        sparse: Which of `grads` are sparse. `read_grads` sets it, and so must whoever else fills the column.
     """
 
     __slots__ = (
@@ -34,6 +38,7 @@ class BoundTable:
         "_engine",
         "_outputs",
         "_pack_norms",
+        "_reading",
         "_state",
         "_step",
         "grads",
@@ -41,6 +46,7 @@ class BoundTable:
         "params",
         "result",
         "rows",
+        "sparse",
         "tally",
     )
 
@@ -56,6 +62,7 @@ class BoundTable:
         result: Array | None = None,
         tally: Tally | None = None,
         pack_norms: Callable[[list[float]], Any] | None = None,
+        keeps_repeats: bool = False,
     ) -> None:
         self._engine, self._state = engine, state
         self.params, self.rows, self.options, self.tally = params, rows, options, tally
@@ -63,6 +70,8 @@ class BoundTable:
         self._pack_norms = pack_norms or params.structure.pack
         self._clamps = options.clipping.value is not None
         self._borrows_grads = False
+        self._reading = Reading(any(group.lazy_rows for group in rows.groups.groups), keeps_repeats)
+        self.sparse: SparseGrads | None = None
         self._bind(grads or blank_column("grads", params.structure, params.tensors.device))
 
     def _tensors(self, name: str) -> Tensors | None:
@@ -96,12 +105,24 @@ class BoundTable:
     def read_grads(self, value: Any) -> None:
         """Takes the gradients of the next step, structured like the parameters. That step lets go of them."""
         self._borrows_grads = True
-        if (grads := self._engine.refilled(self.grads, value)) is not self.grads:
+        grads, self.sparse = read_grads(self._engine, self.grads, value, self.params, self._reading)
+        if grads is not self.grads:
             self._bind(grads)
 
     def check(self) -> None:
         """Raises what `step` would about the tensors and the settings, and writes nothing."""
+        self._step.grad_indices = indices_of(self.sparse)
         self._engine.run(self._backend.check, self._columns, (), self._step)
+
+    def _admit_sparse(self, sparse: SparseGrads) -> None:
+        if self.options.zero_grads:
+            raise ValueError(
+                f"zero_grads=True cannot zero {self.grads.label(min(sparse))}, which is sparse; leave it off"
+            )
+        if self.tally is not None:
+            # A sparse sum is added up only now, and so its tally has no measure yet.
+            for row, rows in sparse.items():
+                self._engine.norm(read("sum", rows.values), self.tally.part(row))
 
     def _versioned(self) -> Sequence[Any]:
         """The PyTorch tensors that a step may write. A row with no gradient is only copied out."""
@@ -122,15 +143,13 @@ class BoundTable:
         *,
         skip: Any = False,
         reduce: Reduce | None = None,
-        grad_indices: Mapping[int, Array] | None = None,
     ) -> StepResult:
-        """The arguments are the fields of `Step`, except that `grad_indices` need not be sorted."""
+        """The arguments are the fields of `Step`."""
         try:
-            if grad_indices:
-                require_cpu("a sparse step", self.params, self.grads)
-                grads, grad_indices = sort_sparse_grads(self.params, self.grads, grad_indices)
-                if grads is not self.grads:
-                    self._bind(grads)
+            grad_indices = None
+            if self.sparse:
+                self._admit_sparse(self.sparse)
+                grad_indices = indices_of(self.sparse)
             step, written = self._step, ()
             step.grad_multiplier, step.known_norm, step.skip = grad_multiplier, known_norm, skip
             step.reduce, step.grad_indices = reduce, grad_indices
@@ -140,6 +159,7 @@ class BoundTable:
                     break
             measured: Any = self._engine.run(self._backend.step, self._columns, written, step)
         finally:
+            self.sparse = self._step.grad_indices = None
             if self._borrows_grads:
                 self.grads.release()
         # A clip by value is measured with the multiplier already in.

@@ -45,22 +45,22 @@ class Binding:
             raise ValueError("params is empty")
         self._container = self.structure.pack(arrays) if isinstance(params, Iterator) else params
         self._expected = self.structure._replace(name="the optimizer")
-        self._bound = _arrays.read_entries("params", self.structure, arrays)
-        self.device = self._bound.tensors.device
+        self.column = _arrays.read_entries("params", self.structure, arrays)
+        self.device = self.column.tensors.device
         self.descriptors: list[Descriptor] = []
         for index in range(len(arrays)):
-            if (descriptor := self._bound.tensors[index]) is None:
-                raise TypeError(f"{self._bound.label(index)} must be an array, not None")
+            if (descriptor := self.column.tensors[index]) is None:
+                raise TypeError(f"{self.column.label(index)} must be an array, not None")
             self.descriptors.append(descriptor)
 
     def refuse_read_only(self) -> None:
         for index, descriptor in enumerate(self.descriptors):
             if descriptor.read_only:
-                raise read_only(self._bound.label(index))
+                raise read_only(self.column.label(index))
 
     def current(self) -> _arrays.Column:
         """The same column each time, unless a parameter has changed in a way that does no harm."""
-        bound = self._bound
+        bound = self.column
         if bound.structure.keys is None and visit((bound,), (self._container,), False, None) == UNCHANGED:
             return bound
         advice = "since the optimizer was made; change parameters in place, or make a new optimizer"

@@ -51,6 +51,7 @@ class AdamW(BaseOptimizer):
         master_bits: int | None = None,
         moment_bits: int | None = None,
         seed: int = 0,
+        lazy_rows: bool = False,
         backend: str | None = None,
     ) -> None:
         hyper = {
@@ -71,6 +72,7 @@ class AdamW(BaseOptimizer):
             master_bits=master_bits,
             moment_bits=moment_bits,
             seed=seed,
+            lazy_rows=lazy_rows,
             backend=backend,
         )
 
@@ -135,6 +137,7 @@ class Optimizer(BaseOptimizer):
         master_bits: int | None = None,
         moment_bits: int | None = None,
         seed: int = 0,
+        lazy_rows: bool = False,
         backend: str | None = None,
         **hyper: Any,
     ) -> None:
@@ -149,6 +152,7 @@ class Optimizer(BaseOptimizer):
             master_bits=master_bits,
             moment_bits=moment_bits,
             seed=seed,
+            lazy_rows=lazy_rows,
             backend=backend,
         )
 

@@ -12,18 +12,23 @@ from .._engine import options as _options
 from .._engine.arguments import Signature
 from .._engine.engine import Engine
 from .._engine.indices import check_slices, read_indices, sliceable
+from .._engine.sparse import indices_of
 from ..kernels.protocol import Clipping, Scalar
 from ..kernels.tables import DTYPE_NAMES, numpy_dtype
 
 _ONE = Structure("x", 1, single=True)
-_GRADS = Signature[None]("grads", none_is_empty=True)
-_SUMS = Signature[None]("sums", "grads")
+_NORM = Signature[None]("grads", none_is_empty=True, sparse=0)
+_CLIP = Signature[None]("grads", none_is_empty=True)
+_SUMS = Signature[None]("sums", "grads", sparse=1)
 _CAST = Signature[None]("x", "out", structure=_ONE)
 
 
 def global_norm(grads: Any, *, backend: str | None = None) -> Scalar:
-    """The 2-norm of all the tensors together, with squares summed in float64. None entries are left out."""
-    with _GRADS.read(backend, (grads,)) as call:
+    """The 2-norm of all the tensors together, with squares summed in float64. None entries are left out.
+
+    A sparse gradient has the norm of its dense form, so its repeated rows are summed first.
+    """
+    with _NORM.read(backend, (grads,)) as call:
         return call.engine.norm(call.columns[0])
 
 
@@ -33,16 +38,24 @@ def accumulate(
     """Does `sums += scale * grads`, and returns the global norm of all the sums from the same pass.
 
     Sums are float32 or float64. With `overwrite` they count as zero first. A None gradient counts as zero.
+    A gradient may be sparse, but its sum is dense, and the call passes over all of it.
     """
     with _SUMS.read(backend, (sums, grads)) as call:
         totals, terms = call.columns
         scale = _options.multiplier("scale", scale, totals.tensors.device)
-        return call.engine.accumulate(totals, terms, scale, _options.flag("overwrite", overwrite))
+        return call.engine.accumulate(
+            totals,
+            terms,
+            scale,
+            _options.flag("overwrite", overwrite),
+            None,
+            indices_of(call.sparse),
+        )
 
 
 def _clip(grads: Any, kind: str, c: float | None, backend: str | None) -> Scalar:
     clipping = Clipping(**{kind: _options.threshold("c", c) or math.inf})
-    with _GRADS.read(backend, (grads,)) as call:
+    with _CLIP.read(backend, (grads,)) as call:
         return call.engine.clip(call.columns[0], clipping)
 
 

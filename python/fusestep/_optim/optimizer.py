@@ -13,6 +13,7 @@ from .._engine import options as _options
 from .._engine.engine import Engine
 from .._engine.locks import new_lock
 from .._engine.results import SkipWatch, StepResult
+from .._engine.sparse import Reading, read_grads
 from .._engine.table import BoundTable
 from .._slots.bits import read_bits
 from ..kernels.protocol import Scalar, StepOptions
@@ -75,6 +76,7 @@ class BaseOptimizer:
         master_bits: int | None,
         moment_bits: int | None,
         seed: int,
+        lazy_rows: bool,
         backend: str | None,
     ) -> None:
         if not (callable(lr) or _options.on_a_device(lr)):
@@ -93,6 +95,7 @@ class BaseOptimizer:
             "clips": tuple(clipping),
             "skip_nonfinite": _options.flag("skip_nonfinite", skip_nonfinite),
             "bits": tuple(read_bits(master_bits, moment_bits)),
+            "lazy_rows": _options.flag("lazy_rows", lazy_rows),
             "backend": backend,
         }
         self._start(binding, lr, keywords, _options.seed(seed))
@@ -111,14 +114,16 @@ class BaseOptimizer:
         self._state = new_state(binding, grouping, grouping.groups.groups[0].slots, seed, bits)
         self._engine.use_twins(self._state.twins)
         self._skips = SkipWatch()
-        # The table for steps with gradients and that for steps with sums, made when first needed.
-        self._tables: list[BoundTable | None] = [None, None]
+        # The tables for steps with gradients, with dense sums and with other sums, made when first needed.
+        self._tables: dict[str, BoundTable] = {}
         self._terms = _arrays.blank_column("grads", binding.structure, binding.device)
 
     def _grouping(self, keywords: Mapping[str, Any]) -> Grouping:
         structure, rule = self._binding.structure, keywords["rule"]
         lr_scales = _options.per_tensor("lr_scale", keywords["lr_scale"], structure, _options.real)
-        grouping = Grouping(*groups_for(rule, keywords["hyper"], lr_scales, structure))
+        grouping = Grouping(
+            *groups_for(rule, keywords["hyper"], lr_scales, structure, lazy_rows=keywords["lazy_rows"])
+        )
         if len({group.slots for group in grouping.groups.groups}) > 1:
             raise ValueError(
                 f"with these hyper-parameters {rule.__name__} keeps different states for different "
@@ -185,7 +190,7 @@ class BaseOptimizer:
         with self._lock:
             return self._state.nbytes
 
-    def _new_table(self, rows: Rows, sums: _arrays.Column | None = None) -> BoundTable:
+    def _new_table(self, rows: Rows, source: str = "gradients") -> BoundTable:
         state = self._state
         return BoundTable(
             self._engine,
@@ -193,16 +198,16 @@ class BaseOptimizer:
             {name: owned.column for name, owned in state.owned.items()},
             rows,
             self._options,
-            grads=sums,
+            grads=state.sums.column if state.sums and source == "dense sums" else None,
             result=state.result,
-            tally=None if sums is None else state.tally,
+            tally=None if source == "gradients" else state.tally,
         )
 
-    def _table(self, sums: _arrays.Column | None) -> BoundTable:
+    def _table(self, source: str) -> BoundTable:
         """A load and a change of a setting both give the state new rows."""
-        table, rows = self._tables[sums is not None], self._state.rows
+        table, rows = self._tables.get(source), self._state.rows
         if table is None or table.rows is not rows or table.params is not self._binding.current():
-            table = self._tables[sums is not None] = self._new_table(rows, sums)
+            table = self._tables[source] = self._new_table(rows, source)
         return table
 
     def _rate(self) -> Scalar:
@@ -224,7 +229,7 @@ class BaseOptimizer:
         A None gradient leaves its parameter, moments and step count alone.
 
         Args:
-            grads: Structured like `params`. They are only read.
+            grads: Structured like `params`, and dense or sparse. They are only read.
             grad_multiplier: Applied first: a loss scale's inverse, 1 / micro-batches, or both.
             known_norm: The global norm of the gradients as stored. It is trusted, and saves a pass.
 
@@ -246,25 +251,31 @@ class BaseOptimizer:
             lr, state = self._rate(), self._state
             state.set_rate(lr)
             if grads is None:
-                table = self._table(state.sums and state.sums.column)
+                if state.sums_are_dense:
+                    table = self._table("dense sums")
+                else:
+                    table = self._table("other sums")
+                    table.read_grads(self._binding.structure.pack(state.pending_sums(self._engine)))
                 with state.using_the_sum():
                     result = table.step(multiplier, known_norm)
             else:
-                table = self._table(None)
+                table = self._table("gradients")
                 table.read_grads(grads)
                 result = table.step(multiplier, known_norm)
             self._skips.see(result, state.result, 2)
             return result
 
     def accumulate(self, grads: Any) -> None:
-        """Adds a micro-batch to the pending sum, in float32. To average, give `step` a `grad_multiplier`."""
+        """Adds a micro-batch to the pending sum, in float32. To average, give `step` a `grad_multiplier`.
+
+        A parameter's sum stays sparse until it gets a dense gradient.
+        """
         with self._lock:
-            terms, state = self._engine.refilled(self._terms, grads), self._state
+            state, reading = self._state, Reading(self._keywords["lazy_rows"])
+            terms, sparse = read_grads(self._engine, self._terms, grads, self._binding.column, reading)
             self._terms, before = terms, state.sums
-            state.sums = before or state.new_sums()
             try:
-                with state.adding(terms):
-                    self._engine.accumulate(state.sums.column, terms, tally=state.tally)
+                state.add_to_sums(self._engine, terms, sparse)
             except (TypeError, ValueError):
                 state.sums = before
                 raise
@@ -318,7 +329,7 @@ class BaseOptimizer:
 
     def _take(self, state: State) -> None:
         # The tables would keep the old state's memory.
-        self._tables = [None, None]
+        self._tables = {}
         self._state = self._state.replaced_by(state)
 
     def state_dict(self) -> dict[str, Array]:
@@ -326,7 +337,9 @@ class BaseOptimizer:
         with self._lock:
             return {
                 key: array.copy()
-                for key, array in _state_dict.export(self._state.on_host(), self._rule_name).items()
+                for key, array in _state_dict.export(
+                    self._state.on_host(), self._engine, self._rule_name
+                ).items()
             }
 
     def load_state_dict(self, d: Mapping[str, Any]) -> None:
@@ -349,7 +362,7 @@ class BaseOptimizer:
         with self._lock, _checkpoint.errors_naming("save", path):
             _checkpoint.write(
                 path,
-                _state_dict.export(self._state.on_host(), self._rule_name),
+                _state_dict.export(self._state.on_host(), self._engine, self._rule_name),
                 _state_dict.format_of(self._rule_name),
             )
 

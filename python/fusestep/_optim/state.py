@@ -2,18 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _arrays
+from .._engine.engine import Engine
+from .._engine.sparse import SparseGrads
+from .._engine.sparse_sums import SparseSums
 from .._slots.bits import Bits
 from .._slots.schema import StateArray, state_arrays
 from ..kernels.devices import Device, Twins
 from ..kernels.protocol import Scalar
 from ..kernels.rules import Slots
 from ..kernels.tables import (
+    ABSENT,
     RESULT,
     Array,
     Descriptor,
@@ -89,6 +93,7 @@ class State:
 
     Attributes:
         owned: The state's arrays, under the names of their columns.
+        sums: The memory of the dense sums. Once a gradient has been sparse, only the rows that need it have any.
     """
 
     twins: Twins | None = None
@@ -106,6 +111,7 @@ class State:
         self.owned = {name: self._allocate(name, rows) for name, rows in kinds.items()}
         self.sums: OwnedArrays | None = None
         self.tally = Tally(len(params), self._tally_device())
+        self.sparse_sums = SparseSums(self.tally)
         self.counts = np.zeros(len(params), np.int64)
         self.result = new_records(RESULT, 1)
         self.regroup(grouping)
@@ -118,11 +124,44 @@ class State:
             in_c_order.append(self.bits.rounds_at_random(param.dtype))
         return self._own(name, zeros_in_one_block(layouts, dtypes, in_c_order, self._new_block))
 
-    def new_sums(self) -> OwnedArrays:
+    def _zero_sums(self, rows: Container[int]) -> tuple[Array | None, ...]:
         params = self.binding.descriptors
-        dtypes = [numpy_dtype(full_precision(param.dtype)) for param in params]
+        dtypes = [
+            numpy_dtype(full_precision(p.dtype)) if row in rows else None for row, p in enumerate(params)
+        ]
+        return zeros_in_one_block(params, dtypes, (), self._new_block)
+
+    def new_sums(self) -> OwnedArrays:
         # To the user, a gradient of the wrong shape differs from its parameter.
-        return self._own("params", zeros_in_one_block(params, dtypes, (), self._new_block))
+        return self._own("params", self._zero_sums(range(len(self.counts))))
+
+    def dense_sums(self, rows: Sequence[int]) -> tuple[Array | None, ...]:
+        """The memory of the dense sums, with what `rows` lacked. It is for a state on the host."""
+        old = self.sums.arrays if self.sums else (None,) * len(self.counts)
+        if (lacking := {row for row in rows if old[row] is None}) or self.sums is None:
+            new = self._zero_sums(lacking)
+            self.sums = self._own(
+                "params", tuple(new[row] if row in lacking else its for row, its in enumerate(old))
+            )
+        return self.sums.arrays
+
+    @property
+    def sums_are_dense(self) -> bool:
+        """Whether `sums`, once it is made, has every row and is all that there is."""
+        return not (self.sparse_sums or (self.sums and self.sums.column.dtypes & 1 << ABSENT))
+
+    def add_to_sums(self, engine: Engine, grads: _arrays.Column, sparse: SparseGrads | None) -> None:
+        if sparse or not self.sums_are_dense:
+            self.sparse_sums.add(engine, self.binding.column, grads, sparse or {}, self.dense_sums)
+            return
+        self.sums = self.sums or self.new_sums()
+        with self.adding(grads):
+            engine.accumulate(self.sums.column, grads, tally=self.tally)
+
+    def pending_sums(self, engine: Engine) -> list[Any]:
+        """For each row an array, SparseRows, or None if its sum has no term."""
+        sparse, dense = self.sparse_sums.totals(engine), self.dense_sums(())
+        return [sparse.get(row, dense[row]) if terms else None for row, terms in enumerate(self.tally.terms)]
 
     def column(self, name: str) -> _arrays.Column | None:
         return self.owned[name].column if name in self.owned else None
@@ -136,7 +175,9 @@ class State:
     @property
     def nbytes(self) -> int:
         owned = filter(None, self.everything_owned())
-        return sum(array.nbytes for arrays, _ in owned for array in arrays if array is not None)
+        return self.sparse_sums.nbytes + sum(
+            array.nbytes for arrays, _ in owned for array in arrays if array is not None
+        )
 
     def rows_for(self, grouping: Grouping) -> Rows:
         groups = grouping.groups

@@ -1,12 +1,14 @@
 """Private: an optimizer's state as a flat dict of arrays. docs/checkpoints.md gives the format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from .._arrays import read_present
+from .._arrays.sparse import SparseRows
 from .._arrays.trees import describe_key_mismatch
-from .._checkpoints.entries import Format, read_array, read_count
+from .._checkpoints.entries import Format, read_array, read_count, read_rising_indices
 from .._engine.engine import Engine
 from .._slots.bits import Bits, convert_moment, count_blocks, read_bits
 from .._slots.saved_values import check_loaded
@@ -35,11 +37,11 @@ def _counts(state: State) -> dict[str, Array]:
     return entries
 
 
-def _kinds(state: State, row: int, bits: Bits) -> Iterator[StateArray]:
-    """What a checkpoint of `bits` holds for one parameter."""
+def _kinds(state: State, row: int, bits: Bits, sparse: Container[int]) -> Iterator[StateArray]:
+    """What a checkpoint of `bits` holds for one parameter, apart from the sums of the rows `sparse`."""
     param = state.binding.descriptors[row].dtype
     yield from state_arrays(state.slots, param, bits)
-    if state.tally.terms[row]:
+    if state.tally.terms[row] and row not in sparse:
         yield StateArray("sum", "sum", full_precision(param))
 
 
@@ -54,7 +56,7 @@ def _live(state: State, column: str, row: int) -> Any:
     return owned and owned.arrays[row]
 
 
-def export(state: State, rule: str | None) -> dict[str, Array]:
+def export(state: State, engine: Engine, rule: str | None) -> dict[str, Array]:
     """The entries, of which most are live views in any layout."""
     entries = {
         "format_version": np.array(FORMAT.version, np.int64),
@@ -63,8 +65,14 @@ def export(state: State, rule: str | None) -> dict[str, Array]:
         **({} if rule is None else {_RULE + rule: np.array(1, np.int64)}),
         **_counts(state),
     }
+    sparse = state.sparse_sums.totals(engine)
     for row, name in enumerate(state.binding.structure.entry_names()):
-        for kind in _kinds(state, row, state.bits):
+        if row in sparse:
+            entries[f"sum_values/{name}"], entries[f"sum_indices/{name}"] = (
+                sparse[row].values,
+                sparse[row].indices,
+            )
+        for kind in _kinds(state, row, state.bits, sparse):
             entries[f"{kind.name}/{name}"] = _live(state, kind.column, row).view(_stored_dtype(kind.dtype))
     return entries
 
@@ -103,11 +111,29 @@ def _restore_moment(
         target_scales[...] = scales
 
 
+def _restore_sparse_sum(state: State, row: int, name: str, entries: Mapping[str, Any]) -> None:
+    param, key = state.binding.descriptors[row], f"sum_indices/{name}"
+    if not param.shape or state.binding.device is not None:
+        raise ValueError(f"its sum for {name!r} is sparse, which needs a parameter with rows, on the CPU")
+    indices = read_rising_indices(entries, key, param.shape[0])
+    shape = (len(indices), *param.shape[1:])
+    values = _read(entries, f"sum_values/{name}", full_precision(param.dtype), shape)
+    state.sparse_sums.start(row, SparseRows(values.copy(), indices.copy(), param.shape))
+
+
 def _restore_row(
-    state: State, row: int, name: str, bits: Bits, entries: Mapping[str, Any], engine: Engine
+    state: State,
+    row: int,
+    name: str,
+    bits: Bits,
+    sparse: Container[int],
+    entries: Mapping[str, Any],
+    engine: Engine,
 ) -> None:
     """Holds one saved array at a time, and converts it straight to the state's own format."""
-    for kind in _kinds(state, row, bits):
+    if row in sparse:
+        _restore_sparse_sum(state, row, name, entries)
+    for kind in _kinds(state, row, bits, sparse):
         if kind.is_scales:
             continue
         saved = _read(entries, f"{kind.name}/{name}", kind.dtype, state.binding.descriptors[row].shape)
@@ -135,12 +161,19 @@ def restore(like: State, rule: str | None, entries: Mapping[str, Any], engine: E
     bits = read_bits(*(read_count(entries, key) if key in entries else None for key in _BITS))
     state = like.blank(read_count(entries, "seed", 2**64) if "seed" in entries else 0)
     names = state.binding.structure.entry_names()
-    state.tally.terms[:] = [f"sum/{name}" in entries for name in names]
-    if state.tally.terms.any():
+    sparse = {row for row, name in enumerate(names) if f"sum_indices/{name}" in entries}
+    dense = [row for row, name in enumerate(names) if f"sum/{name}" in entries]
+    state.tally.terms[[*sparse, *dense]] = 1
+    if sparse:
+        state.dense_sums(dense)
+    elif dense:
         state.sums = state.new_sums()
     counts = _counts(state)
     expected = ["format_version", "seed", *named, *filter(entries.__contains__, _BITS), *counts]
-    expected += (f"{kind.name}/{name}" for row, name in enumerate(names) for kind in _kinds(state, row, bits))
+    expected += (
+        f"{kind.name}/{name}" for row, name in enumerate(names) for kind in _kinds(state, row, bits, sparse)
+    )
+    expected += (f"sum_{part}/{names[row]}" for row in sparse for part in ("values", "indices"))
     if mismatch := describe_key_mismatch(expected, entries):
         raise ValueError(
             f"it {mismatch}; the parameters' names, number and dtypes, and the settings that add "
@@ -151,12 +184,12 @@ def restore(like: State, rule: str | None, entries: Mapping[str, Any], engine: E
         count[...] = read_count(entries, key)
     for row, name in enumerate(names):
         bits.check(state.binding.descriptors[row].dtype, f"the parameter {name!r}")
-        _restore_row(state, row, name, bits, entries, engine)
+        _restore_row(state, row, name, bits, sparse, entries, engine)
 
     if state.sums:
         if not state.tally.batches[0]:
             raise ValueError("it has sums, but no accumulated micro-batch")
-        engine.norm(state.sums.column, state.tally)
+        engine.norm(read_present("sums", state.sums.arrays), state.tally)
     elif state.tally.batches[0]:
         state.sums = state.new_sums()
     return state

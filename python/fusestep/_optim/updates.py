@@ -25,17 +25,21 @@ _LAST_STEP = 2**63 - 1
 @functools.cache
 def _signature(rule: Rule, states: int) -> Signature[BoundTable]:
     names = [slot.name for slot in rule._slots[:states]]
-    return Signature("params", "grads", *names, "residual", "cast_out", optional=states + 2)
+    return Signature("params", "grads", *names, "residual", "cast_out", optional=states + 2, sparse=1)
 
 
-_UPDATE = Signature[BoundTable]("params", "grads", "m", "v", "v_max", "residual", "cast_out", optional=3)
+_UPDATE = Signature[BoundTable](
+    "params", "grads", "m", "v", "v_max", "residual", "cast_out", optional=3, sparse=1
+)
 
 
 def _step_number(name: str, value: Any) -> int:
     return _options.integer(name, value, 1, _LAST_STEP)
 
 
-def _rows(params: _arrays.Column, rule: Rule, hyper: Mapping[str, Any], step: Any, lr: Any) -> Rows:
+def _rows(
+    params: _arrays.Column, rule: Rule, hyper: Mapping[str, Any], step: Any, lr: Any, lazy_rows: bool
+) -> Rows:
     """With one `step` for all the tensors, they share one count."""
     like, device = params.structure, params.tensors.device
     if _arrays.device_of(lr) and math.prod(lr.shape) == 1:
@@ -43,7 +47,7 @@ def _rows(params: _arrays.Column, rule: Rule, hyper: Mapping[str, Any], step: An
     rates = _options.per_tensor(
         "lr", lr, like, lambda name, x: _options.scalar(name, x, device, _options.scheduled)
     )
-    groups, group_rates = groups_for(rule, hyper, rates, like)
+    groups, group_rates = groups_for(rule, hyper, rates, like, lazy_rows=lazy_rows)
     groups.set_rates(group_rates, device)
     if type(step) is int:
         return Rows(groups, np.array([_step_number("step", step) - 1]), np.zeros(like.length, np.int64))
@@ -59,13 +63,13 @@ def _bind(
     lr: Any,
 ) -> BoundTable:
     params, grads, *given, masters, cast_out = call.columns
-    *clips, skip_nonfinite, zero_grads = options
+    *clips, skip_nonfinite, zero_grads, lazy_rows = options
     checked = StepOptions(
         _options.clipping(*clips),
         _options.flag("skip_nonfinite", skip_nonfinite),
         _options.flag("zero_grads", zero_grads),
     )
-    rows = _rows(params, rule, hyper, step, lr)
+    rows = _rows(params, rule, hyper, step, lr, _options.flag("lazy_rows", lazy_rows))
     kept = [slot for slot in rule._slots if any(slot in group.slots for group in rows.groups.groups)]
     slots = rule._slots if len(given) == len(rule._slots) else kept
     state = {slot.name: column for slot, column in zip(slots, given, strict=False)}
@@ -88,10 +92,11 @@ def _update(
     known_norm: Scalar | None,
     backend: str | None,
 ) -> StepResult:
-    """`options` are the three clips, `skip_nonfinite` and `zero_grads`."""
+    """`options` are the three clips, `skip_nonfinite`, `zero_grads` and `lazy_rows`."""
     # The last call's table serves again if only these two numbers, the multiplier and the norm differ.
     is_plain = type(lr) is float and type(step) is int and 0 <= lr < math.inf and 0 < step <= _LAST_STEP
-    with signature.read(backend, arrays, (is_plain, hyper, options)) as call:
+    lazy = options[-1] is not False and _options.flag("lazy_rows", options[-1])
+    with signature.read(backend, arrays, (is_plain, hyper, options), lazy) as call:
         first, table = call.columns[0], call.bound
         if first.dtypes & 1 << FLOAT16:
             raise needs_master(first.label(first.tensors.rows["dtype"].tolist().index(FLOAT16)))
@@ -102,6 +107,7 @@ def _update(
         device = first.tensors.device
         if known_norm is not None:
             known_norm = _options.known_norm(known_norm, table.options.clipping, device)
+        table.sparse = call.sparse
         return table.step(_options.multiplier("grad_multiplier", grad_multiplier, device), known_norm)
 
 
@@ -127,6 +133,7 @@ def adamw_update(
     residual: Any = None,
     cast_out: Any = None,
     zero_grads: bool = False,
+    lazy_rows: bool = False,
     backend: str | None = None,
 ) -> StepResult:
     """Unscales, clips and applies one AdamW step to `params`, `m` and `v`, in place.
@@ -134,6 +141,7 @@ def adamw_update(
     On a GPU, `lr`, `grad_multiplier` and `known_norm` may be there too, and the call does not wait for it.
     Each tensor argument is one array, an iterable, or nested dicts, lists and tuples of arrays. A None
     gradient leaves its parameter and moments alone. Moments are float32, or float64 for float64 parameters.
+    On the CPU a gradient may be sparse: `IndexedSlices`, a SciPy sparse array or a PyTorch COO tensor.
 
     Args:
         step: This step's number, from 1. Like `lr` and `weight_decay`, one value or one for each tensor.
@@ -150,6 +158,7 @@ def adamw_update(
         residual: The int16 low halves of bfloat16 parameters, zeros at first; None for other parameters.
         cast_out: 16-bit arrays that receive the parameters, even when the step is skipped.
         zero_grads: Zeroes the gradients, even when the step is skipped.
+        lazy_rows: A sparse gradient steps only the rows that it lists. The others neither decay nor move.
         backend: "c", "numba" or "reference", which runs or raises. None is C.
     """
     hyper = (
@@ -159,7 +168,7 @@ def adamw_update(
         ("eps_style", eps_style),
         ("amsgrad", v_max is not None),
     )
-    options = clip_value, clip_tensor_norm, clip_global_norm, skip_nonfinite, zero_grads
+    options = clip_value, clip_tensor_norm, clip_global_norm, skip_nonfinite, zero_grads, lazy_rows
     arrays = params, grads, m, v, v_max, residual, cast_out
     return _update(_UPDATE, adamw, arrays, hyper, options, step, lr, grad_multiplier, known_norm, backend)
 
@@ -180,6 +189,7 @@ def update(
     residual: Any = None,
     cast_out: Any = None,
     zero_grads: bool = False,
+    lazy_rows: bool = False,
     backend: str | None = None,
     **hyper: Any,
 ) -> StepResult:
@@ -194,7 +204,7 @@ def update(
     """
     if len(state) > len(checked_rule(rule)._slots):
         raise TypeError(f"{rule.__name__} has {len(rule._slots)} states, but {len(state)} were given")
-    options = clip_value, clip_tensor_norm, clip_global_norm, skip_nonfinite, zero_grads
+    options = clip_value, clip_tensor_norm, clip_global_norm, skip_nonfinite, zero_grads, lazy_rows
     signature, arrays = _signature(rule, len(state)), (params, grads, *state, residual, cast_out)
     return _update(
         signature, rule, arrays, tuple(hyper.items()), options, step, lr, grad_multiplier, known_norm, backend

@@ -5,17 +5,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .._arrays.sparse import is_sparse
 from .._arrays.structure import is_array
 from .._engine.engine import Engine
 from .._engine.locks import new_lock
 from . import replicas, values
 from .reads import Reads, read_if_variable
-from .slices import IndexedSlices, with_float_rows
+from .slices import IndexedSlices, as_slices, with_float_rows
 from .sums import HostSums, ReplicaSums
 
 
 def _as_term(label: str, grad: Any, backend: str | None) -> Any:
-    if isinstance(grad := with_float_rows(grad), IndexedSlices):
+    if isinstance(grad := with_float_rows(as_slices(label, grad)), IndexedSlices):
         values.as_gradient(label, grad.values)
     if grad is None or isinstance(grad, IndexedSlices):
         return grad
@@ -57,7 +58,10 @@ class GradientAccumulator:
 
     @property
     def gradients(self) -> list[Any]:
-        """Snapshots of the sums, which are dense. None stands where only None was seen."""
+        """Snapshots of the sums, which are dense. None stands where only None was seen.
+
+        A sum of sparse gradients remembers their rows, for an optimizer with `lazy_rows`.
+        """
         with self._lock:
             if (sums := self._state()) is None:
                 raise ValueError("the accumulator has no gradients until it has been called with some")
@@ -65,7 +69,7 @@ class GradientAccumulator:
 
     def __call__(self, gradients: Iterable[Any]) -> None:
         """Adds arrays, IndexedSlices or None. The first call fixes their number, and each one its shape."""
-        if is_array(gradients) or isinstance(gradients, Mapping | set | Reads | IndexedSlices):
+        if is_array(gradients) or is_sparse(gradients) or isinstance(gradients, Mapping | set | Reads):
             raise TypeError(f"gradients must be a list, not {type(gradients).__name__}")
         listed = values.as_list("gradients", gradients)
         grads = [_as_term(f"gradients[{at}]", grad, self._backend) for at, grad in enumerate(listed)]

@@ -55,6 +55,7 @@ class AdamWeightDecay:
         global_clipnorm: Limits the joint norm of all the gradients, and skips as `clipnorm` does.
         decay: Divides the rate by `1 + decay * iterations`.
         skip_nonfinite: Skips a step in which any gradient holds an infinity or a NaN.
+        lazy_rows: A sparse gradient steps only the rows that it lists. It is not for a strategy's variables.
         backend: As in `fusestep.AdamW`.
     """
 
@@ -92,6 +93,7 @@ class AdamWeightDecay:
         global_clipnorm: float | None = None,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        lazy_rows: bool = False,
         backend: str | None = None,
     ) -> None:
         self._lock = new_lock(self)
@@ -113,6 +115,7 @@ class AdamWeightDecay:
             clipnorm=clipnorm,
             global_clipnorm=global_clipnorm,
             skip_nonfinite=skip_nonfinite,
+            lazy_rows=lazy_rows,
         )
 
         placement, label = replicas.current.placement, f"{name}/iterations"
@@ -240,6 +243,11 @@ class AdamWeightDecay:
         placement, arithmetic = variables[0]._placement, _arithmetic(variables)
         assert placement is not None, "the caller has looked"
         replicas.check_backend("the optimizer", self._backend)
+        if settings.group.lazy_rows:
+            raise ValueError(
+                "lazy_rows=True works only on the host, since a step on replicas moves every row; make the "
+                "variables outside the strategy's scope, or leave lazy_rows off"
+            )
         for variable in variables:
             replica.check_writable(variable)
         if self._iterations._placement is None:  # the optimizer was made outside the scope
@@ -275,7 +283,8 @@ class AdamWeightDecay:
     ) -> Any:
         """Takes one step with (gradient, variable) pairs, and returns a `StepResult`.
 
-        A gradient is an array, `IndexedSlices`, or None, which leaves its variable and moments alone.
+        A gradient is an array, a sparse gradient such as `IndexedSlices`, or None, which leaves its variable
+        and moments alone. The clips see a sparse gradient's rows as stored, before their repeats are summed.
 
         Args:
             name: TensorFlow's name for the operation, which has no use here.

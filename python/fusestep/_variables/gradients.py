@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import _arrays
+from .._arrays.sparse import DenseWithRows, remembers_rows
 from .._engine import options as _options
 from .._engine.engine import Engine
 from ..kernels.protocol import Clipping
 from . import replicas, values
 from .reads import read_if_variable
-from .slices import IndexedSlices, with_float_rows
+from .slices import IndexedSlices, as_slices, with_float_rows
 
 Pair = tuple[Any, Any]
 Transform = Callable[[Iterable[Pair]], Iterable[Pair]]
@@ -22,7 +23,7 @@ def as_pairs(grads_and_vars: Iterable[Pair]) -> list[Pair]:
             raise TypeError(
                 f"entry {position} is not a (gradient, variable) pair; pass zip(grads, variables)"
             )
-    return list(map(tuple, pairs))
+    return [(as_slices("a gradient", grad), variable) for grad, variable in pairs]
 
 
 def threshold(name: str, value: Any) -> float | None:
@@ -70,6 +71,12 @@ def _copy_of_stored_values(label: str, grad: Any, backend: str | None) -> Any:
     return values.copy_as(array, values.default_dtype(stored, array), backend)
 
 
+def _in_form_of(grad: Any, stored: Any) -> Any:
+    if isinstance(grad, IndexedSlices):
+        return IndexedSlices(stored, grad.indices, grad.dense_shape)
+    return DenseWithRows.of(stored, grad._rows) if remembers_rows(grad) else stored
+
+
 def _clip_fn(clipping: Clipping, backend: str | None) -> Transform:
     Engine(backend)  # refuses a wrong name now, and not at the first call
     if clipping == Clipping():
@@ -80,11 +87,7 @@ def _clip_fn(clipping: Clipping, backend: str | None) -> Transform:
         grads = {position: grad for position, (grad, _) in enumerate(pairs) if grad is not None}
         copies = [_copy_of_stored_values(f"gradient {at}", grad, backend) for at, grad in grads.items()]
         Engine(backend).clip(_arrays.read("gradients", copies), clipping)
-        clipped = (
-            IndexedSlices(copy, grad.indices, grad.dense_shape) if isinstance(grad, IndexedSlices) else copy
-            for grad, copy in zip(grads.values(), copies, strict=True)
-        )
-        return _with_gradients(pairs, clipped)
+        return _with_gradients(pairs, map(_in_form_of, grads.values(), copies))
 
     return clip
 

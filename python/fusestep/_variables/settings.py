@@ -40,6 +40,7 @@ class AdamSettings(NamedTuple):
             **self.selection.config(),
             **{name: limit for name, limit in zip(_CLIPS, self.clipping, strict=True) if limit is not None},
             **({"skip_nonfinite": True} if self.skip_nonfinite else {}),
+            **({"lazy_rows": True} if self.group.lazy_rows else {}),
         }
 
 
@@ -57,6 +58,7 @@ def read_settings(
     clipnorm: Any,
     global_clipnorm: Any,
     skip_nonfinite: Any,
+    lazy_rows: Any,
 ) -> AdamSettings:
     if not (eps := _options.non_negative("epsilon", epsilon)):
         raise ValueError(
@@ -69,7 +71,14 @@ def read_settings(
         raise ValueError("clipnorm and global_clipnorm exclude each other")
     betas = _options.beta("beta_1", beta_1), _options.beta("beta_2", beta_2)
     return AdamSettings(
-        Group(*betas, eps, 0.0, keras_eps=True, amsgrad=_options.flag("amsgrad", amsgrad)),
+        Group(
+            *betas,
+            eps,
+            0.0,
+            keras_eps=True,
+            amsgrad=_options.flag("amsgrad", amsgrad),
+            lazy_rows=_options.flag("lazy_rows", lazy_rows),
+        ),
         Selection(
             _options.non_negative("weight_decay_rate", weight_decay_rate),
             patterns("include_in_weight_decay", include_in_weight_decay),

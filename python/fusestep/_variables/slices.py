@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.sparse import Sparse, SparseRows, is_sparse, sparse_rows
 from .._engine.indices import check_range
 from . import narrow, storage, values
 from .values import DType, Shape, is_python
 
 
-class IndexedSlices:
+class IndexedSlices(Sparse):
     """Some rows of a tensor that is zero elsewhere, such as the gradient of an embedding table.
 
     Args:
@@ -48,6 +49,14 @@ class IndexedSlices:
         """The dtype of `values`."""
         dtype: DType = self._values.dtype
         return dtype
+
+    def _listed_rows(self, label: str) -> SparseRows:
+        rows, indices = (
+            values.on_host(label, part) for part in (with_float_rows(self)._values, self._indices)
+        )
+        if indices.ndim != 1:
+            rows, indices = one_row_each(rows, indices), indices.reshape(-1)
+        return SparseRows(rows, indices, self._dense_shape)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         for name, value in ({"_from_python": False} | state[1]).items():
@@ -89,6 +98,14 @@ def with_float_rows(grad: Any) -> Any:
     if isinstance(grad, IndexedSlices) and grad.dtype.kind in "iu" and grad._from_python:
         return IndexedSlices(grad.values.astype(np.float64), grad.indices, grad.dense_shape)
     return grad
+
+
+def as_slices(label: str, grad: Any) -> Any:
+    """Makes IndexedSlices of SciPy's and PyTorch's sparse gradients. Anything else is left as it is."""
+    if type(grad) is np.ndarray or isinstance(grad, IndexedSlices) or not is_sparse(grad):
+        return grad
+    rows = sparse_rows(label, grad)
+    return IndexedSlices(rows.values, rows.indices, rows.shape)
 
 
 def one_row_each(rows: Any, indices: Any) -> Any:

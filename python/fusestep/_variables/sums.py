@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from .. import _arrays
+from .._arrays.sparse import DenseWithRows, SparseRows
 from .._engine.engine import Engine
+from .._engine.sparse import coalesced
+from .._engine.sparse_sums import SparseSums
 from ..kernels.tables import Array, Tally
 from . import jitted, replicas, values
-from .slices import IndexedSlices, densify
+from .slices import IndexedSlices, densify, rows_in
 from .values import Shape
 from .variable import Variable
 
@@ -29,39 +32,63 @@ class HostSums:
 
     def __init__(self, length: int, backend: str | None) -> None:
         self._backend, self._engine = backend, Engine(backend)
-        self._memory: list[Array | None] = [None] * length
         self._tally = Tally(length)
+        self._sparse = SparseSums(self._tally)
+        # For each sum an array of its shape and dtype. It is only a broadcast zero while the sum is sparse.
+        self._memory: list[Array | None] = [None] * length
         self._used_before_reset = np.zeros(length, bool)
 
     def _sums(self) -> list[Array | None]:
         used = self._used_before_reset | (self._tally.terms > 0)
         return [total if is_used else None for total, is_used in zip(self._memory, used, strict=True)]
 
+    def _dense_sums(self, positions: Sequence[int]) -> list[Array | None]:
+        for position in positions:
+            if (total := self._memory[position]) is not None and not total.flags.writeable:
+                self._memory[position] = np.empty(total.shape, total.dtype)
+        return self._memory
+
     def add(self, grads: Sequence[Any]) -> None:
         """Each gradient is None, IndexedSlices or a float array. Every call brings the same number."""
-        sums, dense = self._sums(), list(grads)
+        sums, terms, sparse = self._sums(), list(grads), {}
         for position, (grad, total) in enumerate(zip(grads, sums, strict=True)):
             if grad is None:
                 continue
             label = f"gradients[{position}]"
             shape = _dense_shape(label, values.on_host(label, grad), None if total is None else total.shape)
             if total is None:
-                total = sums[position] = np.empty(shape, values.full_precision(grad.dtype))
+                total = sums[position] = np.broadcast_to(
+                    np.zeros((), values.full_precision(grad.dtype)), shape
+                )
             if isinstance(grad, IndexedSlices):
-                dense[position] = densify(label, grad, shape, total.dtype, self._backend)
+                coordinates, rows = (values.on_host(label, part) for part in rows_in(label, grad, shape))
+                listed = SparseRows(
+                    values.convert(label, rows, total.dtype, self._backend), coordinates[:, 0], shape
+                )
+                sparse[position] = coalesced(self._engine, label, listed)
+                terms[position] = sparse[position].values
         jitted.refuse_if_compiling("adding to an accumulator")
         self._memory = sums
-        self._engine.accumulate(
-            _arrays.read_present("sums", sums), _arrays.read("gradients", dense), tally=self._tally
-        )
+        like, column = _arrays.read_present("sums", sums), _arrays.read("gradients", terms)
+        self._sparse.add(self._engine, like, column, sparse, self._dense_sums)
 
-    def _snapshot(self, total: Array, terms: int) -> Any:
-        return values.copy_as(total, total.dtype, self._backend) if terms else np.zeros_like(total)
+    def _snapshot(self, total: Array, terms: int, rows: SparseRows | None) -> Any:
+        if terms and rows is None:
+            return values.copy_as(total, total.dtype, self._backend)
+        dense = np.zeros(total.shape, total.dtype)
+        if rows is not None:
+            dense[rows.indices] = rows.values
+            return DenseWithRows.of(dense, rows.indices)
+        # An empty sum whose terms have all been sparse lists no rows.
+        return dense if total.flags.writeable else DenseWithRows.of(dense, np.empty(0, np.int64))
 
     def read(self) -> list[Any]:
+        sparse = self._sparse.totals(self._engine)
         return [
-            None if total is None else self._snapshot(total, terms)
-            for total, terms in zip(self._sums(), self._tally.terms, strict=True)
+            None
+            if total is None
+            else self._snapshot(total, self._tally.terms[position], sparse.get(position))
+            for position, total in enumerate(self._sums())
         ]
 
     def count(self) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _arrays
+from .._arrays.sparse import SparseRows, remembers_rows
 from .._arrays.structure import NamedRows
 from .._engine import options as _options
 from .._engine.engine import Engine
@@ -70,6 +71,7 @@ class VariableTable:
             grads=_arrays.blank_column("gradient", self._structure),
             result=record,
             pack_norms=functools.partial(_norms_by_pair, positions, pair_count),
+            keeps_repeats=True,
         )
         self._locks = locks.locks_of([*variables, count])
         self._written = [weakref.ref(v) for v in (*variables, count, *(x for s in slots for x in s.values()))]
@@ -78,23 +80,25 @@ class VariableTable:
         arrays = tuple(None if variable is None else variable._array for variable in variables)
         return _arrays.read_entries(name, self._structure, arrays)
 
-    def _read_gradients(self, grads: Sequence[Any]) -> dict[int, Array]:
-        """Gives the table the gradients, and returns the indices of those that are sparse, by row."""
-        arrays, indices = list(grads), {}
+    def _read_gradients(self, grads: Sequence[Any]) -> None:
+        arrays = list(grads)
         for row, grad in enumerate(grads):
-            if type(grad) is np.ndarray:
+            if type(grad) is np.ndarray or remembers_rows(grad):
                 continue
             label, (variable_label, shape) = self._structure.label("gradient", row), self._forms[row]
             if isinstance(grad, IndexedSlices):
-                coordinates, grad = rows_in(variable_label, with_float_rows(grad), shape)
-                indices[row] = values.on_host(label, coordinates)[:, 0]
-            arrays[row] = values.on_host(label, values.as_gradient(label, read_if_variable(grad)))
+                coordinates, rows = rows_in(variable_label, with_float_rows(grad), shape)
+                indices = values.on_host(label, coordinates)[:, 0]
+                arrays[row] = SparseRows(
+                    values.on_host(label, values.as_gradient(label, rows)), indices, shape
+                )
+            else:
+                arrays[row] = values.on_host(label, values.as_gradient(label, read_if_variable(grad)))
         self._table.read_grads(arrays)
-        return indices
 
     def step(self, grads: Sequence[Any], rate: float, multiplier: float) -> StepResult:
-        indices = self._read_gradients(grads)
+        self._read_gradients(grads)
         jitted.refuse_if_compiling("apply_gradients")
         jitted.before_write(reference() for reference in self._written)
         self._table.rows.groups.rates.fill(rate)
-        return locks.holding_locks(self._locks, lambda: self._table.step(multiplier, grad_indices=indices))
+        return locks.holding_locks(self._locks, lambda: self._table.step(multiplier))

@@ -13,7 +13,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     """`torch.optim.AdamW` in one fused pass, with clipping, skipping and float32 masters for 16-bit weights.
 
     It takes PyTorch's arguments; `foreach`, `fused` and `capturable` are kept but change nothing, and
-    `differentiable=True` is refused. The keywords from `clip_value` to `seed` are those of `fusestep.AdamW`.
+    `differentiable=True` is refused. The keywords from `clip_value` to `lazy_rows` are those of `fusestep.AdamW`.
     The clips and the skip span all parameter groups, and leave `.grad` as it is.
 
     Args:
@@ -47,6 +47,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         master_bits: int | None = None,
         moment_bits: int | None = None,
         seed: int = 0,
+        lazy_rows: bool = False,
         norm_group: Any = None,
     ) -> None:
         defaults: dict[str, Any] = {
@@ -68,6 +69,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
             "master_bits": master_bits,
             "moment_bits": moment_bits,
             "seed": seed,
+            "lazy_rows": lazy_rows,
         }
         super().__init__(params, defaults, norm_group)
 
@@ -103,6 +105,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         master_bits: int | None = None,
         moment_bits: int | None = None,
         seed: int = 0,
+        lazy_rows: bool = False,
         norm_group: Any = None,
     ) -> None:
         defaults: dict[str, Any] = {
@@ -124,5 +127,6 @@ class Adam(FusedOptimizer, torch.optim.Adam):
             "master_bits": master_bits,
             "moment_bits": moment_bits,
             "seed": seed,
+            "lazy_rows": lazy_rows,
         }
         super().__init__(params, defaults, norm_group)

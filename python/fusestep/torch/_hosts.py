@@ -72,7 +72,11 @@ def _groups_as_saved(_: Any, groups: Any, variables: Mapping[str, Any]) -> Any:
     """Without those of our settings that PyTorch's class never saved, whose look-up would raise KeyError."""
     saved = {key.rpartition(".")[2] for key in variables["state_dict"]}
     return [
-        {key: value for key, value in group.items() if key in saved or key not in _settings.ADDED}
+        {
+            key: value
+            for key, value in group.items()
+            if key in saved or key not in (*_settings.ADDED, "lazy_rows")
+        }
         for group in groups
     ]
 

@@ -62,6 +62,8 @@ def _merged_group(
                 f"set {theirs} to None in the saved groups, or build the optimizer without {ours}"
             )
         group[theirs] = None
+    if live.get("lazy_rows"):
+        group["lazy_rows"] = live["lazy_rows"]
     if "param_names" in live:
         group["param_names"] = live["param_names"]
     return group

@@ -32,6 +32,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], norm_group: Any) -> None:
         _settings.tidy(self._recipe, defaults)
+        # Checkpoint templates follow the keys of the groups, so this one exists only while it is on.
+        if not _settings.has_lazy_rows(defaults):
+            del defaults["lazy_rows"]
         _settings.check_new_group(self._recipe, defaults, defaults, 0)
         # Only a schedule may end a rounding error below zero.
         for key in ("lr", "weight_decay")[: 1 + isinstance(self._recipe.rule, BuiltInRule)]:

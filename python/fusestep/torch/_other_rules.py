@@ -36,6 +36,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         master_bits: int | None = None,
         moment_bits: int | None = None,
         seed: int = 0,
+        lazy_rows: bool = False,
         norm_group: Any = None,
     ) -> None:
         defaults: dict[str, Any] = {
@@ -55,6 +56,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             "master_bits": master_bits,
             "moment_bits": moment_bits,
             "seed": seed,
+            "lazy_rows": lazy_rows,
         }
         super().__init__(params, defaults, norm_group)
 
@@ -82,6 +84,7 @@ class Optimizer(FusedOptimizer):
         master_bits: int | None = None,
         moment_bits: int | None = None,
         seed: int = 0,
+        lazy_rows: bool = False,
         norm_group: Any = None,
         **hyper: Any,
     ) -> None:
@@ -101,6 +104,7 @@ class Optimizer(FusedOptimizer):
             "master_bits": master_bits,
             "moment_bits": moment_bits,
             "seed": seed,
+            "lazy_rows": lazy_rows,
         }
         super().__init__(params, defaults, norm_group)
 

@@ -72,9 +72,7 @@ class ScalerWatch:
         widened = [
             param
             for param in params
-            if (grad := param.grad) is not None
-            and grad.dtype == torch.float16
-            and not (grad.is_sparse or is_flat_shard(param))
+            if (grad := param.grad) is not None and grad.dtype == torch.float16 and not is_flat_shard(param)
         ]
         if not widened:
             return

@@ -26,7 +26,7 @@ _FLAGS = ("maximize", "differentiable")
 # PyTorch's choices of implementation, which matter again when its class loads the state.
 _UNUSED_FLAGS = ("foreach", "capturable", "fused")
 _KEYS = (*_FLAGS, *ADDED)
-_NUMBERS = {"lr", "initial_lr", *_KEYS, *_UNUSED_FLAGS}
+_NUMBERS = {"lr", "initial_lr", "lazy_rows", *_KEYS, *_UNUSED_FLAGS}
 
 ParamGroups = Sequence[Mapping[str, Any]]
 
@@ -148,12 +148,20 @@ def _read_groups(recipe: Recipe, param_groups: ParamGroups) -> list[AnyGroup]:
     return [group._replace(**fields) for group, fields in zip(groups, common, strict=True)]
 
 
+def has_lazy_rows(group: Mapping[str, Any]) -> bool:
+    return "lazy_rows" in group and _flag(group, "lazy_rows")
+
+
 def _read_common(group: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that the groups of all rules have."""
     flags = {key: _flag(group, key) for key in (*_FLAGS, *_UNUSED_FLAGS)}
     if flags["differentiable"]:
         raise ValueError("differentiable=True is not supported: the fused step records no graph")
-    return {"maximize": flags["maximize"], "seed": _options.seed(_whole(group["seed"]))}
+    return {
+        "maximize": flags["maximize"],
+        "seed": _options.seed(_whole(group["seed"])),
+        "lazy_rows": has_lazy_rows(group),
+    }
 
 
 def _read_shared(group: Mapping[str, Any]) -> tuple[Clipping, bool]:
@@ -210,13 +218,20 @@ def complete(param_groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]
 
 def getter_of_stored(recipe: Recipe) -> Callable[[Mapping[str, Any]], Any]:
     """Gives a group's part of `snapshot` if its settings are all of Python's own types, and sooner."""
-    return operator.itemgetter(*recipe.defaults, *_KEYS)
+    always_there = operator.itemgetter(*recipe.defaults, *_KEYS)
+    return lambda group: (always_there(group), group.get("lazy_rows"))
 
 
 def snapshot(recipe: Recipe, param_groups: ParamGroups) -> tuple[Any, ...]:
     """Equal snapshots give equal settings. A tensor may be changed in place, so its value is what counts."""
     return tuple(
-        (*(_hyper(recipe, group, key) for key in recipe.defaults), *(number(group[key]) for key in _KEYS))
+        (
+            (
+                *(_hyper(recipe, group, key) for key in recipe.defaults),
+                *(number(group[key]) for key in _KEYS),
+            ),
+            number(group.get("lazy_rows")),
+        )
         for group in param_groups
     )
 
