@@ -11,7 +11,9 @@ from . import _compact, _settings
 from ._compact import CODES, SCALES
 from ._plain import plain
 from ._recipes import Recipe
-from ._sharding import is_dtensor
+from ._roster import params_in
+from ._sharding import is_dtensor, is_flat_shard
+from ._state import MASTER_DTYPES
 
 
 class _Copy:
@@ -57,31 +59,40 @@ class Exports:
         weakref.finalize(plain(tensor), self._release, copy).atexit = False
         return tensor
 
-    def _entry(self, live: Any) -> Any:
+    def _entry(self, live: Any, flat: bool) -> Any:
+        """FSDP1 gathers the state of a `flat` shard only if all of it is shaped alike, in one float dtype."""
         if not isinstance(live, dict):
             return live
-        entry = dict(live)
-        # No collective takes int16.
-        if "residual" in entry and torch.distributed.is_available() and torch.distributed.is_initialized():
-            residual = entry["residual"]
-            entry["residual"] = self._lend(residual.to(torch.int32, copy=True), plain(residual).copy_)
-        for key in self._recipe.keys.values():
+        entry, moments = dict(live), self._recipe.keys.values()
+        if flat:
+            narrow = [key for key in (*moments, *MASTER_DTYPES) if getattr(live.get(key), "itemsize", 4) < 4]
+            copies = dict.fromkeys(narrow, torch.float32)
+        else:
+            # No collective takes int16.
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            copies = {"residual": torch.int32} if distributed and "residual" in live else {}
+        for key, dtype in copies.items():
+            entry[key] = self._lend(live[key].to(dtype, copy=True), plain(live[key]).copy_)
+        for key in moments:
             # A plain moment beside codes was set by a host, and replaces them.
-            if key + CODES not in entry or not (key in entry or is_dtensor(entry[key + CODES])):
+            if key + CODES not in entry or not (key in entry or flat or is_dtensor(entry[key + CODES])):
                 continue
             codes, scales = entry.pop(key + CODES), entry.pop(key + SCALES)
             if key not in entry:
                 # A shard's blocks depend on the number of ranks. bfloat16 holds their values exactly.
+                moment = _compact.decoded(codes, scales)
                 encode = functools.partial(
                     _compact.convert, source_scales=None, target=codes, target_scales=scales
                 )
-                entry[key] = self._lend(_compact.decoded(codes, scales), encode)
+                entry[key] = self._lend(moment.float() if flat else moment, encode)
         same = entry.keys() == live.keys() and all(entry[key] is live[key] for key in entry)
         return live if same else entry
 
     @torch.inference_mode(False)
-    def convert(self, _: object, saved: dict[str, Any]) -> None:
+    def convert(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         """A post-hook of `state_dict`."""
         self.take_up_edits()
-        saved["state"] = {key: self._entry(entry) for key, entry in saved["state"].items()}
+        keys = zip(params_in(saved["param_groups"]), params_in(optimizer.param_groups), strict=True)
+        flat = {key for key, param in keys if is_flat_shard(param)}
+        saved["state"] = {key: self._entry(entry, key in flat) for key, entry in saved["state"].items()}
         saved["param_groups"] = [_settings.stored(self._recipe, group) for group in saved["param_groups"]]

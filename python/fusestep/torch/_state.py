@@ -15,7 +15,7 @@ from ._allocation import empty_like, serial_in_forked_child, zeros_like
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
 from ._plain import check_wrapper, plain
 from ._recipes import Form, Recipe
-from ._sharding import is_dtensor, local, placed_like, sharded_like
+from ._sharding import is_dtensor, is_flat_shard, local, placed_like, sharded_like
 
 MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": torch.float32}
 _MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
@@ -146,9 +146,10 @@ def _master(param: torch.Tensor, entry: Mapping[str, Any], key: str) -> Any:
 
     def usable(name: str) -> Any:
         value = entry.get(name)
-        if not isinstance(value, torch.Tensor) or value.dtype not in _RESIDUAL_DTYPES.get(
-            name, [value.dtype]
-        ):
+        if not isinstance(value, torch.Tensor):
+            return None
+        from_fsdp1 = is_flat_shard(param) and value.dtype == torch.float32  # see _exporting.py
+        if name in _RESIDUAL_DTYPES and value.dtype not in _RESIDUAL_DTYPES[name] and not from_fsdp1:
             return None
         return value if torch.nn.parameter.is_lazy(param) or value.shape == param.shape else None
 

@@ -1,6 +1,7 @@
 """A global clip covers all the ranks that hold a part of the model, or the step raises."""
 
 import copy
+import functools
 import math
 import pickle
 import time
@@ -9,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataParallel, StateDictType
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -18,6 +19,8 @@ from pytorch.distributed.ranks import on_ranks
 from pytorch.distributed.twins import (
     NORM_CLIPS,
     all_reduces,
+    assert_same_records,
+    everything,
     give_gradients,
     local,
     loss,
@@ -28,6 +31,8 @@ from pytorch.distributed.twins import (
     spread,
     with_gradient,
 )
+from pytorch.oracle import through_a_file
+from support.compact import keywords
 
 GUARDS = [{"clip_global_norm": 1}, {"clip_tensor_norm": 1}, {"skip_nonfinite": True}]
 
@@ -157,6 +162,26 @@ def test_zero_redundancy_clips_globally_and_saves_no_group(count):
     assert "norm_group" not in opt.optim.state_dict()["param_groups"][0]
 
 
+@pytest.mark.parametrize("bits", [(32, 32), (24, 8)], ids=str)
+@on_ranks(2)
+def test_zero_redundancy_resumes_from_a_file(bits):
+    def start():
+        bound = functools.partial(AdamW, norm_group=dist.group.WORLD)
+        params = list(network(torch.bfloat16).parameters())
+        give_gradients(params, 0)
+        return ZeroRedundancyOptimizer(params, bound, clip_global_norm=1, **keywords(*bits)), params
+
+    (first, trained), (second, params) = start(), start()
+    first.step(), first.consolidate_state_dict(0)
+    box = [through_a_file(first.state_dict()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(box)
+    second.load_state_dict(box[0])
+    for param, source in zip(params, trained, strict=True):
+        param.data.copy_(source)
+    first.step(), second.step()
+    assert_same_records(everything(second.optim), everything(first.optim))
+
+
 @pytest.mark.parametrize("clip", NORM_CLIPS)
 @on_ranks(2)
 def test_a_ranks_own_tensors_beside_dtensors_are_refused_or_added(clip):
@@ -187,8 +212,8 @@ def test_pipeline_stages_of_sharded_tensors_are_refused_or_added(clip):
     assert opt.last_step.grad_norm == 85
 
 
-def flattened(**options):
-    return FullyShardedDataParallel(network(), device_id=torch.device("cpu"), **options)
+def flattened(dtype=torch.float32, **options):
+    return FullyShardedDataParallel(network(dtype), device_id=torch.device("cpu"), **options)
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
@@ -201,6 +226,22 @@ def test_the_world_gives_fsdp1_its_own_norm(use_orig_params):
     opt.step()
     # FSDP1 adds up its 535 squares in float32.
     assert opt.last_step.grad_norm == pytest.approx(expected, rel=535 * 2**-24)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.parametrize("bits", [(32, 32), (24, 8), (16, 16)], ids=str)
+@on_ranks(2)
+def test_fsdp1_gathers_and_reshards_masters_and_compact_moments(bits, use_orig_params):
+    model = flattened(torch.bfloat16, use_orig_params=use_orig_params)
+    first, second = (AdamW(model.parameters(), **keywords(*bits)) for _ in range(2))
+    loss(model, 0, dist.get_rank()).backward()
+    first.step()
+    # Its default, to offload, gives aliases of one buffer where the state is on the CPU already.
+    whole = StateDictType.FULL_STATE_DICT, None, FullOptimStateDictConfig(offload_to_cpu=False)
+    with FullyShardedDataParallel.state_dict_type(model, *whole):
+        saved = FullyShardedDataParallel.optim_state_dict(model, first)
+        second.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, second, saved))
+    assert_same_records(everything(second), everything(first))
 
 
 @on_ranks(2)

@@ -1,4 +1,4 @@
-"""Distributed checkpoints that a release wrote load with the default planner, and training goes on as there."""
+"""Distributed checkpoints that a release wrote load with the default planner, and resume as they did."""
 
 import tarfile
 
