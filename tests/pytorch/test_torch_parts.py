@@ -48,7 +48,8 @@ def test_steps_of_parts_have_the_bits_of_the_whole_step(options):
         whole.step()
         parted._stepper.prepare(parted.param_groups, parted.defaults)
         for rows in ([7], [0, 6], [1], [2, 3, 4, 5]):
-            parted._stepper.step_part([params_of(parted)[row] for row in rows], parted.state)
+            part = [params_of(parted)[row] for row in rows]
+            parted._stepper.step_part(part, tuple(param.grad for param in part), parted.state)
         assert [contents([p, parted.state[p]]) for p in params_of(parted)] == [
             contents([p, whole.state[p]]) for p in params_of(whole)
         ]

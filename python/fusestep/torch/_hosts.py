@@ -33,6 +33,10 @@ def callers_with(variable: str) -> Iterator[Mapping[str, Any]]:
             yield variables
 
 
+def is_called_by(function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame in _callers())
+
+
 def refuse_deepspeed_partitions(settings: _settings.Settings) -> None:
     """DeepSpeed hands an optimizer flat partitions, and under ZeRO calls `step` once for each of them."""
     for frame in _callers():

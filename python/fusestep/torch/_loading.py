@@ -117,6 +117,9 @@ def convert(optimizer: Any, loaded: dict[str, Any]) -> dict[str, Any] | None:
     if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in live_groups]:
         return None  # PyTorch words that error
     _refuse_other_optimizers(recipe := optimizer._recipe, saved_groups, saved_state)
+    entries = (entry for entry in saved_state.values() if isinstance(entry, Mapping))
+    if optimizer._mode and any(_state.SUM in entry for entry in entries):
+        optimizer._mode.check_can_resume_sums()
     groups = [
         _merged_group(recipe, live, saved, optimizer.defaults)
         for live, saved in zip(live_groups, saved_groups, strict=True)

@@ -33,7 +33,9 @@ def shown_in_state_dicts(
 
     @functools.cache
     def master(param: torch.Tensor) -> torch.Tensor:
-        return _state.full_weight(param, optimizer.state.get(param, {}))
+        full = _state.full_weight(param, optimizer.state.get(param, {}))
+        # A GPU may have no room for a float32 copy of the model. Shards are gathered there, so they stay.
+        return full if is_dtensor(full) else full.cpu()
 
     def swap(module: torch.nn.Module, saved: dict[str, Any], prefix: str, _: object) -> None:
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):

@@ -1,5 +1,6 @@
 """Private module: the public methods of the PyTorch optimizers, which leave the work to its siblings."""
 
+import copy
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,11 +13,23 @@ from .._engine.locks import new_lock
 from .._engine.results import StepResult
 from ..rules._built_in import BuiltInRule
 from . import _hosts, _loading, _masters, _plain, _scaler, _settings
+from ._backward.accumulation import Accumulation
+from ._backward.mode import Handle, Mode
+from ._backward.stepping import Stepping
 from ._consensus import NormSpan
 from ._exporting import Exports
 from ._recipes import Recipe
 from ._roster import params_in
+from ._state import SUM
 from ._stepper import Stepper, skipped_result
+
+
+def _add_pending_sums(optimizer: Any, saved: dict[str, Any]) -> None:
+    """A post-hook of `state_dict`."""
+    if optimizer._mode and (sums := optimizer._mode.pending_sums()):
+        key_of = dict(zip(params_in(optimizer.param_groups), params_in(saved["param_groups"]), strict=True))
+        state = saved["state"]
+        state.update({key_of[p]: state.get(key_of[p], {}) | {SUM: total} for p, total in sums.items()})
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -52,17 +65,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._scaler = _scaler.ScalerWatch()
         self._exports = Exports(self._recipe)
         self._last_step: StepResult | None = None
+        self._mode: Mode | None = None
+        # On a GPU this count is a tensor there, since reading a step's result would wait.
+        self._skipped_in_backward: Any = 0
 
     def __getstate__(self) -> dict[str, Any]:
         self._exports.take_up_edits()
+        pickled = super().__getstate__()
+        if self._mode and (sums := self._mode.pending_sums()):
+            pickled["state"] = state = copy.copy(self.state)
+            state.update({param: state.get(param, {}) | {SUM: total} for param, total in sums.items()})
         if (norm_group := self._span.norm_group) is None:
-            return super().__getstate__()
+            return pickled
         if not isinstance(norm_group, str):
             raise pickle.PicklingError(
                 "an optimizer whose norm_group is a process group cannot be pickled or copied; save its "
                 "state_dict()"
             )
-        return super().__getstate__() | {"norm_group": norm_group}
+        return pickled | {"norm_group": norm_group}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -71,7 +91,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._span = NormSpan(norm_group)
             self._start()
         self._stepper.forget_table()
+        # PyTorch's loader comes here too, and its Adam would take a lone sum for a damaged entry.
+        entries = ((param, entry) for param, entry in state["state"].items() if isinstance(entry, dict))
+        sums = {param: entry.pop(SUM) for param, entry in entries if SUM in entry}
         super().__setstate__(state)
+        if self._mode:
+            self._mode.forget()
+            self._mode.retire_if_idle()
+        if sums:
+            Accumulation.resume(self, sums)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As PyTorch's. The group takes the clips and the skip from those already there."""
@@ -88,6 +116,47 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError("norm_group spans all groups, so give it to the constructor")
             param_group.update(whole)
         super().add_param_group(param_group)
+        if mode := self.__dict__.get("_mode"):
+            with self._lock:
+                mode.follow_params()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's. It also drops the sums of `accumulate_in_backward`."""
+        if self._mode:
+            with self._lock:
+                self._mode.zero_grad()
+        super().zero_grad(set_to_none)
+
+    def accumulate_in_backward(self, model: torch.nn.Module) -> Handle:
+        """Adds each finished gradient to a float32 sum, measures that in the same pass, and frees it.
+
+        `step` then uses the sums, and `zero_grad` drops them. The optimizer must have a clip, which may be
+        infinite. The handle's `remove()` ends the mode, and the handle is also a context manager.
+
+        Args:
+            model: The module that is called, with any DistributedDataParallel wrapper.
+        """
+        with self._lock:
+            return Accumulation.turn_on(self, model)
+
+    def step_in_backward(self, model: torch.nn.Module) -> Handle:
+        """Steps each tensor as autograd finishes its gradient, so that the gradients are never all held.
+
+        Call `step` after each backward pass, to close the step. The optimizer must have `clip_value`,
+        `clip_tensor_norm` or an infinite `clip_global_norm`. The handle is as for `accumulate_in_backward`.
+        """
+        with self._lock:
+            return Stepping.turn_on(self, model)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps of this object were skipped, by itself or by GradScaler. On a GPU it waits."""
+        with self._lock:
+            self._take_scalers_skip()
+            if twins := self._stepper.twins:
+                twins.pull()
+            own = int(self._stepper.record["skipped_steps"][0])
+            return own + int(self._skipped_in_backward) + self._scaler.skips
 
     @property
     def last_step(self) -> StepResult | None:
@@ -112,6 +181,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """False, so that GradScaler unscales and skips by itself. _scaler.py explains the side effects."""
         self._take_scalers_skip()
         self._scaler.note_caller()
+        if self._mode and self._scaler.call is not None:
+            self._scaler.call = None
+            self._mode.refuse_scaler()
         self._scaler.widen_gradients(params_in(self.param_groups))
         return False
 
@@ -128,6 +200,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             if self._exports.outstanding:
                 self._exports.take_up_edits()
             if not (groups := self.param_groups):
+                return
+            if self._mode:
+                self._last_step = self._mode.step(grad_multiplier, known_norm)
                 return
             if _plain.mutation_is_watched():
                 _plain.announce_writes(param for param in params_in(groups) if param.grad is not None)
@@ -182,7 +257,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         Under `torch.distributed` each bfloat16 residual is an int32 copy, and a DTensor's 8-bit moments are
         bfloat16 copies. What is loaded into these copies reaches the optimizer, as with the live tensors.
         """
-        with self._lock, self.register_state_dict_post_hook(self._exports.convert, prepend=True):
+        with (
+            self._lock,
+            self.register_state_dict_post_hook(self._exports.convert, prepend=True),
+            self.register_state_dict_post_hook(_add_pending_sums, prepend=True),
+        ):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

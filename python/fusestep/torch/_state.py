@@ -17,6 +17,8 @@ from ._plain import check_wrapper, plain
 from ._recipes import Form, Recipe
 from ._sharding import is_dtensor, is_flat_shard, local, placed_like, sharded_like
 
+# The key of a pending gradient sum, which only saved entries have.
+SUM = "sum"
 MASTER_DTYPES = {"residual": torch.int16, RESIDUAL_BYTE: torch.int8, "master": torch.float32}
 _MASTER_KEYS = {dtype: key for key, dtype in MASTER_DTYPES.items()}
 _RESIDUAL_DTYPES = {"residual": (torch.int16, torch.int32), RESIDUAL_BYTE: (torch.int8,)}
@@ -286,8 +288,10 @@ def adopted(
 
     The weights may be loaded, converted or sharded after this, so fitting it to them waits for the step.
     """
-    if not saved:
-        return {}
+    if SUM in saved:
+        _check_shape(param, saved[SUM], f"state[{name!r}][{SUM!r}]")
+    if saved.keys() <= {SUM}:
+        return dict(saved)
     bits, slots = form.bits, {key: slot for slot, key in form.recipe.keys.items()}
     moment_bits = {key: form.bits_of(slot).moment for key, slot in slots.items()}
     saved = _without_template(param, saved, live, slots)

@@ -148,13 +148,13 @@ class Stepper:
         tables[key] = table
         return table, bound
 
-    def step_part(self, params: Sequence[Any], state: State) -> StepResult:
-        """Steps some parameters alone with their `.grad`, at a cost that follows their number.
+    def step_part(self, params: Sequence[Any], grads: tuple[Any, ...], state: State) -> StepResult:
+        """Steps some parameters alone with `grads`, at a cost that follows their number.
 
         They get the bits of a whole step, except that a global norm and a skip span only them. The groups
         are as `prepare` last read them, and `record` is left alone.
         """
-        prepared, key, grads = self._prepared, tuple(map(id, params)), tuple(map(_GRAD, params))
+        prepared, key = self._prepared, tuple(map(id, params))
         assert prepared is not None, "prepare comes first"
         table = prepared.tables.get(key)
         try:

@@ -1,0 +1,114 @@
+"""step_in_backward, in one process."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from fusestep.torch import AdamW
+from pytorch.backward.networks import Network, backward, in_mode, optimizer_for, train
+from pytorch.oracle import assert_refused, contents
+from support.interrupts import interrupt_at
+
+MODE = "step_in_backward"
+
+
+def counts(optimizer, model):
+    return [int(optimizer.state.get(param, {}).get("step", 0)) for param in model.parameters()]
+
+
+def test_tensors_move_during_backward_and_step_only_reports():
+    (model, optimizer, _), ordinary = in_mode(MODE), train(*in_mode(None)[:2], [0])
+    backward(model, 0)
+    assert contents(optimizer) == contents(ordinary) and optimizer.last_step is None
+    optimizer.zero_grad()
+    model.zero_grad()
+    optimizer.step()
+    assert contents(optimizer) == contents(ordinary) and optimizer.last_step.grad_norm > 0
+
+
+def test_a_second_gradient_raises_before_it_is_written():
+    model, optimizer, _ = in_mode(MODE)
+    backward(model, 0)
+    loss = model.first.bias.sum()
+    assert_refused(optimizer, loss.backward, RuntimeError, "first.bias", "second gradient")
+    model.first.bias.grad, model.rare.bias.grad = torch.ones(40), torch.ones(40)
+    assert_refused(optimizer, optimizer.step, RuntimeError, "first.bias", "second gradient")
+    model.zero_grad()
+    optimizer.step()
+    assert contents(train(model, optimizer, [1])) == contents(train(*in_mode(None)[:2], [0, 1]))
+
+
+def test_reentrant_checkpointing_of_a_shared_weight_raises():
+    model = Network(reentrant=True)
+    optimizer = optimizer_for(model)
+    optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match=r"shared.*use_reentrant=False"):
+        backward(model, 0)
+
+
+@pytest.mark.parametrize("arguments", [{"grad_multiplier": 0.5}, {"known_norm": 1.0}])
+def test_arguments_that_come_too_late_raise(arguments):
+    _, optimizer, _ = in_mode(MODE)
+    assert_refused(optimizer, lambda: optimizer.step(**arguments), ValueError, *arguments)
+
+
+def test_a_finite_global_clip_raises_even_when_it_is_set_later():
+    with pytest.raises(ValueError, match="clip_tensor_norm"):
+        in_mode(MODE, clip_global_norm=1.0)
+    model, optimizer, _ = in_mode(MODE)
+    train(model, optimizer, [0])
+    for group in optimizer.param_groups:
+        group["clip_global_norm"] = 1.0
+    assert_refused(optimizer, lambda: backward(model, 0), ValueError, "clip_global_norm")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"clip_tensor_norm": 1.0}, {"clip_value": 1.0, "skip_nonfinite": True}]
+)
+def test_a_gradient_that_is_not_finite_skips_its_own_tensor(options):
+    model = torch.nn.ParameterList([torch.ones(1), torch.ones(1)])
+    optimizer = AdamW(model, **options or {"clip_global_norm": math.inf})
+    optimizer.step_in_backward(model)
+    torch.autograd.backward(list(model), [torch.tensor([math.nan]), torch.tensor([2.0])])
+    optimizer.step()
+    assert counts(optimizer, model) == [0, 1] and model[0] == 1 and model[1] < 1
+    step = optimizer.last_step
+    assert not step.skipped and optimizer.skipped_steps == 0
+    if "skip_nonfinite" not in options:
+        assert not math.isfinite(step.tensor_norms[model[0]]) and step.tensor_norms[model[1]] == 2
+        assert not math.isfinite(step.grad_norm)
+
+
+def test_after_an_exception_in_backward_tensor_norms_tells_which_tensors_moved():
+    model, optimizer, _ = in_mode(MODE)
+    with model.first.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        backward(model, 0)
+    optimizer.step()
+    moved = [norm > 0 for norm in optimizer.last_step.tensor_norms.values()]
+    assert moved == counts(optimizer, model) and not moved[0] and moved[4]
+    assert counts(train(model, optimizer, [0]), model)[:5:4] == [1, 2]
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_after_an_interrupt_each_tensor_has_taken_one_whole_step_or_none(steps):
+    def after(steps):
+        model = torch.nn.ParameterList([torch.ones(2, dtype=torch.bfloat16)])
+        (optimizer := AdamW(model, clip_tensor_norm=1.0)).step_in_backward(model)
+        for _ in range(steps):
+            model[0].sum().backward()
+            optimizer.step()
+        return model, optimizer
+
+    outcomes = [contents(after(steps + more)[1]) for more in (1, 2)]
+    for position in itertools.count():
+        model, optimizer = after(steps)
+        with interrupt_at(position, "torch") as place:
+            model[0].sum().backward()
+        if not place:
+            break
+        optimizer.step()
+        model[0].sum().backward()
+        assert contents(optimizer) in outcomes, place
+    assert position > 0
