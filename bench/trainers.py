@@ -19,7 +19,7 @@ TOKENS = 64
 _LR = 5e-5  # for fine-tuning
 
 
-def load_model(name: str, dtype: str) -> Any:
+def import_transformers() -> Any:
     # Plain PyTorch layers: hub kernels are further downloads, and our kernels/ folder shadows their package.
     os.environ["USE_HUB_KERNELS"] = "NO"
     sys.modules["kernels"] = None  # type: ignore[assignment]
@@ -27,7 +27,11 @@ def load_model(name: str, dtype: str) -> Any:
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    return transformers
+
+
+def load_model(name: str, dtype: str) -> Any:
+    model = import_transformers().AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
     for param in model.parameters():
         param.data = param.data.clone()  # out of the mapped file, which gets no huge pages
     return model.train()

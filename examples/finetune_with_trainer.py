@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on Python's documentation topics, with Hugging Face's Trainer and fusestep.
 
-    pip install transformers accelerate
+    pip install '.[transformers]'
     python examples/finetune_with_trainer.py [--steps 10] [--output DIR]
 
 Run it by path: under `python -m`, transformers takes this repository's kernels/ for a package of its own.
@@ -21,7 +21,7 @@ from transformers import (
     default_data_collator,
 )
 
-import fusestep.torch
+from fusestep.transformers import fuse
 
 MODEL = "distilbert/distilgpt2"
 LEARNING_RATE = 1e-4
@@ -50,9 +50,8 @@ def make_trainer(steps: int, directory: str) -> Trainer:
         output_dir=directory,
         max_steps=steps,
         per_device_train_batch_size=2,
-        # Trainer would otherwise clip in passes of its own, before the optimizer does.
-        max_grad_norm=0,
-        # Trainer writes this into the parameter groups, where it overrides the optimizer's keyword.
+        learning_rate=LEARNING_RATE,
+        max_grad_norm=MAX_NORM,
         weight_decay=0.01,
         use_cpu=True,
         logging_steps=1,
@@ -65,8 +64,6 @@ def make_trainer(steps: int, directory: str) -> Trainer:
         train_dataset=Passages(tokenizer),
         data_collator=default_data_collator,
         processing_class=tokenizer,
-        # A custom class gets only these keywords: TrainingArguments' rate, betas and epsilon do not reach it.
-        optimizer_cls_and_kwargs=(fusestep.torch.AdamW, {"lr": LEARNING_RATE, "clip_global_norm": MAX_NORM}),
     )
 
 
@@ -81,7 +78,8 @@ def main() -> None:
         parser.error("--steps must be at least 1")
 
     with tempfile.TemporaryDirectory() as scratch:
-        trainer = make_trainer(options.steps, str(options.output or scratch))
+        # This call is the only change to an ordinary script.
+        trainer = fuse(make_trainer(options.steps, str(options.output or scratch)))
         trainer.train()
         if options.output:
             trainer.save_model()

@@ -26,6 +26,8 @@ AREAS = {
         "Optimizers with little state",
         ("torch", "bitsandbytes", "torchao"),
     ),
+    "in-backward": ("bench.areas.in_backward", "Working during backward", ("torch", "transformers")),
+    "hosts": ("bench.areas.hosts", "Trainer and ZeRO-Offload", ("torch", "transformers", "deepspeed")),
     "compiled": ("bench.areas.compiled", "torch.compile", ("torch",)),
     "sweep": ("bench.areas.sweep", "Model sizes and thread counts", ("torch",)),
     "layouts": ("bench.areas.layouts", "Transposed and channels-last tensors", ()),

@@ -10,6 +10,7 @@ _MODULES = {
     "keras": {"keras": "Keras"},
     "testing": {"hypothesis": "Hypothesis"},
     "torch": {"torch": "PyTorch"},
+    "transformers": {"torch": "PyTorch", "transformers": "transformers"},
 }
 
 

@@ -9,9 +9,12 @@ from support.docs import PAGES, ROOT, snippets
 # By page and language: the files that extract and run those blocks. A `text` block is no code.
 RUN_ELSEWHERE = {
     ("README.md", "sh"): "tests/packaging/*.py",
+    ("backward.md", "sh"): "tests/hosts/*.py",
     ("c-api.md", "c"): "tests/packaging/*.py",
     ("c-api.md", "sh"): "tests/packaging/*.py",
     ("cuda.md", "py"): "tests/cuda/*.py",
+    ("hosts.md", "py"): "tests/hosts/*.py",
+    ("hosts.md", "sh"): "tests/hosts/*.py",
     ("install.md", "sh"): "tests/packaging/*.py",
     ("keras.md", "py"): "tests/hosts/*.py",
     ("flax.md", "py"): "tests/hosts/*.py",

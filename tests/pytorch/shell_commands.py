@@ -1,4 +1,4 @@
-"""Runs the shell commands of docs/pytorch.md, as they stand there."""
+"""Runs the shell commands of the manual's pages on PyTorch, such as docs/pytorch.md, as they stand there."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ from support.docs import ROOT, snippets
 _HANG_SECONDS = 600
 
 
-def command_for(example):
-    (command,) = (block for block in snippets("docs/pytorch.md", "sh") if f"examples/{example}" in block)
+def command_for(example, page="docs/pytorch.md"):
+    (command,) = (block for block in snippets(page, "sh") if f"examples/{example}" in block)
     return command.strip()
 
 

@@ -27,6 +27,7 @@ MODULES = [
     "fusestep.rules",
     "fusestep.testing",
     "fusestep.torch",
+    "fusestep.transformers",
 ]
 # Special methods that give a class no operator. Stored pickles cover those that load it.
 _PLUMBING = {

@@ -35,6 +35,7 @@ _SECTIONS = {
     "fusestep.rules.": ("`fusestep.rules`", "[Update rules](rules.md)"),
     "fusestep.testing.": ("`fusestep.testing`", "[Testing](testing.md)"),
     "fusestep.torch.": ("`fusestep.torch`", "[PyTorch](pytorch.md)"),
+    "fusestep.transformers.": ("`fusestep.transformers`", "[Training frameworks](hosts.md)"),
     "fusestep.": ("`fusestep`", "[Usage](usage.md) and [Variables](variables.md)"),
 }
 

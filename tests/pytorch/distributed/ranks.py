@@ -19,17 +19,24 @@ _COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=180)
 
 # Importing these takes longer than most tests, so it is done once, and the ranks are forked from there.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "fusestep.testing",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.checkpoint.state_dict",
-        "torch.distributed.tensor.debug",
-        "torch.distributed.tensor.parallel",
-    ]
-)
+_PRELOADED = [
+    "pytest",
+    "fusestep.testing",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.tensor.debug",
+    "torch.distributed.tensor.parallel",
+]
+
+
+def preload(*modules):
+    """It has an effect only before the first ranks start."""
+    _PRELOADED.extend(modules)
+    _CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+preload()
 
 
 def _serve(rank, size, store_path, pipe):

@@ -34,7 +34,8 @@ register_optimizer_step_post_hook(record)
 def test_our_optimizer_takes_every_step_and_the_model_is_saved(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     output = tmp_path / "model"
-    command = f"{command_for('finetune_with_trainer.py')} --steps {STEPS} --output {shlex.quote(str(output))}"
+    command = command_for("finetune_with_trainer.py", "docs/hosts.md")
+    command += f" --steps {STEPS} --output {shlex.quote(str(output))}"
     lines = output_of_shell(command, PYTHONPATH=str(tmp_path)).splitlines()
     assert (output / "config.json").exists() and (output / "model.safetensors").exists()
     (output / "model.safetensors").unlink()  # pytest keeps its folders
