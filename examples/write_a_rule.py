@@ -3,6 +3,12 @@
 Run with `python examples/write_a_rule.py`.
 """
 
+# A rule is called with numbers, arrays and stand-ins alike, so the rules here have no annotations.
+# mypy: allow-untyped-defs
+
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 import fusestep as fs
@@ -38,11 +44,11 @@ def averaged_sgd(p, g, m, average, *, step, lr, momentum=0.9, decay=0.99):
     return p, m, np.where(step == 1, p, decay * average + (1 - decay) * p)
 
 
-def train(rule, **keywords):
+def train(rule: fs.rules.Rule, lr: float) -> tuple[fs.Optimizer, Callable[[Any], float]]:
     """Fits a linear model to noisy data. Returns the optimizer, and a function that scores weights."""
     rng = np.random.default_rng(0)
     truth, weights = rng.standard_normal(64).astype(np.float32), np.zeros(64, np.float32)
-    opt = fs.Optimizer(weights, rule, clip_global_norm=5.0, **keywords)
+    opt = fs.Optimizer(weights, rule, lr, clip_global_norm=5.0)
     for _ in range(600):
         x = rng.standard_normal((32, 64), np.float32)
         y = x @ truth + 0.5 * rng.standard_normal(32, np.float32)
@@ -50,16 +56,16 @@ def train(rule, **keywords):
     return opt, lambda w: float(np.mean((w - truth) ** 2))
 
 
-def check(rule):
+def check(rule: fs.rules.Rule) -> None:
     """Holds the compiled step to the function's own float64 result. Any other kernel can take its place."""
 
-    def update(p, g, *state, **keywords):
-        fs.update(rule, p, g, *state, **keywords)
+    def update(*arrays: Any, **keywords: Any) -> None:
+        fs.update(rule, *arrays, **keywords)
 
-    testing.check_rule(update, rule, examples=20)
+    testing.check_rule(update, rule, layouts=[], examples=20)
 
 
-def main():
+def main() -> None:
     for rule in (cautious_adamw, ademamix, averaged_sgd):
         opt, error_of = train(rule, lr=0.02)
         check(rule)

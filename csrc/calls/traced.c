@@ -6,6 +6,12 @@
 
 static const fs_traced_group *traced(const fusestep_group *group) { return (const fs_traced_group *)group; }
 
+/* Python's, which has the sign of the divisor. */
+static double modulo(double a, double b) {
+    const double rest = fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 /* As in NumPy, NaN passes through the sign, the minimum and the maximum. */
 static double result_of(fs_op op, double a, double b, double c) {
     switch (op) {
@@ -26,6 +32,8 @@ static double result_of(fs_op op, double a, double b, double c) {
     case FS_OP_WHERE: return a != 0 ? b : c;
     case FS_OP_EXP: return exp(a);
     case FS_OP_LOG: return log(a);
+    case FS_OP_REMAINDER: return modulo(a, b);
+    case FS_OP_FLOOR_DIVIDE: return b == 0 ? a / b : rint((a - modulo(a, b)) / b);
     default: return pow(a, b);
     }
 }

@@ -36,6 +36,8 @@ typedef enum {
     FS_OP_WHERE,
     FS_OP_EXP,
     FS_OP_LOG,
+    FS_OP_REMAINDER,
+    FS_OP_FLOOR_DIVIDE,
     FS_OP_POWER
 } fs_op;
 

@@ -7,7 +7,7 @@ import numpy as np
 
 ELEMENT_INPUTS = ("param", "grad", "slot")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-SCALAR_ONLY = ("exp", "log", "power")
+SCALAR_ONLY = ("exp", "log", "power", "remainder", "floor_divide")
 OPERATIONS = (
     *("add", "subtract", "multiply", "divide", "negative", "sqrt", "absolute", "sign", "minimum", "maximum"),
     *COMPARISONS,

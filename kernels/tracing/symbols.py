@@ -22,7 +22,7 @@ from .graph import (
 MAX_NODES = 2000
 _ALLOWED = (
     "a rule may use + - * /, comparisons, ** with a whole exponent, and np.sqrt, abs, sign, minimum, "
-    "maximum, clip and where; and on what depends on no element also np.exp, np.log and any power"
+    "maximum, clip and where; and on what depends on no element also %, //, np.exp, np.log and any power"
 )
 
 

@@ -65,7 +65,8 @@ class Leaf(NamedTuple):
 
     @classmethod
     def of(cls, param: jax.Array, slots: Sequence[Any], scales: Sequence[Any], master: Any) -> "Leaf":
-        return cls(param, *[*slots, None][:3], master, *scales)  # type: ignore[call-arg]
+        m, v, v_max = [*slots, None][:3]
+        return cls._make([param, m, v, v_max, master, *scales, None][:8])
 
 
 class TracedLeaf(NamedTuple):

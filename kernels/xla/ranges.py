@@ -47,7 +47,8 @@ def is_finite(scalar: Any, step: Step) -> jax.Array:
 def _guarded_group(group: Any, step: Step, demands: list[Demand]) -> Any:
     """Adds the group's demands, and takes a schedule's rounding error below zero for zero."""
     for field, name in ("lr", "the learning rate"), ("weight_decay", "weight_decay"):
-        if is_traced(x := getattr(group, field, None)):
+        x: Any = getattr(group, field, None)
+        if is_traced(x):
             slack = jnp.where(x.astype(jnp.float32) == x, ROUNDING_SLACK, FLOAT64_SLACK)
             holds = (x >= -slack) & is_finite(x, step)
             demands.append(Demand(f"{name} must be finite and not negative", x, holds))

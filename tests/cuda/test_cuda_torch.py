@@ -155,3 +155,19 @@ def test_the_real_scaler_skips_an_overflow_and_backs_off(torch_gpu):
         opt.zero_grad(), scaler.scale(param.sum() * factor).backward(), scaler.step(opt), scaler.update()
     assert (scaler.get_scale(), opt.state[param]["step"].item()) == (2, 2)
     torch.testing.assert_close(param.detach(), torch.full_like(param, 0.998))
+
+
+def test_a_traced_rule_refuses_cuda_tensors_and_adam_without_a_penalty_runs(torch_gpu):
+    param = torch.nn.Parameter(torch_gpu.put(weight := dyadic(0)[1]))
+    param.grad = torch_gpu.put(grad := dyadic(1)[1])
+    for call in (
+        lambda: fusestep.torch.SGD([param], momentum=0.9).step(),
+        lambda: fusestep.torch.Adam([param], weight_decay=0.1).step(),
+        lambda: fs.Optimizer(param, fs.rules.lion),
+        lambda: fs.update(fs.rules.sgd, param, param.grad),
+    ):
+        with pytest.raises(ValueError, match="kernels for AdamW alone; other rules run on the CPU"):
+            call()
+    fusestep.torch.Adam([param], lr=0.125).step()
+    fs.AdamW(weight, 0.125, weight_decay=0).step(grad)
+    assert_same_bits(torch_gpu.get(param), weight)

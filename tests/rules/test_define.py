@@ -119,7 +119,7 @@ def never_ends(p, g):
         (uses_math, "function of math"),
         (indexes, "indexing"),
         (uses_an_array, "state of the rule"),
-        (floors, "floor_divide is not supported"),
+        (floors, "floor_divide cannot be applied to an element"),
         (adds_comparisons, r"np.where\(condition, 1.0, 0.0\)"),
         (forgets_parentheses, "parentheses"),
         (inverts_a_bool, "np.logical_not"),

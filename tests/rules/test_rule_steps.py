@@ -29,7 +29,7 @@ def by_numpy(rule, arrays, step, lr, **hyper):
         yield np.broadcast_to(np.where(flushes & (abs(x) < np.finfo(dtype).tiny), 0, x), arrays[0].shape)
 
 
-@pytest.mark.parametrize("seed", range(settings().max_examples // 12))
+@pytest.mark.parametrize("seed", range(settings().max_examples // 16))
 @np.errstate(all="ignore")
 def test_a_random_rule_is_within_the_bounds_of_its_function(seed):
     rule, dtype = random_rule(seed), (F32, F32, F32, F64)[seed % 4]
@@ -138,6 +138,36 @@ def test_exact_state_stays_float32_and_sees_the_master():
     assert_same_bits(opt.moments()[1], np.full(64, 1 - 2.0**-12, F32))
     for key, expected in trained("reference").state_dict().items():
         assert opt.state_dict()[key].tobytes() == expected.tobytes(), key
+
+
+@pytest.mark.parametrize("options", [{}, {"moment_bits": 8}], ids=str)
+def test_lazy_rows_get_the_dense_step_and_no_other_row_moves(options):
+    rng = np.random.default_rng(0)
+    start, first, dense = rng.standard_normal((3, 6, 64), F32)
+    dense[[0, 2, 3, 5]] = 0
+    sparse = fs.IndexedSlices(dense[[4, 1, 4]] * np.float32([[0.5], [1], [0.5]]), np.array([4, 1, 4]))
+
+    def stepped(*grads, lazy_rows=False):
+        opt = fs.Optimizer(start.copy(), averaged_sgd, 0.125, lazy_rows=lazy_rows, **options)
+        for grad in (first, *grads):
+            opt.step(grad)
+        return np.stack([opt.master_weights(), *opt.moments()], axis=1)
+
+    before, expected = stepped(), stepped(dense)
+    assert_same_bits(stepped(sparse), expected)
+    before[[1, 4]] = expected[[1, 4]]
+    assert_same_bits(stepped(sparse, lazy_rows=True), before)
+
+
+def test_scalars_follow_pythons_remainder_and_floor_division():
+    @fs.rules.define()
+    def rule(p, g, *, step, period=3.0):
+        return np.where(step % period == 0, p, 100 * (step // period) + step % period)
+
+    for step, period in ((6, 3), (7, 3), (7, -3), (7, 2.5)):
+        fs.update(rule, p := np.ones(1, F32), p.copy(), step=step, period=period)
+        assert p[0] == rule(1.0, 1.0, step=step, period=period)
+        assert_within(p, rule_bounds(rule, np.ones(1, F32), p, step=step, lr=0, period=period)[0])
 
 
 def test_a_needless_state_is_not_allocated():

@@ -91,10 +91,10 @@ def _traced(
     kept = dict(zip(program.kept_slots, old.slots, strict=True))
     operations, state = array_operations(jnp, g.dtype), list(map(kept.get, program.slots))
     results = program.elements(operations, c.values, join(old.param, old.master), g, state)
-    weight, *state = (jnp.broadcast_to(x, g.shape) for x in results if x is not None)
+    weight, *updated = (jnp.broadcast_to(x, g.shape) for x in results if x is not None)
     slots = tuple(
         jnp.where(c.moves_moments != 0, new if kind == "exact" else _flush(new), before)
-        for kind, new, before in zip(c.kinds, state, old.slots, strict=True)
+        for kind, new, before in zip(c.kinds, updated, old.slots, strict=True)
     )
     return old._replace(slots=slots), weight
 

@@ -190,7 +190,8 @@ def converted(layout: Layout, state: Any, params: Parameters, new: State) -> Sta
     new = _state.holding(layout, params, new, leaves)._replace(count=_like(count, new.count))
     for name in "grad_norm", "skipped":
         if getattr(new, name) is not None and jax.tree.leaves(fields[name]):
-            new = new._replace(**{name: _like(_scalar(f"state.{name}", fields[name]), getattr(new, name))})
+            value: Any = _like(_scalar(f"state.{name}", fields[name]), getattr(new, name))
+            new = new._replace(**{name: value})
     return _with_pending(new, fields, params)
 
 

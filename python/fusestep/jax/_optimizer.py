@@ -193,7 +193,7 @@ class TreeOptimizer:
     ) -> tuple[Any, State]:
         """optax's protocol: what `step` would add to `params`. As in optax, other keywords are ignored."""
         if params is None:
-            raise ValueError("fusestep's optimizers need the parameters: call update(grads, state, params)")
+            raise ValueError("a fusestep optimizer needs the parameters: call update(grads, state, params)")
         # A custom call would have to step a copy of the parameters. XLA fuses jnp with the addition instead.
         stepped = self._take_step(
             params, grads, state, grad_multiplier, changes=self.backend != "custom_call"

@@ -109,7 +109,7 @@ class RuleSettings:
     def groups(
         self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool
     ) -> tuple[tuple[Any, ...], list[Demand]]:
-        groups, demands = [], []
+        groups, demands = [], list[Demand]()
         for variant in self._variants:
             form, schedules = split_numbers(variant, callable)
             program, values = self._traced(with_numbers(form, (schedule(count) for schedule in schedules)))

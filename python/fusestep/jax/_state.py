@@ -126,7 +126,9 @@ class Layout:
                 f"state must come from this optimizer's init, not be a {type(state).__name__}. tx.from_optax "
                 "takes a state of optax's, and tx.convert one that was restored without a template"
             )
-        return self.stored_trees(state._asdict() if self.rule is None else self.own_part(state.arrays))
+        return self.stored_trees(
+            self.own_part(state.arrays) if isinstance(state, RuleState) else state._asdict()
+        )
 
     def own_part(self, arrays: Mapping[str, Any]) -> Any:
         if list(arrays) != [self.rule]:

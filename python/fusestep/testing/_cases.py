@@ -120,6 +120,10 @@ class Case:
     def with_layouts(self, **layouts: Layout) -> Self:
         return dataclasses.replace(self, layouts=self.layouts | layouts)
 
+    def with_gradient(self, g: Array) -> Self:
+        """For the reference alone, which takes the gradient unrounded."""
+        return dataclasses.replace(self, arrays=self.arrays | {"g": g})
+
     def with_arrays(self, **arrays: Any) -> Self:
         converted = {name: np.array(x).astype(self.arrays[name].dtype) for name, x in arrays.items()}
         return dataclasses.replace(self, arrays=self.arrays | converted)

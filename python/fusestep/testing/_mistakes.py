@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..kernels.reference import round_to
+from ._bounds import Bounded, gamma
 from ._cases import Case, Cases
 from ._compare import out_of_bounds
 from ._floats import BF16, F16, F32, WIDE, limits, wide
@@ -44,13 +45,16 @@ def _formula(update: Update, probe: Failure) -> str | None:
         results.append(arrays)
 
     def explains(guess: Case, after: dict[str, np.ndarray], judged: list[str]) -> bool:
-        expected = guess.expected()
-        # An infinite bound fits any result, and so explains none.
-        return all(
-            np.isfinite(expected[name].error).mean() > 0.25
-            and not out_of_bounds(after[name], expected[name]).any()
-            for name in judged
-        )
+        for name, (value, error) in guess.expected().items():
+            # The kernel may round elsewhere than the changed input was rounded.
+            slack = gamma(4, guess.dtype) * abs(wide(guess.arrays[name]))
+            # An infinite bound fits any result, and so explains none.
+            if name in judged and (
+                np.isinf(error).mean() > 0.75
+                or out_of_bounds(after[name], Bounded(value, error + slack)).any()
+            ):
+                return False
+        return True
 
     # A mistake may reach the states and not the weight's own terms. Then it is named with what it explains.
     states = [name for name in probe.wrong if name != "p"]
@@ -60,7 +64,7 @@ def _formula(update: Update, probe: Failure) -> str | None:
     for judged, caveat in attempts:
         for each in guesses:
             if all(explains(guess, after, judged) for (_, guess), after in zip(each, results, strict=True)):
-                return each[0][0] + caveat
+                return f"{each[0][0]}{caveat}"
     return None
 
 

@@ -158,14 +158,17 @@ class _Walk(Arithmetic):
         }
 
     def on_scalars(self) -> Operations:
-        """A condition on scalars, such as `step == 1`, is the host's to decide, and does not tip."""
+        """A condition on scalars, such as `step % 2 == 1`, is the host's to decide, and does not tip."""
 
         def decided(op: str, *operands: _Value) -> _Value:
-            return _value(FLOAT64_OPERATIONS[op](*(x.bounded.value for x in operands)), 0.0)
+            return self.scalar(FLOAT64_OPERATIONS[op](*(x.bounded.value for x in operands)))
 
         return {
             **self.on_elements(),
-            **{op: functools.partial(decided, op) for op in (*COMPARISONS, "sign")},
+            **{
+                op: functools.partial(decided, op)
+                for op in (*COMPARISONS, "sign", "remainder", "floor_divide")
+            },
             **{op: functools.partial(self._monotonic, getattr(np, op)) for op in ("exp", "log", "power")},
         }
 

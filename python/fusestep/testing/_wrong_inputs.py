@@ -50,7 +50,7 @@ def wrong_inputs(case: Case, pairs: Sequence[tuple[str, str]]) -> Iterator[Guess
         yield "weight decay has the wrong sign", case.with_scalars(weight_decay=-decay)
         yield "weight decay is not multiplied by lr", case.with_scalars(weight_decay=decay / lr)
         words = "weight decay is coupled: it is added to the gradient, as in Adam with an L2 penalty"
-        yield words, without.with_arrays(g=g + decay * p)
+        yield words, without.with_gradient(g + decay * p)
         words = "weight decay is decoupled: it shrinks the weight, and is not added to the gradient"
         yield words, without.with_arrays(p=p * (1 - lr * decay))
     for names in (*([name] for name in state), *[state] * (len(state) > 1)):

@@ -121,9 +121,7 @@ def set_weight(param: torch.Tensor, entry: Mapping[str, Any], value: torch.Tenso
     torch.autograd.graph.increment_version(param)
 
 
-def set_master_weights(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
-) -> None:
+def set_master_weights(model: torch.nn.Module, optimizer: Any, state: Mapping[str, Any]) -> None:
     live, names = _names(model, optimizer)
     if unknown := [name for name in state if name not in live]:
         raise ValueError(f"the model has no {unknown[0]!r}, which the state holds")

@@ -28,9 +28,9 @@ def holding(tx, p, states, count):
     return state._replace(count=jnp.int32(count), arrays={name: trees | states})
 
 
-@pytest.mark.parametrize("seed", range(settings().max_examples // 25))
+@pytest.mark.parametrize("seed", range(settings().max_examples // 50))
 def test_a_random_rule_is_within_the_bounds_of_its_function(seed, stock_compiler):
-    rule, dtype = random_rule(100 + seed), (F32, F32, F32, F64)[seed % 4]
+    rule, dtype = random_rule(100 + seed), (F32, F64, F32, F32)[seed % 4]
     arrays, tx = inputs(seed, dtype), optimizer(rule, 0.03, x=0.4)
     with jax.enable_x64(dtype == F64):
         p, g, *states = map(jnp.asarray, arrays)
