@@ -1,4 +1,4 @@
-"""torchao's training weights are tensor subclasses. Those around one plain tensor train as with PyTorch's class."""
+"""torchao's tensor subclasses that wrap one plain tensor train as with PyTorch's class."""
 
 import pytest
 import torch

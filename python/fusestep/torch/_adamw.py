@@ -13,8 +13,8 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     """`torch.optim.AdamW` in one fused pass, with clipping, skipping and float32 masters for 16-bit weights.
 
     It takes PyTorch's arguments; `foreach`, `fused` and `capturable` are kept but change nothing, and
-    `differentiable=True` is refused. The keywords from `clip_value` to `lazy_rows` are those of `fusestep.AdamW`.
-    The clips and the skip span all parameter groups, and leave `.grad` as it is.
+    `differentiable=True` is refused. The keywords from `clip_value` to `lazy_rows` are those of
+    `fusestep.AdamW`. The clips and the skip span all parameter groups, and leave `.grad` as it is.
 
     Args:
         norm_group: The ranks that the norm and the skip of plain tensors span. With None every rank must

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -60,6 +61,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self) -> None:
         """Sets up what is not pickled."""
+        self._reference = weakref.ref(self)
         self._lock = new_lock(self)
         self._stepper = Stepper(self._recipe, self._span)
         self._scaler = _scaler.ScalerWatch()
@@ -68,6 +70,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._mode: Mode | None = None
         # On a GPU this count is a tensor there, since reading a step's result would wait.
         self._skipped_in_backward: Any = 0
+
+    def _unwrapped(self) -> Any:
+        """The object to assign to. Lightning's wrappers derive from this class, and forward only reads."""
+        return self if "_stepper" in self.__dict__ else self._reference()
 
     def __getstate__(self) -> dict[str, Any]:
         self._exports.take_up_edits()
@@ -107,7 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups = self.param_groups
             in_force = self.defaults | _settings.shared_in_force(groups)
             # During construction, one group's clip is no reason to clip the others.
-            inherited = in_force if "_stepper" in self.__dict__ else self.defaults
+            inherited = in_force if hasattr(self, "_stepper") else self.defaults
             _settings.tidy(self._recipe, param_group)
             whole = inherited | param_group
             _settings.check_new_group(self._recipe, whole, in_force if groups else whole, len(groups))
@@ -116,7 +122,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError("norm_group spans all groups, so give it to the constructor")
             param_group.update(whole)
         super().add_param_group(param_group)
-        if mode := self.__dict__.get("_mode"):
+        if mode := getattr(self, "_mode", None):
             with self._lock:
                 mode.follow_params()
 
@@ -137,7 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             model: The module that is called, with any DistributedDataParallel wrapper.
         """
         with self._lock:
-            return Accumulation.turn_on(self, model)
+            return Accumulation.turn_on(self._unwrapped(), model)
 
     def step_in_backward(self, model: torch.nn.Module) -> Handle:
         """Steps each tensor as autograd finishes its gradient, so that the gradients are never all held.
@@ -146,7 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         `clip_tensor_norm` or an infinite `clip_global_norm`. The handle is as for `accumulate_in_backward`.
         """
         with self._lock:
-            return Stepping.turn_on(self, model)
+            return Stepping.turn_on(self._unwrapped(), model)
 
     @property
     def skipped_steps(self) -> int:
@@ -167,13 +173,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     @last_step.setter
     def last_step(self, result: StepResult | None) -> None:
         self._take_scalers_skip()
-        self._last_step = result
+        self._unwrapped()._last_step = result
 
     def _take_scalers_skip(self) -> None:
         if self._scaler.take_skip():
             clips = _settings.shared_in_force(self.param_groups)
             has_norm = any(clips.get(key) is not None for key in ("clip_tensor_norm", "clip_global_norm"))
-            self._last_step = skipped_result(has_norm)
+            self._unwrapped()._last_step = skipped_result(has_norm)
 
     @property
     @torch.compiler.disable  # type: ignore[untyped-decorator]
