@@ -17,13 +17,15 @@ else
 endif
 
 foreach platform, library : xla_libraries
+  # Ninja would take an absolute path for a file that it cannot make, and be stuck after a failed link.
+  library_path = import('fs').relative_to(library.full_path(), meson.global_build_root())
   shared_library(
     f'fusestep_xla_@platform@',
     files('call.c', 'handlers.c', f'@platform@.c') + (platform == 'cpu' ? files('require.c') : []),
     c_args: common_args + ['-isystem', xla_include],
     include_directories: includes,
     # With link_with or install_rpath, building a wheel would need patchelf.
-    link_args: [library.full_path(), '-Wl,-rpath,$ORIGIN'],
+    link_args: [library_path, '-Wl,-rpath,$ORIGIN'],
     link_depends: library,
     dependencies: system_deps,
     gnu_symbol_visibility: 'hidden',
