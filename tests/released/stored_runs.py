@@ -141,6 +141,25 @@ class Variables:
         return {"iterations": self.optimizer.iterations.numpy(), "slots": slots}
 
 
+class EveryDtypeOfVariable(Variables):
+    """With the masters of 16-bit variables, and with variables that are never trained."""
+
+    def __init__(self, weights):
+        super().__init__(weights)
+        self.untrained = [fs.Variable(np.zeros(2, x)) for x in ("?", "i1", "u8", "c8", "c16", bfloat16)]
+
+    def save(self, path):
+        for variable in self.untrained:
+            variable.assign(np.array([1, 3 - 2j if variable.dtype.kind == "c" else 0]).astype(variable.dtype))
+        self.optimizer.save(path, [*self.variables.values(), *self.untrained])
+
+    def load(self, path):
+        self.optimizer.load(path, [*self.variables.values(), *self.untrained])
+
+    def observe(self):
+        return super().observe() | {"untrained": [v.numpy().view(np.uint8) for v in self.untrained]}
+
+
 class PickledVariables:
     suffix = ".pickle"
 
@@ -167,6 +186,50 @@ class PickledVariables:
                 v.name: [v.numpy(), np.asarray(v), v.trainable, v.aggregation == fs.VariableAggregation.MEAN]
                 for v in self.variables
             }
+
+
+class TaggedVariable(fs.Variable):
+    def __init__(self, value, tag):
+        super().__init__(value)
+        self.tag = tag
+
+
+class PickledObjects:
+    """Everything else that can be pickled. Training does not change it."""
+
+    suffix = ".pickle"
+
+    def __init__(self, weights):
+        self.weights, self.objects = weights, None
+
+    def train(self, step):
+        pass
+
+    def save(self, path):
+        with fs.distribute.MirroredStrategy(jax.devices()[:1]).scope():
+            distributed = fs.Variable(values(1), synchronization="on_read", aggregation="sum")
+        self.objects = (
+            distributed,
+            TaggedVariable(values(2), tag=7),
+            fs.IndexedSlices(values(3)[:2], [4, 1], SHAPE),
+            fs.WarmUp(0.5, fs.PolynomialDecay(0.5, 8, 0.25, cycle=True), 4, offset_decay=True),
+            (fs.VariableSynchronization.ON_READ, fs.VariableAggregation.SUM),
+            fs.AdamW(values(4), **CLIP).step(np.eye(*SHAPE)[::-1] * [3, 4, 0, 0, 0, 0, 0, 0]),
+        )
+        path.write_bytes(pickle.dumps(self.objects))
+
+    def load(self, path):
+        self.objects = pickle.loads(path.read_bytes())
+
+    def observe(self):
+        distributed, tagged, slices, schedule, modes, result = self.objects
+        return {
+            "variables": [distributed.numpy(), tagged.numpy(), tagged.tag],
+            "modes": (distributed.synchronization, distributed.aggregation) == modes,
+            "slices": np.asarray(slices),
+            "rates": schedule(np.arange(16)),
+            "result": [result.grad_norm, result.skipped],
+        }
 
 
 def _to_numpy(tensor):
@@ -256,7 +319,9 @@ KINDS = {
     "adamw-listed": (ListedOptimizer, NARROW, {}),
     "adamw-state-dict": (StateDict, ALL, {}),
     "adam-weight-decay": (Variables, {"float32": np.float32, "float64": np.float64}, {}),
+    "adam-weight-decay-every-dtype": (EveryDtypeOfVariable, ALL, {}),
     "variables": (PickledVariables, NARROW, {}),
+    "objects": (PickledObjects, NARROW, {}),
     "torch": (PyTorch, ALL, {}),
     "torch-24-8": (PyTorch, NARROW, _bits(24, 8)),
     "torch-16-16": (PyTorch, NARROW, _bits(16, 16)),
