@@ -1,6 +1,7 @@
 """fusestep.distribute on four CPU devices. It asks for them itself, so it needs a process of its own."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from fusestep._bench.timing import time_interleaved
 from fusestep._bench.workloads import BETAS, LR, MAX_NORM, WEIGHT_DECAY, gpt2_shapes
 
 TARGETS = {
-    "run_over_jax": Target("run() with apply_gradients, time over the same step in JAX", "x", at_most=1.15),
-    "run_vs_optax": Target("run() with apply_gradients, speed vs shard_map with optax", "x"),
+    "run_over_jax": Target("function() with apply_gradients, time over the same in JAX", "x", at_most=1.15),
+    "run_vs_optax": Target("function() with apply_gradients, speed vs shard_map with optax", "x"),
     "tiny_run_over_jax": Target("the same on four tiny tensors, time over JAX's", "x"),
+    "tiny_tracing": Target("run() on four tiny tensors, time over function()'s", "x"),
     "lazy_vs_eager": Target("1,000 variables on the devices, lazy speed vs eager", "x", at_least=3.0),
     "lazy_scope_vs_eager": Target("1,000 variables before their first use, lazy speed vs eager", "x"),
 }
@@ -42,7 +44,7 @@ def _wait(tree: Any) -> Any:
 
 class _Run(Runner):
     def __init__(self, strategy: fusestep.distribute.MirroredStrategy, shapes: Shapes) -> None:
-        self._traced_once = strategy.function(self._step)
+        self._train = strategy.function(self._step)
         with strategy.scope():
             self._variables = [fs.Variable(weight) for weight in _draw(shapes, 0)]
             self._optimizer = fs.AdamWeightDecay(
@@ -54,11 +56,18 @@ class _Run(Runner):
         self._optimizer.apply_gradients(zip(grads, self._variables, strict=True))
 
     def run(self) -> None:
-        self._traced_once(self._grads)
+        self._train(self._grads)
         _wait(self._variables[-1]._array)  # a program's results are ready together
 
     def weights(self) -> list[Any]:
         return [variable.numpy() for variable in self._variables]
+
+
+class _TracedEachTime(_Run):
+    def __init__(self, shapes: Shapes) -> None:
+        strategy = fusestep.distribute.MirroredStrategy(jax.devices("cpu")[:_REPLICAS])
+        super().__init__(strategy, shapes)
+        self._train = lambda grads: strategy.run(self._step, (grads,))
 
 
 class _Direct(Runner):
@@ -127,7 +136,9 @@ class _Creation(Runner):
         del self._strategy, self._variables
 
 
-def _step_times(shapes: Shapes, peers: dict[str, type[_Direct]], rounds: int) -> dict[str, float]:
+def _step_times(
+    shapes: Shapes, peers: dict[str, Callable[[Shapes], _Direct | _Run]], rounds: int
+) -> dict[str, float]:
     """Each peer's, as a multiple of ours."""
     ours = _Run(fusestep.distribute.MirroredStrategy(jax.devices("cpu")[:_REPLICAS]), shapes)
     others = {name: peer(shapes) for name, peer in peers.items()}
@@ -147,7 +158,7 @@ def measure(rounds: int) -> dict[str, float]:
     # of gradients, it is chance whether malloc reuses XLA's temporaries, which halves or doubles a step.
     shapes = tuple(tuple(math.ceil(length / 3) for length in shape) for shape in gpt2_shapes())
     times = _step_times(shapes, {"jax": _Direct, "optax": _Optax}, rounds)
-    tiny = _step_times(((64,),) * 4, {"jax": _Direct}, rounds)
+    tiny = _step_times(((64,),) * 4, {"jax": _Direct, "run": _TracedEachTime}, rounds)
     creations = {
         "eager": _Creation(lazy=False),
         "lazy": _Creation(lazy=True),
@@ -158,6 +169,7 @@ def measure(rounds: int) -> dict[str, float]:
         "run_over_jax": 1 / times["jax"],
         "run_vs_optax": times["optax"],
         "tiny_run_over_jax": 1 / tiny["jax"],
+        "tiny_tracing": tiny["run"],
         "lazy_vs_eager": creation["eager"] / creation["lazy"],
         "lazy_scope_vs_eager": creation["eager"] / creation["unused"],
     }

@@ -68,7 +68,9 @@ class Arguments:
 
     def signature(self) -> tuple[Any, ...]:
         """What `jax.jit` would trace again for: structure, shapes, dtypes and static arguments."""
-        types = [(x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, self.own + self.shared)]
+        # jax.typeof is slow for a sharded array, which knows its own type.
+        avals = [array.aval for array in self.own] + list(map(jax.typeof, self.shared))
+        types = [(aval.shape, aval.dtype, aval.weak_type) for aval in avals]
         statics = tuple(map(_static_key, self._statics))
         try:
             hash(statics)
