@@ -6,6 +6,7 @@ import numpy as np
 
 from .._arrays.structure import is_array
 from .._engine import options as _options
+from ..kernels.limits import ROUNDING_SLACK
 from . import values
 from .reads import Reads
 from .replicas import Replica
@@ -59,7 +60,7 @@ def scheduled_rate(replica: Replica, schedule: Any, step: Any, arithmetic: DType
         return fitting(name, _options.scheduled(name, rate), arithmetic)
     rate, finite = _traced_scalar(name, rate, arithmetic)
     if not is_built_in(schedule):  # a check makes the host wait for the devices
-        wrong = ~finite | (rate < -_options.ROUNDING_SLACK)
+        wrong = ~finite | (rate < -ROUNDING_SLACK)
         replica.flag(wrong, ValueError(f"{name} must be finite and not negative"))
     return values.namespace(rate).where(finite & (rate > 0), rate, 0)
 

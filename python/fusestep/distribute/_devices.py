@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._variables import storage, values
+from .._variables import jitted, storage, values
 from .._variables.enums import VariableAggregation
 from .._variables.replicas import Write
 from .._variables.variable import Variable
@@ -33,6 +33,14 @@ def all_or_nothing() -> Iterator[None]:
     """For several accesses outside `run`, with no other thread's run and no signal handler between them."""
     with lock, uninterrupted():
         yield
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """A block whose JAX operations run at once, even if JAX is tracing the caller.
+
+    JAX's context is entered only if need be. A signal as it exits would leave it to end in some later trace.
+    """
+    return jax.core.eval_context() if jitted.is_under_jax() else contextlib.nullcontext()
 
 
 def check_storable(label: str, dtype: values.DType) -> None:
@@ -140,7 +148,7 @@ class Devices:
 
     def place(self, stacks: Sequence[Any]) -> list[jax.Array]:
         """Takes over NumPy arrays with a row for each replica, and moves them in one batch."""
-        with jax.core.eval_context():
+        with eagerly():
             if self.is_one_process:
                 return list(jax.device_put(stacks, self.each))
             return [jax.make_array_from_callback(x.shape, self.each, x.__getitem__) for x in stacks]
@@ -151,7 +159,7 @@ class Devices:
     def replicate(self, array: Any) -> jax.Array:
         """A snapshot of a NumPy or JAX array, whole on every device. No other process need take part."""
         array = array if isinstance(array, jax.Array) else np.array(array)
-        with jax.core.eval_context():
+        with eagerly():
             if self.is_one_process or not getattr(array, "is_fully_addressable", True):
                 return jax.device_put(array, self.same)  # type: ignore[no-any-return]
             return jax.make_array_from_callback(array.shape, self.same, lambda _: array)
@@ -161,7 +169,7 @@ class Devices:
         arrays = self.mirror([variable._array for variable in variables])
         if not self.is_one_process:
             # Each process has evaluated the initializers for itself.
-            with lock, jax.core.eval_context():
+            with lock, eagerly():
                 arrays = _reduced(self.mesh, VariableAggregation.ONLY_FIRST_REPLICA, (), EACH, arrays)
         for variable, array in zip(variables, arrays, strict=True):
             variable._array = array
@@ -187,7 +195,7 @@ class Devices:
             is_gathered = _is_integer_sum(aggregation, leaf)
             return self.replicate(_exact_sum(np.asarray(result), axes)) if is_gathered else result
 
-        with lock, jax.core.eval_context():
+        with lock, eagerly():
             results = _reduced(self.mesh, aggregation, axes, SAME, stacked)
         return jax.tree.map(finished, stacked, results, is_leaf=is_slices)
 
@@ -200,7 +208,7 @@ class Devices:
             np.array(write.updates),
             jax.tree.map(np.copy, write.coordinates),
         )
-        with jax.core.eval_context():
+        with eagerly():
             if storage.may_wrap(copies.dtype, write.op) and any(
                 np.asarray(shard.data).any() for shard in _wraps(*operands).addressable_shards
             ):
@@ -219,7 +227,7 @@ class Devices:
         """Raises in every process unless all wrote the same to these variables, and have these settings."""
         writes = [self._write_digests.get(v._serial, 0) for v in variables if v._is_mirrored]
         (own,) = self.mirror([np.array([_digest(writes), _digest(settings)], np.uint32)])
-        with jax.core.eval_context():
+        with eagerly():
             digests = np.asarray(_reduced(self.mesh, VariableAggregation.SUM, (), SAME, own))
         same_writes, same_settings = (digests == digests[0]).all(0)
         if not same_writes:
@@ -232,6 +240,6 @@ class Devices:
 
     def shares(self, stacked: jax.Array) -> list[jax.Array]:
         """A new array on the device of each local replica."""
-        with lock, jax.core.eval_context():
+        with lock, eagerly():
             parts = {shard.device: shard.data for shard in stacked.addressable_shards}
             return [own_share(parts[device]) for device in self.local.values()]

@@ -89,7 +89,7 @@ class DistributedVariable(Variable):
             return np.asarray(self._placement.devices.reduce(self._aggregation, self._copies))
         first = min(self._copies.addressable_shards, key=lambda shard: shard.index[0].start or 0)
         # An accelerator's array would keep the fetched values for as long as it lives, so fetch from a copy.
-        with jax.core.eval_context():
+        with _devices.eagerly():
             share = first.data if first.device.platform == "cpu" else first.data.copy()
         return np.asarray(share).reshape(self._shape)
 
@@ -138,7 +138,7 @@ class DistributedVariable(Variable):
         twin = Variable._over(np.zeros((), self._dtype), self._name, self._backend)
         for name in ("__class__", "_aggregation", "_lock", "_placement", "_shape", "_synchronization"):
             setattr(twin, name, getattr(self, name))
-        with self._lock, jax.core.eval_context():
+        with self._lock, _devices.eagerly():
             twin._array, twin._trainable = self._copies.copy(), self._trainable
         return twin
 

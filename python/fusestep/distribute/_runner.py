@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from .._variables import replicas
 from .._variables.autocast import scope_dtype
 from ._arguments import Arguments
 from ._executables import Executables, keep_newest
@@ -34,7 +35,12 @@ class ProgramRunner:
         self, function: Callable[..., Any], arguments: Arguments, keep: Callable[[Program], None] | None
     ) -> tuple[Program, Any]:
         with self._tracing:
-            traced, program = TracedFunction(self._placement, function, arguments, keep is not None), None
+            scope, program = replicas.current.placement, None
+            try:
+                traced = TracedFunction(self._placement, function, arguments, keep is not None)
+            finally:
+                # A signal can skip a context manager's exit, and the user's handler may then want to save.
+                replicas.current.placement, replicas.current.trace = scope, None
             try:
                 program = Program(traced, self._executables.get(traced, function))
                 owners = [entry.owner for entry in traced.written + traced.read + traced.fed]

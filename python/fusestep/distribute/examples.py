@@ -56,7 +56,8 @@ class SGD:
 
     def apply_gradients(self, grads_and_vars: Iterable[Pair], name: str | None = None) -> None:
         """Takes one step with (gradient, variable) pairs. `name` is ignored."""
-        pairs = as_pairs(grads_and_vars)
+        if not (pairs := as_pairs(grads_and_vars)):
+            return
         variables = distinct(variable for _, variable in pairs)
         active = filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True))
         for _, variable in active:
