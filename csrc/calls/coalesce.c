@@ -94,6 +94,7 @@ static void sum_chunk(const fs_job *job, const fs_chunk *chunk) {
     const int64_t end = fs_first_at_least(g.starts, all_runs, (chunk->end + width - 1) / width);
     const int64_t most_runs = fs_runs_in_a_stage(width), ahead = fs_slices_ahead(&adder.values);
     const int item = fs_dtype_bytes(adder.dtype);
+    const bool in_place = width % FS_BLOCK == 0 && fs_is_contiguous(sums.tensor);
     _Alignas(64) char stage[FS_STAGE_BYTES];
     int64_t starts[FS_MAX_RUNS + 1];
     for (int64_t run = fs_first_at_least(g.starts, all_runs, (chunk->first + width - 1) / width); run < end;
@@ -104,6 +105,10 @@ static void sum_chunk(const fs_job *job, const fs_chunk *chunk) {
             fs_prefetch_slice(&adder.values, g.order[k], 0, width);
         for (int64_t at = 0; at < width; at += FS_STAGE) {
             const int64_t length = fs_least(width - at, FS_STAGE);
+            if (in_place) {
+                fs_sum_runs(&adder, starts, runs, at, length, fs_slice_data(&sums, run) + at * item);
+                continue;
+            }
             fs_sum_runs(&adder, starts, runs, at, length, stage);
             for (int64_t r = 0; r < runs; r++)
                 fs_transfer_slice(&sums, run + r, at, length, stage + r * length * item, FS_WRITE);

@@ -50,13 +50,19 @@ void fs_sum_runs(const fs_adder *adder, const int64_t *starts, int64_t runs, int
     _Alignas(64) char terms[FS_STAGE_BYTES];
     const int64_t term_bytes = length * fs_dtype_bytes(adder->values.tensor->dtype);
     const int item = fs_dtype_bytes(adder->dtype);
-    memset(sums, 0, (size_t)(runs * length + FS_BLOCK) * item);
+    memset(sums, 0, (size_t)(runs * length + (length % FS_BLOCK ? FS_BLOCK : 0)) * item);
     /* Most runs have one slice, so the first slices of all the runs share a call of the kernel. */
+    const fs_slices *values = &adder->values;
+    const bool repeats = starts[runs] - starts[0] > runs;
+    if (!repeats && !adder->order && values->dense && values->stride == term_bytes &&
+        length == values->width && length % FS_BLOCK == 0) {
+        add(adder, fs_slice_data(values, starts[0]), runs * length, sums);
+        return;
+    }
     for (int64_t r = 0; r < runs; r++)
-        fs_transfer_slice(&adder->values, place_of(adder, starts[r]), at, length, terms + r * term_bytes,
-                          FS_READ);
+        fs_transfer_slice(values, place_of(adder, starts[r]), at, length, terms + r * term_bytes, FS_READ);
     pad_and_add(adder, terms, runs * length, sums);
-    if (starts[runs] - starts[0] == runs) return;
+    if (!repeats) return;
     for (int64_t r = 0; r < runs; r++)
         for (int64_t k = starts[r] + 1; k < starts[r + 1]; k++)
             add_slice(adder, k, at, length, sums + r * length * item, terms);

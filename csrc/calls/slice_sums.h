@@ -29,7 +29,8 @@ static inline int64_t fs_runs_in_a_stage(int64_t width) {
 }
 
 /* A run is the slices of the list that share an index: run r is slices [starts[r], starts[r + 1]).
- * Writes elements [at, at + length) of each run's sum, one run after the other. */
+ * Writes elements [at, at + length) of each run's sum, one run after the other. If `length` is whole
+ * blocks it writes nothing past them, and `sums` then needs no block to spare. */
 void fs_sum_runs(const fs_adder *adder, const int64_t *starts, int64_t runs, int64_t at, int64_t length,
                  char *sums);
 

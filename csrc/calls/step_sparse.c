@@ -65,7 +65,7 @@ typedef struct {
     fs_span span;
 } lazy_walk;
 
-static void prefetch_slice(const lazy_walk *w, int64_t index) {
+FS_INLINE void prefetch_slice(const lazy_walk *w, int64_t index) {
     const int64_t width = w->arrays[0].slices.width;
     for (int i = 0; i < w->count; i++) fs_prefetch_slice(&w->arrays[i].slices, index, 0, width);
     for (int i = FS_SLOT; w->compact && i < FS_SLOT + FS_MAX_SLOTS; i++)

@@ -61,9 +61,12 @@ static inline int64_t fs_slices_ahead(const fs_slices *slices) {
     return 8192 / (256 + slices->width * fs_dtype_bytes(slices->tensor->dtype));
 }
 
-/* No processor can guess which slice comes next. */
-static inline void fs_prefetch_slice(const fs_slices *slices, int64_t index, int64_t first, int64_t count) {
+/* No processor can guess which slice comes next. This function must be inlined, and so must any caller that
+ * does nothing else: GCC finds that a function of only prefetches has no effect, and drops its calls. */
+FS_INLINE void fs_prefetch_slice(const fs_slices *slices, int64_t index, int64_t first, int64_t count) {
+    if (!slices->dense) return;
     const int item = fs_dtype_bytes(slices->tensor->dtype);
-    for (int64_t byte = first * item; slices->dense && byte < (first + count) * item; byte += 64)
-        __builtin_prefetch(fs_slice_data(slices, index) + byte);
+    const uintptr_t start = (uintptr_t)(fs_slice_data(slices, index) + first * item);
+    for (uintptr_t line = start & ~(uintptr_t)63; line < start + (uintptr_t)(count * item); line += 64)
+        __builtin_prefetch((const void *)line);
 }
