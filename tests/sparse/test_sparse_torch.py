@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 
-from fusestep.torch import AdamW
+import fusestep as fs
+from fusestep.torch import AdamW, Optimizer
 
 
 def model(sparse, kind=torch.nn.Embedding, dtype=torch.float32):
@@ -115,3 +116,61 @@ def test_grad_scaler_unscales_and_skips_sparse_gradients(dtype):
     plain(torch.tensor([3, 7])).float().sum().backward()
     AdamW(plain.parameters(), 0.1, lazy_rows=True).step()
     assert all(map(torch.equal, scaled.parameters(), plain.parameters()))
+
+
+def lazy_optimizer(net, **clip):
+    return AdamW(net.parameters(), 0.1, lazy_rows=True, **(clip or {"clip_global_norm": 0.5}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sums_made_in_backward_stay_sparse_and_have_the_bits_of_accumulate(dtype):
+    net, twin = model(True, dtype=dtype), model(True, dtype=dtype)
+    opt, expected = (
+        lazy_optimizer(net),
+        fs.AdamW(list(twin.parameters()), 0.1, clip_global_norm=0.5, lazy_rows=True),
+    )
+    opt.accumulate_in_backward(net)
+    backward(net, [[15]])
+    net.zero_grad()
+    # The second step's sum turns dense in its middle, and the third's is sparse again.
+    for step in range(3):
+        for place, ids in enumerate(BATCHES):
+            net[0].sparse = twin[0].sparse = (step, place) != (1, 1)
+            backward(net, ids), backward(twin, ids)
+            expected.accumulate([param.grad for param in twin.parameters()])
+            twin.zero_grad()
+        assert opt.state_dict()["state"][0]["sum"].is_sparse == (step != 1)
+        before = net[0].weight[15].clone()
+        opt.step()
+        assert opt.last_step.grad_norm == expected.step().grad_norm
+        assert all(map(torch.equal, net.parameters(), twin.parameters()))
+        assert step == 1 or torch.equal(net[0].weight[15], before)
+
+
+def test_a_pending_sparse_sum_is_saved_and_resumed(tmp_path):
+    net, twin = model(True), model(True)
+    opt, resumed = lazy_optimizer(net), lazy_optimizer(twin)
+    with opt.accumulate_in_backward(net):
+        backward(net, BATCHES[0]), backward(net, BATCHES[2])
+        torch.save(opt.state_dict(), tmp_path / "state")
+        resumed.load_state_dict(torch.load(tmp_path / "state"))
+        opt.step(), resumed.step()
+    assert all(map(torch.equal, net.parameters(), twin.parameters()))
+    assert (twin[0].weight != model(True)[0].weight).any(dim=1).sum() == 5
+
+
+def test_a_sparse_gradient_is_stepped_in_backward():
+    net, twin = model(True), model(True)
+    opt = lazy_optimizer(net, clip_tensor_norm=0.5)
+    with opt.step_in_backward(net):
+        train(net, opt)
+    train(twin, lazy_optimizer(twin, clip_tensor_norm=0.5))
+    assert all(map(torch.equal, net.parameters(), twin.parameters()))
+
+
+def test_another_rule_has_lazy_rows():
+    """Adagrad without decay leaves a row with no gradient alone, so its two modes must agree."""
+    net, twin = model(True), model(False)
+    train(net, Optimizer(net.parameters(), fs.rules.adagrad, 0.1, lazy_rows=True))
+    train(twin, Optimizer(twin.parameters(), fs.rules.adagrad, 0.1))
+    assert all(map(torch.equal, net.parameters(), twin.parameters()))

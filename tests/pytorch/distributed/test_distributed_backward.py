@@ -178,3 +178,30 @@ def test_a_distributed_checkpoint_resumes_in_the_mode(mode, tmp_path):
 def test_step_in_backward_refuses_a_decision_that_needs_other_ranks(options):
     with pytest.raises(ValueError, match="other ranks"):
         sharded_run("step_in_backward", [], **options)
+
+
+@on_ranks(2)
+def test_ddp_averages_sparse_sums_without_making_them_dense():
+    class Tables(nn.ModuleList):
+        def forward(self, rank):
+            """Only rank 1 uses the second table. The third has a sparse gradient on rank 0 alone."""
+            self[2].sparse = rank == 0
+            return sum(table(torch.tensor([rank, 3, 3])).sum() for table in (self[:: 2 - rank]))
+
+    def tables():
+        torch.manual_seed(0)
+        return Tables(nn.Embedding(6, 4, sparse=True) for _ in range(3))
+
+    model, twin = DistributedDataParallel(tables()), tables()
+    optimizer, expected = (AdamW(m.parameters(), clip_global_norm=1.0, lazy_rows=True) for m in (model, twin))
+    with optimizer.accumulate_in_backward(model):
+        model(dist.get_rank()).backward()
+        optimizer.step()
+    for rank in range(2):
+        (twin(rank) / 2).backward()
+    expected.step()
+    assert optimizer.last_step.grad_norm == expected.last_step.grad_norm
+    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+    assert [
+        int((a != b).any(dim=1).sum()) for a, b in zip(model.parameters(), tables().parameters(), strict=True)
+    ] == [3, 2, 6]

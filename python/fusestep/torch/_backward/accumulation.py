@@ -111,13 +111,23 @@ class Accumulation(Mode):
 
     def _average(self, wrapper: Any, params: list[torch.Tensor]) -> None:
         """As in DDP, a parameter that only other ranks used counts as zero here."""
-        used = ddp.on_any_rank(list(map(self.sums.holds, params)), wrapper)
-        params = [param for param, is_used in zip(params, used, strict=True) if is_used]
-        for param in params:
-            if not self.sums.holds(param):
-                self._add(param, torch.zeros_like(param))
         sums = self.sums.pending()
-        ddp.average((_plain.plain(sums[param]) for param in params), wrapper)
+        has_dense = [param in sums and not sums[param].is_sparse for param in params]
+        flags = ddp.on_any_rank([*has_dense, *map(sums.__contains__, params)], wrapper)
+        dense = []
+        for param, is_ours, is_dense, is_used in zip(
+            params, has_dense, flags, flags[len(params) :], strict=False
+        ):
+            if is_dense:
+                dense.append(param)
+                if not is_ours:
+                    self._add(param, torch.zeros_like(param))
+            elif is_used:
+                total = ddp.sparse_average(param, sums.get(param), wrapper)
+                self.sums.drop([param])
+                self._add(param, total)
+        sums = self.sums.pending()
+        ddp.average((_plain.plain(sums[param]) for param in dense), wrapper)
 
     def pending_sums(self) -> Mapping[torch.Tensor, torch.Tensor]:
         """For a state dict or a pickle."""

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._state import full_dtype
+
 _SMALL = 1 << 18  # elements, below which a collective of its own costs more than two copies
 
 
@@ -90,3 +92,14 @@ def average(tensors: Iterable[torch.Tensor], ddp: Any) -> None:
         work.wait()
     for vectors, whole in zip(small.values(), joined, strict=True):
         torch._foreach_copy_(vectors, whole.split(list(map(len, vectors))))  # type: ignore[no-untyped-call]
+
+
+def sparse_average(param: torch.Tensor, total: torch.Tensor | None, ddp: Any) -> torch.Tensor:
+    """The mean of the ranks' sparse sums for `param`, which lists the rows of them all."""
+    if total is None:
+        no_rows = param.new_empty((0, *param.shape[1:]), dtype=full_dtype(param))
+        no_indices = param.new_empty((1, 0), dtype=torch.int64)
+        total = torch.sparse_coo_tensor(no_indices, no_rows, param.shape, check_invariants=False)
+    mean: torch.Tensor = total / ddp.process_group.size()
+    dist.all_reduce(mean, group=ddp.process_group)
+    return mean

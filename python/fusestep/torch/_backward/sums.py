@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ... import _arrays
 from ..._arrays import device_of
 from ..._arrays.errors import mixed_devices
 from ..._engine.arguments import RowSum
 from ..._engine.engine import Engine
+from ..._engine.sparse import Reading, read_grads
+from ..._engine.sparse_sums import SparseSums
 from ...kernels.tables import Tally
 from .. import _threads
 from .._allocation import empty_like
@@ -20,15 +22,49 @@ from .._sharding import placed_like
 from .._state import full_dtype
 
 
-class _Sum(NamedTuple):
-    place: int
-    name: str
-    tensor: torch.Tensor
-    adder: RowSum
+class _Sum:
+    """One parameter's sum. It gets dense memory at its first dense term. `tally` is its part."""
+
+    def __init__(self, engine: Engine, param: torch.Tensor, place: int, name: str, tally: Tally) -> None:
+        self.place, self.name, self._engine, self._tally = place, name, engine, tally
+        self._form = param.shape, param.device, full_dtype(param)
+        self._sparse = SparseSums(tally)
+        self._dense: tuple[torch.Tensor, RowSum] | None = None
 
     def fits(self, param: torch.Tensor) -> bool:
-        tensor = self.tensor
-        return (tensor.shape, tensor.device, tensor.dtype) == (param.shape, param.device, full_dtype(param))
+        return self._form == (param.shape, param.device, full_dtype(param))
+
+    def _dense_sum(self, param: torch.Tensor) -> tuple[torch.Tensor, RowSum]:
+        if self._dense is None:
+            with torch.inference_mode(False):
+                tensor = empty_like(param, full_dtype(param))
+            self._dense = tensor, RowSum(self._engine, repr(self.name), plain(tensor), self._tally)
+        return self._dense
+
+    def add(self, param: torch.Tensor, grad: torch.Tensor) -> None:
+        if not (self._sparse or grad.is_sparse):
+            self._dense_sum(param)[1].add(grad)
+            return
+        like = _arrays.read(repr(self.name), plain(param))
+        blank = _arrays.blank_column(f"the gradient of {self.name!r}", like.structure)
+        grads, sparse = read_grads(self._engine, blank, grad, like, Reading())
+        self._sparse.add(
+            self._engine,
+            like,
+            grads,
+            sparse or {},
+            lambda rows: [plain(self._dense_sum(param)[0]) for _ in rows],
+        )
+
+    def tensor(self) -> torch.Tensor:
+        """For a sum that has a term."""
+        if self._sparse and (rows := self._sparse.totals(self._engine).get(0)):
+            indices, values = torch.from_numpy(rows.indices[None]), torch.from_numpy(rows.values)
+            return torch.sparse_coo_tensor(
+                indices, values, self._form[0], device="cpu", is_coalesced=True, check_invariants=False
+            )
+        assert self._dense is not None, "a sum that is not sparse is dense"
+        return self._dense[0]
 
 
 class Sums:
@@ -51,8 +87,8 @@ class Sums:
         return (its := self._sums.get(param)) is not None and bool(self._tally.terms[its.place])
 
     def pending(self) -> dict[torch.Tensor, torch.Tensor]:
-        """The live sums, shaped and sharded like their parameters."""
-        return {param: its.tensor for param, its in self._sums.items() if self._tally.terms[its.place]}
+        """The live sums, shaped and sharded like their parameters. That of sparse gradients is sparse."""
+        return {param: its.tensor() for param, its in self._sums.items() if self._tally.terms[its.place]}
 
     def rearrange(self, places: dict[torch.Tensor, tuple[int, str]], count: int) -> None:
         """Starts again with each parameter's place among `count` and its name, and keeps pending sums."""
@@ -73,10 +109,7 @@ class Sums:
             if other := next(iter(self._sums.values()), None):
                 raise mixed_devices(repr(name), device, repr(other.name), present)
             self._tally = Tally(len(self._tally.terms), device)
-        with torch.inference_mode(False):
-            tensor = empty_like(param, full_dtype(param))
-        adder = RowSum(self._engine, repr(name), plain(tensor), self._tally.part(place))
-        its = self._sums[param] = _Sum(place, name, tensor, adder)
+        its = self._sums[param] = _Sum(self._engine, param, place, name, self._tally.part(place))
         return its
 
     def _sum_for(self, param: torch.Tensor) -> _Sum:
@@ -90,7 +123,7 @@ class Sums:
     def add(self, param: torch.Tensor, grad: torch.Tensor) -> None:
         its = self._sum_for(param)
         self._engine.use_threads(_threads.current())
-        its.adder.add(readable(placed_like(param, grad, f"the gradient of {its.name!r}")))
+        its.add(param, readable(placed_like(param, grad, f"the gradient of {its.name!r}")))
         if self._tally.twins is not None:
             self._tally.terms[its.place] += 1
 
@@ -117,7 +150,7 @@ class Sums:
         tensors: list[torch.Tensor | None] = [None] * len(tally.terms)
         for its in self._sums.values():
             if tally.terms[its.place]:
-                tensors[its.place] = its.tensor
+                tensors[its.place] = its.tensor()
         measured = measured and self.is_pending
         yield tensors, tally if measured else None
         if measured:
