@@ -102,6 +102,7 @@ libfusestep = shared_library(
     'runtime/overlap.c',
     'runtime/pass.c',
     'runtime/pool.c',
+    'runtime/prefetch.c',
     'runtime/route.c',
     'runtime/stack.c',
     'runtime/thread_count.c',

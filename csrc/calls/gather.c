@@ -1,5 +1,6 @@
 /* fusestep_gather. */
 #include "runtime/layout.h"
+#include "runtime/prefetch.h"
 #include "runtime/route.h"
 #include "runtime/validate.h"
 #include "runtime/walk.h"
@@ -38,7 +39,7 @@ static void cast_in_runs(const chosen_slices *chosen, const fusestep_tensor *tar
         int64_t index = chosen->indices[k];
         int64_t later = chosen->indices[fs_least(k + chosen->lookahead, chosen->count - 1)];
         span.length = fs_least(source->width - at, chunk->end - first);
-        span.jump = (later - index) * source->stride;
+        span.ahead = later == index ? fs_best_ahead(FS_CAST) : (later - index) * source->stride;
         span.arrays[FS_SOURCE] =
             (fs_array){fs_slice_data(source, index) + at * fs_dtype_bytes(from), from, false};
         span.arrays[FS_TARGET] = (fs_array){(char *)target->data + first * fs_dtype_bytes(to), to, false};

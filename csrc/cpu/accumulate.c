@@ -8,9 +8,9 @@ FS_INLINE void accumulate(const fs_span *span, fs_accumulate_args *args, int32_t
         overwrites ? as(FS_REAL_DTYPE, span->arrays[FS_SUM]) : in_place(FS_REAL_DTYPE, span->arrays[FS_SUM]);
     const real scale = (real)args->scale;
     squares s = resume_squares(&args->lanes);
-    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
-        prefetch(term, block, FS_SCAN_AHEAD);
-        if (!overwrites) prefetch(sum, block, FS_SCAN_AHEAD);
+    for (int64_t block = 0, length = span->length, ahead = span->ahead; block < length; block += FS_BLOCK) {
+        prefetch(term, block, ahead);
+        if (!overwrites) prefetch(sum, block, ahead);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             int64_t i = block + n * FS_LANES;

@@ -7,7 +7,7 @@ FS_INLINE void cast(const fs_span *span, int32_t from, int32_t to, bool has_mast
     const fs_array source = as(from, span->arrays[FS_SOURCE]), target = as(to, span->arrays[FS_TARGET]);
     const fs_array source_master = has_masters ? span->arrays[FS_SOURCE_MASTER] : none;
     const fs_array target_master = has_masters ? span->arrays[FS_TARGET_MASTER] : none;
-    const int64_t ahead = span->jump ? span->jump : FS_SCAN_AHEAD;
+    const int64_t ahead = span->ahead;
     for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
         prefetch(source, block, ahead);
         for (int n = 0; n < FS_BLOCK; n += WIDE)

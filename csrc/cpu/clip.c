@@ -7,8 +7,8 @@
 void FS_NAME(clip)(const fs_span *span, void *args) {
     const fs_array array = in_place(span->arrays[0].dtype, span->arrays[0]);
     const fs_scaling scaling = *(const fs_scaling *)args;
-    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
-        prefetch(array, block, FS_SCAN_AHEAD);
+    for (int64_t block = 0, length = span->length, ahead = span->ahead; block < length; block += FS_BLOCK) {
+        prefetch(array, block, ahead);
         for (int64_t i = block; i < block + FS_BLOCK; i += FS_LANES) {
             pack x = load(array, i);
             FS_EACH_PART (k) x.part[k] = fs_clip(x.part[k], &scaling, true);

@@ -9,8 +9,8 @@ FS_INLINE void measure(const fs_span *span, fs_measure_args *args, int32_t dtype
     const fs_array array = as(dtype, span->arrays[0]);
     const fs_scaling scaling = clamps ? *args->scaling : (fs_scaling){0};
     squares s = resume_squares(&args->lanes);
-    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
-        prefetch(array, block, FS_SCAN_AHEAD);
+    for (int64_t block = 0, length = span->length, ahead = span->ahead; block < length; block += FS_BLOCK) {
+        prefetch(array, block, ahead);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_PACKS; n++) {
             pack x = load(array, block + n * FS_LANES);
@@ -29,8 +29,8 @@ static void measure_bfloat16(const fs_span *span, fs_measure_args *args) {
     const fs_array array = as(FUSESTEP_BFLOAT16, span->arrays[0]);
     squares s = resume_squares(&args->lanes);
     vw16 largest = w16_splat(0);
-    for (int64_t block = 0, length = span->length; block < length; block += FS_BLOCK) {
-        prefetch(array, block, FS_SCAN_AHEAD);
+    for (int64_t block = 0, length = span->length, ahead = span->ahead; block < length; block += FS_BLOCK) {
+        prefetch(array, block, ahead);
 #pragma GCC unroll 8
         for (int n = 0; n < FS_BLOCK / WIDE; n++) {
             const vw16 x = load_w16(array, block + n * WIDE);

@@ -9,6 +9,7 @@ typedef struct {
     fs_array param, master, grad, m, v, v_max;
     fs_scaling scaling;
     fs_coefficients c;
+    int64_t ahead;
     bool clamps, amsgrad;
 } row;
 
@@ -53,17 +54,18 @@ FS_INLINE row row_of(const fs_span *span, const fs_update_args *args, int32_t pa
                  in_place(FS_REAL_DTYPE, span->arrays[FS_V_MAX]),
                  args->scaling,
                  fs_coefficients_in(args),
+                 span->ahead,
                  .clamps = extras,
                  .amsgrad = extras && span->arrays[FS_V_MAX].data};
 }
 
 FS_INLINE void prefetch_row(const row *r, int64_t block) {
-    prefetch(r->param, block, FS_UPDATE_AHEAD);
-    prefetch(r->grad, block, FS_UPDATE_AHEAD);
-    prefetch(r->m, block, FS_UPDATE_AHEAD);
-    prefetch(r->v, block, FS_UPDATE_AHEAD);
-    if (r->master.dtype) prefetch(r->master, block, FS_UPDATE_AHEAD);
-    if (r->amsgrad) prefetch(r->v_max, block, FS_UPDATE_AHEAD);
+    prefetch(r->param, block, r->ahead);
+    prefetch(r->grad, block, r->ahead);
+    prefetch(r->m, block, r->ahead);
+    prefetch(r->v, block, r->ahead);
+    if (r->master.dtype) prefetch(r->master, block, r->ahead);
+    if (r->amsgrad) prefetch(r->v_max, block, r->ahead);
 }
 
 /* Without `extras` there is no clamp, AMSGrad, copy out or zeroing, and the rate is not zero. */

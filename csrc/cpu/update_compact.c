@@ -7,9 +7,6 @@
 #include "math/noise.h"
 #include "math/outliers.h"
 
-/* Bytes to read ahead in a 16-bit array. */
-enum { AHEAD = 1024 };
-
 /* fs_noise by finite differences, which are exact for a quadratic. */
 typedef struct {
     wide_bits words, slopes;
@@ -57,8 +54,9 @@ FS_INLINE uint8_t *scales_of(const fs_span *span, const fs_compact_args *args, i
     return scales ? scales + span->first / FS_BLOCK : NULL;
 }
 
-FS_INLINE void fetch(fs_array array, int64_t i) {
-    prefetch(array, i, AHEAD / 2 * fs_dtype_bytes(array.dtype));
+/* Every array is prefetched the same number of elements ahead: `ahead` is the bytes of a 16-bit one. */
+FS_INLINE void fetch(fs_array array, int64_t i, int64_t ahead) {
+    prefetch(array, i, ahead / 2 * fs_dtype_bytes(array.dtype));
 }
 
 FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args, tile *t, int32_t m_dtype,
@@ -70,13 +68,13 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
     fs_scaling scaling = args->update->scaling;
     if (!multiplies) scaling.multiplier = 1; /* which the compiler can then leave out */
     const fs_coefficients c = fs_coefficients_in(args->update);
-    const int64_t start = t->first;
+    const int64_t start = t->first, ahead = span->ahead;
     const int wides = t->wides;
     FS_EACH_BLOCK(block, wides) {
         const int64_t at = start + block * WIDE;
-        fetch(grad, at);
-        fetch(first, at);
-        fetch(second, at);
+        fetch(grad, at, ahead);
+        fetch(first, at, ahead);
+        fetch(second, at, ahead);
         const vw16 m_base = load_base(first, m_scales, at), v_base = load_base(second, v_scales, at);
         FS_EACH_WIDE (n, block) {
             const int64_t i = at + (n - block) * WIDE;
@@ -156,7 +154,7 @@ FS_INLINE void advance_maximum(const fs_span *span, const fs_compact_args *args,
     const fs_coefficients c = fs_coefficients_in(args->update);
     FS_EACH_BLOCK(block, t->wides) {
         const vw16 base = load_base(maximum, scales, t->first + block * WIDE);
-        fetch(maximum, t->first + block * WIDE);
+        fetch(maximum, t->first + block * WIDE, span->ahead);
         FS_EACH_WIDE (n, block) {
             wide old = load_moment(maximum, base, t->first + n * WIDE);
             FS_EACH_WIDE_PART (k)
@@ -192,12 +190,12 @@ FS_INLINE void advance_weights(const fs_span *span, const fs_compact_args *args,
     const fs_array param = in_place(param_dtype, span->arrays[FS_PARAM]);
     const fs_array master = in_place(master_dtype, span->arrays[FS_MASTER]);
     const fs_coefficients c = fs_coefficients_in(args->update);
-    const int64_t start = t->first;
+    const int64_t start = t->first, ahead = span->ahead;
     const int wides = t->wides;
     FS_EACH_BLOCK(block, wides) {
         const int64_t at = start + block * WIDE;
-        fetch(param, at);
-        if (master_dtype) fetch(master, at);
+        fetch(param, at, ahead);
+        if (master_dtype) fetch(master, at, ahead);
         wide p[WIDES_PER_BLOCK];
         FS_EACH_WIDE (n, 0) {
             p[n] = load_wide_weight(param, master, at + n * WIDE);

@@ -17,10 +17,6 @@ enum { FS_PARAM, FS_GRAD, FS_SLOT, FS_MASTER = FS_SLOT + FS_MAX_SLOTS, FS_CAST_O
 enum { FS_SUM, FS_TERM };
 enum { FS_SOURCE, FS_TARGET, FS_SOURCE_MASTER, FS_TARGET_MASTER };
 
-/* Bytes that a kernel prefetches ahead in each array. An update reads four arrays or more, and the other
- * kernels one or two, so these keep about as many cache lines on their way. */
-enum { FS_UPDATE_AHEAD = 512, FS_SCAN_AHEAD = 2048 };
-
 typedef struct {
     char *data; /* NULL if absent */
     int32_t dtype;
@@ -30,7 +26,7 @@ typedef struct {
 typedef struct {
     int64_t length;
     int64_t first; /* the span's place in the walk of its tensor */
-    int64_t jump;  /* for a cast: bytes from the source to a later source, or 0 if it just goes on */
+    int64_t ahead; /* bytes from what the kernel reads in each array to what it should prefetch */
     fs_array arrays[FS_MAX_OPERANDS];
 } fs_span;
 

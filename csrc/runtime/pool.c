@@ -4,8 +4,8 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <time.h>
 
+#include "runtime/clock.h"
 #include "runtime/cpus.h"
 #include "runtime/thread_count.h"
 
@@ -39,16 +39,10 @@ static struct {
           .posted = PTHREAD_COND_INITIALIZER,
           .helper_left = PTHREAD_COND_INITIALIZER};
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
-
 /* Yields as it spins, in case the awaited thread needs this very core. */
 static void spin_until(_Atomic int *count, bool zero) {
-    for (int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
-         (*count == 0) != zero && nanoseconds() < deadline;)
+    for (int64_t deadline = fs_nanoseconds() + SPIN_NANOSECONDS;
+         (*count == 0) != zero && fs_nanoseconds() < deadline;)
         sched_yield();
 }
 

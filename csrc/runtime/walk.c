@@ -2,7 +2,9 @@
 
 #include <string.h>
 
+#include "runtime/clock.h"
 #include "runtime/layout.h"
+#include "runtime/prefetch.h"
 #include "runtime/route.h"
 #include "runtime/tiles.h"
 
@@ -17,6 +19,7 @@ typedef struct {
     unsigned staged;                  /* the operands that now go through buffers */
     char *buffers[FS_MAX_OPERANDS];   /* of the staged operands */
     fs_route routes[FS_MAX_OPERANDS]; /* of the strided operands */
+    int64_t ahead;
     fs_kernel *kernel;
     void *args;
 } walk;
@@ -41,7 +44,7 @@ static void share_out(walk *w, char *memory, unsigned staged, int64_t elements) 
 /* The span is elements [first, first + length) of the tensors, and starts at element `place` of the buffers.
  */
 static void run_kernel(const walk *w, int64_t first, int64_t length, int64_t place) {
-    fs_span span = {.length = length, .first = first};
+    fs_span span = {.length = length, .first = first, .ahead = w->ahead};
     for (int i = 0; i < w->count; i++) {
         const fusestep_tensor *tensor = w->operands[i].tensor;
         if (!tensor) continue;
@@ -52,6 +55,14 @@ static void run_kernel(const walk *w, int64_t first, int64_t length, int64_t pla
         span.arrays[i] = (fs_array){data, tensor->dtype, streams};
     }
     w->kernel(&span, w->args);
+}
+
+static void run_dense(walk *w, fs_kernel_kind kind, int64_t first, int64_t length) {
+    const fs_trial trial = length < FS_MIN_CHUNK ? (fs_trial){fs_best_ahead(kind), -1} : fs_start_trial(kind);
+    const int64_t start = trial.sample < 0 ? 0 : fs_nanoseconds();
+    w->ahead = trial.ahead;
+    run_kernel(w, first, length, 0);
+    if (trial.sample >= 0) fs_end_trial(kind, trial, (float)(fs_nanoseconds() - start) / (float)length);
 }
 
 static void move_stage(const walk *w, int64_t first, int64_t length, fs_access access) {
@@ -173,10 +184,11 @@ static bool walk_chunk(const fs_job *job, const fs_chunk *chunk, const fs_pass *
     w.args = args;
     w.strided = find_routes(&w);
     w.staged = 0;
+    w.ahead = FS_USUAL_AHEAD;
 
     const int64_t tail = (chunk->end - chunk->first) % FS_BLOCK, end = chunk->end - tail;
     const bool tiled = w.strided && run_strided(&w, memory, chunk, end);
-    if (!w.strided && chunk->first < end) run_kernel(&w, chunk->first, end - chunk->first, 0);
+    if (!w.strided && chunk->first < end) run_dense(&w, pass->kind, chunk->first, end - chunk->first);
     if (!tail) return tiled;
     share_out(&w, memory, ~0u, FS_BLOCK);
     for (int i = 0; i < w.count; i++)

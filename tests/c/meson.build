@@ -49,7 +49,7 @@ abi_tests = executable(
 # These reach functions that the library hides.
 internal_tests = executable(
   'internal_tests',
-  files('support/main.c', 'test_rules.c', 'test_thread_count.c'),
+  files('support/main.c', 'test_rules.c', 'test_prefetch.c', 'test_thread_count.c'),
   objects: libfusestep.extract_all_objects(recursive: true),
   dependencies: with_support,
 )

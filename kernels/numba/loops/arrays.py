@@ -37,20 +37,21 @@ class DenseArray:
     def is_present(self) -> Any:
         return cgutils.is_not_null(self.builder, self.address)
 
-    def _at(self, i: Any, ahead: int = 0) -> Any:
+    def _at(self, i: Any) -> Any:
         offset = self.builder.mul(i, I64(_BYTES[_STORED_AS[self.dtype]]))
-        return self.builder.gep(pointer(self.builder, self.address), [self.builder.add(offset, I64(ahead))])
+        return self.builder.gep(pointer(self.builder, self.address), [offset])
 
     def _vector_at(self, i: Any) -> Any:
         kind = ir.VectorType(_STORED_AS[self.dtype], self.lanes)
         return self.builder.bitcast(self._at(i), kind.as_pointer())
 
-    def prefetch(self, block: Any, ahead: int) -> None:
+    def prefetch(self, block: Any, ahead: Any) -> None:
         """The processor's own prefetcher stops at each page, and cannot fill the bus from a few cores."""
         if self.dtype == ABSENT:
             return
         for line in range(0, BLOCK * _BYTES[_STORED_AS[self.dtype]], _CACHE_LINE):
-            target, to_read, every_level, data = self._at(block, ahead + line), I32(0), I32(3), I32(1)
+            target = self.builder.gep(self._at(block), [self.builder.add(ahead, I64(line))])
+            to_read, every_level, data = I32(0), I32(3), I32(1)
             call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), target, to_read, every_level, data)
 
     def load_stored(self, i: Any) -> Vector:

@@ -9,7 +9,7 @@ from ..vectors import formulas
 from ..vectors.llvm import F32, F64
 from ..vectors.vector import Vector
 from .arrays import DenseArray
-from .frames import FAR, Frame, Register
+from .frames import Frame, Register
 from .structs import Place
 
 _SUM, _TERM = map(constant, ("FS_SUM", "FS_TERM"))
@@ -54,7 +54,7 @@ def norm(frame: Frame, clamps: int, dtype: int) -> None:
     args, array = frame.args("fs_measure_args"), frame.array(0, dtype)
     squares, scaling = _Squares(frame, args["lanes"]), frame.scaling(args["scaling"]) if clamps else None
     with frame.each_block() as block:
-        array.prefetch(block, FAR)
+        array.prefetch(block, frame.ahead)
         for n, i in enumerate(frame.vectors_in(block)):
             x = array.load(i)
             squares.note_largest(x)
@@ -67,9 +67,9 @@ def accumulate(frame: Frame, overwrites: int, sum_dtype: int, term_dtype: int) -
     total, term = frame.array(_SUM, sum_dtype, write_only=bool(overwrites)), frame.array(_TERM, term_dtype)
     scale, squares = frame.splat(args["scale"]), _Squares(frame, args["lanes"])
     with frame.each_block() as block:
-        term.prefetch(block, FAR)
+        term.prefetch(block, frame.ahead)
         if not overwrites:
-            total.prefetch(block, FAR)
+            total.prefetch(block, frame.ahead)
         for n, i in enumerate(frame.vectors_in(block)):
             x = term.load(i) * scale
             if not overwrites:
@@ -83,7 +83,7 @@ def accumulate(frame: Frame, overwrites: int, sum_dtype: int, term_dtype: int) -
 def clip(frame: Frame, dtype: int) -> None:
     array, scaling = frame.array(0, dtype), frame.scaling(frame.args("fs_scaling"))
     with frame.each_block() as block:
-        array.prefetch(block, FAR)
+        array.prefetch(block, frame.ahead)
         with frame.each_vector_in(block) as i:
             array.store(i, formulas.clip(array.load(i), scaling))
 
@@ -101,7 +101,7 @@ def cast(frame: Frame, *dtypes: int) -> None:
 
     source, target = side(_SOURCE, _SOURCE_MASTER, False), side(_TARGET, _TARGET_MASTER, True)
     with frame.each_block() as block:
-        source.prefetch(block, FAR)
+        source.prefetch(block, frame.ahead)
         with frame.each_vector_in(block) as i:
             target.store(i, source.load(i))
 

@@ -7,15 +7,13 @@ from typing import Any
 
 from numba.core import cgutils
 
-from ...library import constant, ffi
+from ...library import ffi
 from ...tables import ABSENT, BLOCK, INT8, UINT8
 from ..vectors.formulas import Scaling
 from ..vectors.llvm import F32, F64, I64, processor
 from ..vectors.vector import Vector
 from .arrays import DenseArray
 from .structs import Place
-
-NEAR, FAR = constant("FS_UPDATE_AHEAD"), constant("FS_SCAN_AHEAD")
 
 
 class Frame:
@@ -24,6 +22,7 @@ class Frame:
     def __init__(self, builder: Any, span: Any, args: Any, single: bool) -> None:
         self.builder = builder
         self.span = Place(builder, ffi.typeof("fs_span"), span)
+        self.ahead = self.span["ahead"].load()
         self.real = F32 if single else F64
         self.lanes = 16 if "+avx512f" in processor()[2] else 8
         self._args = args

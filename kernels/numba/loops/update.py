@@ -12,7 +12,7 @@ from ..vectors import compact, formulas
 from ..vectors.llvm import I32
 from ..vectors.vector import Vector
 from .arrays import DenseArray
-from .frames import NEAR, Frame
+from .frames import Frame
 
 PARAM, GRAD, SLOT, MASTER, CAST_OUT = map(
     constant, ("FS_PARAM", "FS_GRAD", "FS_SLOT", "FS_MASTER", "FS_CAST_OUT")
@@ -69,10 +69,10 @@ class Update:
         with frame.each_block() as block:
             for array in (self.weights, self._grad, *self.slots, self._master):
                 if array not in optional_slots:
-                    array.prefetch(block, NEAR)
+                    array.prefetch(block, frame.ahead)
             for array in optional_slots:
                 with builder.if_then(array.is_present, likely=False):
-                    array.prefetch(block, NEAR)
+                    array.prefetch(block, frame.ahead)
             with frame.each_vector_in(block) as i:
                 noise = counters and compact.noise(
                     counters + Vector.splat(builder, builder.trunc(i, I32), frame.lanes)
