@@ -1,7 +1,6 @@
 """Private: finds and loads the C library."""
 
 import functools
-import sys
 from importlib import resources
 from typing import Any
 
@@ -20,7 +19,7 @@ def package_path(*parts: str) -> str:
 
 
 def shared_library_path(name: str) -> str:
-    return package_path("lib", f"lib{name}.{'dylib' if sys.platform == 'darwin' else 'so'}")
+    return package_path("lib", f"lib{name}.so")
 
 
 def damaged_install(error: OSError) -> str:
