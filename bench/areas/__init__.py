@@ -19,6 +19,9 @@ AREAS = {
     "variables": ("bench.areas.variables", "Variables", ("torch",)),
     "sparse": ("bench.areas.sparse", "Sparse gradients", ("torch", "fbgemm-gpu-cpu")),
     "jax": ("bench.areas.jax_step", "JAX", ("jax", "optax")),
+    "jax-compile": ("bench.areas.jax_compile", "JAX's compile time", ("jax", "optax")),
+    "flax": ("bench.areas.flax_step", "Flax", ("jax", "optax", "flax")),
+    "keras": ("bench.areas.keras_step", "Keras", ("keras", "jax", "torch")),
     "distribute": ("bench.areas.distribute", "Replicas", ("jax",)),
     "compact": ("bench.areas.compact", "Compact state", ()),
     "small-state": (

@@ -1,7 +1,5 @@
-"""`fusestep.jax.adamw` on the `clipped` workload, under jit with donation, on JAX's default device."""
+"""`fusestep.jax.adamw` on GPT-2 small's shapes, under jit with donation, on JAX's default device."""
 
-import gc
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +8,12 @@ import numpy as np
 import optax
 
 import fusestep.jax
+from bench.areas.racing import checked_medians
 from bench.targets import Target
-from fusestep._bench.agreement import check_agreement
 from fusestep._bench.inputs import Array, StepInputs
-from fusestep._bench.runner import Contender, Runner, State, StepRunner
+from fusestep._bench.runner import State, StepRunner
 from fusestep._bench.runners.fusestep_numpy import FusestepStep
 from fusestep._bench.runners.optax_peer import OptaxStep
-from fusestep._bench.timing import time_interleaved
 from fusestep._bench.workloads import (
     BETAS,
     EPS,
@@ -32,7 +29,8 @@ TARGETS = {
     "jax_step_vs_optax": Target("JAX step, clipped, speed vs optax", "x", at_least=2.5),
     "jax_step_vs_jnp": Target("JAX step, clipped, speed vs hand-written jnp", "x", at_least=1.0),
     "jax_step_over_adamw": Target("JAX step, clipped, time over fs.AdamW's", "x", at_most=1.15),
-    "jax_update_vs_optax": Target("JAX update, clipped, speed vs optax", "x"),
+    "jax_update_vs_optax": Target("JAX update, clipped, speed vs optax", "x", at_least=1.2),
+    "jax_plain_update_vs_optax": Target("JAX update, unclipped, speed vs optax", "x", at_least=0.95),
     "jax_gpu_step_vs_optax": Target("JAX step on a GPU, clipped, speed vs optax", "x"),
     "jax_gpu_update_vs_optax": Target("JAX update on a GPU, clipped, speed vs optax", "x"),
 }
@@ -40,15 +38,20 @@ TARGETS = {
 Tree = list[jax.Array]
 
 
+def transformation(workload: StepWorkload) -> Any:
+    clip = MAX_NORM if workload.clipped else None
+    return fusestep.jax.adamw(LR, *BETAS, EPS, weight_decay=WEIGHT_DECAY, clip_global_norm=clip)
+
+
 class _Step(StepRunner[jax.Array]):
     def __init__(self, inputs: StepInputs) -> None:
         super().__init__(inputs)
-        self.tx = fusestep.jax.adamw(LR, *BETAS, EPS, weight_decay=WEIGHT_DECAY, clip_global_norm=MAX_NORM)
+        self.tx = transformation(self.workload)
         self._params = [self.copy_in(weight) for weight in inputs.weights()]
         self._state = jax.tree.map(self.copy_in, self.tx.init(self._params))
         self._step = jax.jit(self.traced, donate_argnums=(0, 2))
 
-    def traced(self, params: Tree, grads: Tree, state: Any) -> tuple[Tree, Any]:
+    def traced(self, params: Tree, grads: Tree, state: Any) -> Any:
         return self.tx.step(params, grads, state)
 
     def copy_in(self, array: Array) -> jax.Array:
@@ -65,7 +68,7 @@ class _Step(StepRunner[jax.Array]):
 
 
 class _Update(_Step):
-    def traced(self, params: Tree, grads: Tree, state: Any) -> tuple[Tree, Any]:
+    def traced(self, params: Tree, grads: Tree, state: Any) -> Any:
         updates, state = self.tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
@@ -73,7 +76,7 @@ class _Update(_Step):
 class _HandWritten(_Step):
     """What a careful user would write in place of optax. It only borrows the state's fields."""
 
-    def traced(self, params: Tree, grads: Tree, state: Any) -> tuple[Tree, Any]:
+    def traced(self, params: Tree, grads: Tree, state: Any) -> Any:
         beta1, beta2 = BETAS
         t = state.count + 1
         norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in grads))
@@ -88,31 +91,23 @@ class _HandWritten(_Step):
         return params, state._replace(count=t, grad_norm=norm, m=ms, v=vs)
 
 
-def _times_over_step(
-    workload: StepWorkload, rivals: dict[str, Callable[[StepInputs], Runner]], rounds: int
-) -> dict[str, float]:
-    """Three runners at a time are as many as fit in memory."""
-    gc.collect()
-    makers = {"step": _Step, **rivals}
-    for name, maker in makers.items():
-        check_agreement(name, Contender("peer", "", maker), workload)
-    timings = time_interleaved({name: maker(StepInputs(workload)) for name, maker in makers.items()}, rounds)
-    return {name: timings[name].median / timings["step"].median for name in rivals}
-
-
 def measure(rounds: int, shapes: tuple[tuple[int, ...], ...] = gpt2_shapes()) -> dict[str, float]:
     """The GPU's keys are left out where JAX has none."""
-    (workload,) = (each for each in step_workloads(shapes, ()) if each.name == "clipped")
+    plain, clipped, *_ = step_workloads(shapes, ())
 
     def against_optax(prefix: str) -> dict[str, float]:
-        times = _times_over_step(workload, {"optax": OptaxStep, "update": _Update}, rounds)
-        return {
-            f"{prefix}_step_vs_optax": times["optax"],
-            f"{prefix}_update_vs_optax": times["optax"] / times["update"],
-        }
+        times = checked_medians(clipped, {"step": _Step, "optax": OptaxStep, "update": _Update}, rounds)
+        return {f"{prefix}_{name}_vs_optax": times["optax"] / times[name] for name in ("step", "update")}
 
     ratios = against_optax("jax_gpu") if jax.default_backend() == "gpu" else {}
     with jax.default_device(jax.devices("cpu")[0]):
         ratios |= against_optax("jax")
-        times = _times_over_step(workload, {"jnp": _HandWritten, "fs.AdamW": FusestepStep}, rounds)
-    return ratios | {"jax_step_vs_jnp": times["jnp"], "jax_step_over_adamw": 1 / times["fs.AdamW"]}
+        times = checked_medians(plain, {"optax": OptaxStep, "update": _Update}, rounds)
+        ratios["jax_plain_update_vs_optax"] = times["optax"] / times["update"]
+        times = checked_medians(
+            clipped, {"step": _Step, "jnp": _HandWritten, "fs.AdamW": FusestepStep}, rounds
+        )
+    return ratios | {
+        "jax_step_vs_jnp": times["jnp"] / times["step"],
+        "jax_step_over_adamw": times["step"] / times["fs.AdamW"],
+    }

@@ -10,6 +10,7 @@ import pytest
 from keras import layers, ops
 
 import fusestep as fs
+from bench.areas import keras_runners
 from fusestep.keras import AdamW
 from fusestep.testing import assert_same_bits
 from support.docs import snippets
@@ -362,3 +363,7 @@ def test_sharded_variables_train_alike_on_jax_and_are_refused_on_pytorch(tmp_pat
 def test_the_manual_s_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(snippets("docs/keras.md", "py")), {})
+
+
+def test_the_benchmark_s_runners_agree_with_the_formula():
+    assert keras_runners.speedup(1, ((3, 4),)) > 0

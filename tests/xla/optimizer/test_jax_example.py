@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bench.areas import jax_step
+from bench.areas import flax_step, jax_compile, jax_step
 from examples import train_with_flax
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -18,7 +18,8 @@ def test_the_flax_example_learns(monkeypatch, capsys):
     assert last < first / 10
 
 
-def test_the_benchmark_reports_every_target_of_the_cpu():
-    ratios = jax_step.measure(1, shapes=((3, 4),))
-    assert ratios.keys() == {name for name in jax_step.TARGETS if "gpu" not in name}
+@pytest.mark.parametrize("area", [jax_step, jax_compile, flax_step], ids=lambda area: area.__name__)
+def test_the_benchmark_reports_every_target_of_the_cpu(area):
+    ratios = area.measure(1, shapes=((3, 4),))
+    assert ratios.keys() == {name for name in area.TARGETS if "gpu" not in name}
     assert min(ratios.values()) > 0
