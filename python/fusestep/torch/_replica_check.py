@@ -35,8 +35,8 @@ class _Posting(NamedTuple):
 class _Peer:
     """The postings of this rank and of one other that have not been paired yet."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank, self.postings_read = rank, 0
+    def __init__(self, rank: int, postings_read: int) -> None:
+        self.rank, self.postings_read = rank, postings_read
         self.ours: list[_Posting] = []
         self.theirs: list[_Posting] = []
 
@@ -48,7 +48,10 @@ class _Peer:
 
 
 class _Board:
-    """This process's view of the postings, shared by its optimizers."""
+    """This process's view of the postings, shared by its optimizers.
+
+    The counts of postings are in the store too, since torchrun's store outlives a destroyed process group.
+    """
 
     def __init__(self) -> None:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -57,14 +60,16 @@ class _Board:
         )
         self._rank, size = dist.get_rank(), dist.get_world_size()
         # Distances that are powers of two reach across every axis of a mesh, with little traffic.
-        self._peers = [_Peer((self._rank + 2**k) % size) for k in range((size - 1).bit_length())]
-        self._posted = 0
+        ranks = [(self._rank + 2**k) % size for k in range((size - 1).bit_length())]
+        self._peers = [_Peer(rank, self._count(f"read/{rank}", 0)) for rank in ranks]
         self.waited_in_vain = False
 
+    def _count(self, what: str, increase: int) -> int:
+        return int(self._store.add(f"{self._rank}/{what}", increase))
+
     def post(self, norms: list[float]) -> _Posting:
-        posting = _Posting(self._posted, norms)
+        posting = _Posting(self._count("posted", 1) - 1, norms)
         self._store.set(f"{self._rank}/{posting.serial}", json.dumps(norms))
-        self._posted += 1
         for peer in self._peers:
             peer.ours.append(posting)
         return posting
@@ -73,7 +78,7 @@ class _Board:
         for peer in self._peers:
             while self._store.check([key := f"{peer.rank}/{peer.postings_read}"]):
                 peer.theirs.append(_Posting(peer.postings_read, json.loads(self._store.get(key))))
-                peer.postings_read += 1
+                peer.postings_read = self._count(f"read/{peer.rank}", 1)
             peer.pair()
         return [peer for peer in self._peers if posting in peer.ours]
 

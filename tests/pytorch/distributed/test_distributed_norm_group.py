@@ -121,6 +121,17 @@ def test_a_rank_that_comes_late_finds_the_difference_and_tells_the_other():
 
 
 @on_ranks(2)
+def test_a_second_process_group_on_the_same_store_does_not_see_the_firsts_norms():
+    for norm in (3, 7):
+        with impatient():
+            # This is all that a process keeps of a group.
+            _replica_check._boards.clear()
+            time.sleep(0.1 * dist.get_rank())
+            (opt := AdamW([own(norm, norm)], clip_global_norm=1)).step()
+        assert opt.last_step.grad_norm == norm
+
+
+@on_ranks(2)
 def test_self_leaves_each_rank_its_own_norm():
     (opt := AdamW([own(3, 4)], clip_global_norm=1, norm_group="self")).step()
     assert opt.last_step.grad_norm == 3 + dist.get_rank()
