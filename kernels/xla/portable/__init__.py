@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..protocol import Accumulated, Accumulation, Leaf, Measuring, Outcome, Path, Step, TracedGroup, widest
-from . import compact, formula, scalars, squares, tiling
+from . import compact, formula, scalars, squares, tiling, traced_scalars
 from .formula import Coefficients, Scaling
 from .squares import Gauge
 
@@ -47,7 +47,7 @@ class PortablePath:
         def coefficients(group: int, dtype: Any) -> Any:
             settings = step.groups[group]
             if isinstance(settings, TracedGroup):
-                return scalars.traced_coefficients(settings, t, verdict.skips, dtype)
+                return traced_scalars.coefficients(settings, t, verdict.skips, dtype)
             c = scalars.coefficients(settings, t, verdict.skips, dtype)
             if not step.gives_changes:
                 return c

@@ -6,15 +6,12 @@ nothing cancels, overflows or underflows on the way.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...tracing.graph import array_operations
-from .. import exact
-from ..protocol import NONFINITE, Group, Scalar, Step, TracedGroup, widest
+from ..protocol import NONFINITE, Group, Scalar, Step, widest
 from . import squares
-from .formula import Coefficients, Scaling, TracedCoefficients
+from .formula import Coefficients, Scaling
 from .scaled import Scaled
 
 # A clip factor below two to this power is applied in two parts.
@@ -133,12 +130,3 @@ def coefficients(group: Group, t: Array, skips: Array, dtype: Any) -> Coefficien
         moves_moments=(~skips).astype(dtype),
         moves_weights=(~skips & (lr != 0)).astype(dtype),
     )
-
-
-def traced_coefficients(group: TracedGroup, t: Array, skips: Array, dtype: Any) -> TracedCoefficients:
-    """A rule's scalars cannot be rearranged as AdamW's are, so they need float64, which a TPU emulates."""
-    with jax.enable_x64(True):
-        t, lr, *values = (jnp.asarray(exact.whole(x), jnp.float64) for x in (t, group.lr, *group.values))
-        wide = group.program.scalars(array_operations(jnp, jnp.float64), t, lr, values)
-        rounded = tuple(jnp.asarray(x, dtype) for x in wide)
-    return TracedCoefficients(group.program, rounded, *[(~skips).astype(dtype)] * 2)

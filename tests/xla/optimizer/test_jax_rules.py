@@ -141,15 +141,15 @@ def test_adamw_as_a_rule_runs_the_kernels_and_adam_goes_on_from_optax():
 
 def test_hyper_parameters_may_be_scheduled_traced_and_differentiated():
     @fs.rules.define()
-    def rule(p, g, *, lr, pair=(1.0, 1.0)):
-        return p - lr * pair[0] * g + pair[1]
+    def rule(p, g, *, step, lr, pair=(1.0, 1.0)):
+        return p - lr * pair[0] * g + pair[1] ** (step + 1) / 2
 
     def stepped(shift):
         tx = optimizer(rule, 0.5, pair=(lambda count: count + 3.0, shift))
         updates, _ = tx.update(jnp.ones(()), tx.init(jnp.zeros(())), jnp.zeros(()))
         return updates**2
 
-    assert tuple(map(float, jax.jit(jax.value_and_grad(stepped))(2.0))) == (0.25, 1.0)
+    assert tuple(map(float, jax.jit(jax.value_and_grad(stepped))(2.0))) == (0.25, 2.0)
 
 
 @pytest.mark.parametrize(
