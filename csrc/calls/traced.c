@@ -81,7 +81,6 @@ static fusestep_status run_traced(fs_job *job, const void *phases) {
     return fs_run_step(job, *(const uint32_t *)phases);
 }
 
-fusestep_status fs_traced_step(const fs_traced_args *args, uint32_t phases,
-                               const fusestep_context *context) {
+fusestep_status fs_traced_step(const fs_traced_args *args, uint32_t phases, const fusestep_context *context) {
     return fs_enter(args, sizeof args->step, FS_STEP_FLAGS, context, run_traced, &phases);
 }

@@ -151,6 +151,15 @@ def test_a_sign_or_a_choice_may_tip_only_within_rounding():
     assert (signs.error.tolist(), choices.error.tolist()) == ([2, 0, 0], [3, 0, 0])
 
 
+def test_a_choice_that_may_tip_to_a_tiny_negative_number_proves_no_sign():
+    @fs.rules.define()
+    def rule(p, g):
+        return np.sign(np.where(0.1 * p > 0.1, 2.5, g))
+
+    ((value, error),) = rule_bounds(rule, np.float32(1 + 2**-23), np.float32(-1e-30), step=1, lr=0.1)
+    assert (value, error) == (1, 2)
+
+
 def test_the_bounds_are_a_few_times_the_errors_that_a_correct_kernel_makes():
     arrays = np.random.default_rng(0).standard_normal((3, 10**4), F32)
     options = {"step": 3, "lr": 0.1, "nesterov": False, **SGD, **LION}

@@ -12,6 +12,7 @@ import fusestep as fs
 from examples.write_a_rule import ademamix, averaged_sgd
 from fusestep.testing import Bounded, assert_within, rule_bounds
 from fusestep.torch import SGD, Adam, AdamW, Optimizer
+from pytorch.backward import networks
 from pytorch.oracle import (
     MOMENTS,
     array,
@@ -177,6 +178,32 @@ def test_any_rule_has_the_bits_of_the_numpy_optimizer_and_is_saved_and_pickled()
     copies = [loaded, pickle.loads(pickle.dumps(opt))]
     expected = contents(train(opt, [7]))
     assert all(contents(train(each, [7])) == expected for each in copies)
+
+
+@networks.each_mode
+@pytest.mark.parametrize(
+    "options", [{"kind": SGD}, {"kind": Optimizer, "rule": averaged_sgd, "moment_bits": 8}]
+)
+def test_a_mode_inside_backward_gives_the_bits_of_an_ordinary_step(mode, options):
+    def after_training(mode):
+        model, optimizer, _ = networks.in_mode(
+            mode, torch.bfloat16, momentum=0.5, clip_tensor_norm=1.0, **options
+        )
+        return contents(networks.train(model, optimizer, range(3))), networks.outcome(optimizer)
+
+    assert after_training(mode) == after_training(None)
+
+
+def test_sgd_steps_a_sparse_embedding_as_pytorch_does():
+    weights = []
+    for make in (torch.optim.SGD, lambda *arguments: SGD(*arguments, lazy_rows=True)):
+        table = torch.nn.Embedding.from_pretrained(
+            torch.arange(24.0).reshape(6, 4), freeze=False, sparse=True
+        )
+        table(torch.tensor([4, 1, 4])).square().sum().backward()
+        make(table.parameters(), 0.125).step()
+        weights.append(table.weight)
+    assert torch.equal(*weights)
 
 
 MAKERS = {

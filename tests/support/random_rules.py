@@ -67,7 +67,7 @@ def inputs(seed, dtype, flavours=(*FINITE_FLAVOURS, "ordinary", "ordinary", "ord
 def assert_within_bounds(results, rule, arrays, **keywords):
     """The bounds are taken around the function's own results, and most of them must be finite."""
     with np.errstate(all="ignore"):
-        exact = rule(*(x.astype(np.float64) for x in arrays), **keywords)
+        exact = rule(*(x.astype(np.float64) for x in arrays), **keywords | {"step": float(keywords["step"])})
     bounds = fs.testing.rule_bounds(rule, *arrays, **keywords)
     for name, result, value, (_, error) in zip("pabcd", results, exact, bounds, strict=True):
         fs.testing.assert_within(result, fs.testing.Bounded(np.broadcast_to(value, error.shape), error), name)

@@ -51,7 +51,8 @@ class _Value(NamedTuple):
 
 def _value(value: Any, error: Any, not_negative: Any = False, not_positive: Any = False) -> _Value:
     error = np.where(np.isnan(error), np.inf, error)
-    return _Value(Bounded(value, error), not_negative | (value >= error), not_positive | (value <= -error))
+    reach = 2 * error  # an error is itself rounded, so a value that only just exceeds it proves no sign
+    return _Value(Bounded(value, error), not_negative | (value >= reach), not_positive | (value <= -reach))
 
 
 def _negative(a: _Value) -> _Value:
