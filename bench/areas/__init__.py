@@ -31,6 +31,7 @@ AREAS = {
     ),
     "in-backward": ("bench.areas.in_backward", "Working during backward", ("torch", "transformers")),
     "hosts": ("bench.areas.hosts", "Trainer and ZeRO-Offload", ("torch", "transformers", "deepspeed")),
+    "rules": ("bench.areas.rules", "Update rules", ("numba", "torch", "deepspeed")),
     "compiled": ("bench.areas.compiled", "torch.compile", ("torch",)),
     "sweep": ("bench.areas.sweep", "Model sizes and thread counts", ("torch",)),
     "layouts": ("bench.areas.layouts", "Transposed and channels-last tensors", ()),

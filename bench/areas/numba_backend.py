@@ -35,7 +35,7 @@ _FIRST_STEP = """
 import time, numpy, fusestep
 param, grad = numpy.ones((2, 1 << 20), numpy.float32)
 start = time.perf_counter()
-fusestep.AdamW(param, clip_global_norm=1.0, backend="numba").step(grad)
+fusestep.{optimizer}.step(grad)
 print(time.perf_counter() - start)
 """
 
@@ -48,14 +48,15 @@ def _speed(workload: StepWorkload, rounds: int, **options: Any) -> float:
     return timings["c"].median / timings["numba"].median
 
 
-def _first_steps() -> dict[str, float]:
+def first_step_seconds(optimizer: str) -> tuple[float, float]:
+    """With an empty cache and with a full one. `optimizer` is the source of a constructor's call."""
+    code = _FIRST_STEP.format(optimizer=optimizer)
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"NUMBA_CACHE_DIR": cache}
         cold, *cached = (
-            float(subprocess.check_output([sys.executable, "-c", _FIRST_STEP], env=environment))
-            for _ in range(4)
+            float(subprocess.check_output([sys.executable, "-c", code], env=environment)) for _ in range(4)
         )
-    return {"numba_cold_start": cold, "numba_cached_start": sorted(cached)[1]}
+    return cold, sorted(cached)[1]
 
 
 def measure(rounds: int) -> dict[str, float]:
@@ -65,4 +66,5 @@ def measure(rounds: int) -> dict[str, float]:
         check_agreement("numba", contender, workloads[name])
         ratios[f"numba_{name}"] = _speed(workloads[name], rounds)
     ratios["numba_compact"] = _speed(workloads["mixed"], rounds, moment_bits=8)
-    return ratios | _first_steps()
+    cold, cached = first_step_seconds('AdamW(param, clip_global_norm=1.0, backend="numba")')
+    return ratios | {"numba_cold_start": cold, "numba_cached_start": cached}

@@ -103,7 +103,8 @@ uint32_t stream_read(walk how, const line *grads, size_t lines_per_unit) {
     return total;
 }
 
-/* The update. A bfloat16 parameter and its residual weigh the same as one float32 parameter. */
+/* The update. A bfloat16 parameter and its residual weigh the same as one float32 parameter.
+ * `v` is NULL for a rule with one state. */
 void stream_update(walk how, const line *grads, size_t lines_per_unit, line *params, line *m, line *v) {
 #pragma omp parallel num_threads(how.threads) firstprivate(how)
     FOR_EACH_CHUNK(chunk, how) {
@@ -113,7 +114,7 @@ void stream_update(walk how, const line *grads, size_t lines_per_unit, line *par
                 if (i % 2 == 1 && lines_per_unit == 2) grad = fetched(grads + i, how);
                 add_to(params + i, grad, how);
                 add_to(m + i, grad, how);
-                add_to(v + i, grad, how);
+                if (v) add_to(v + i, grad, how);
             }
         }
     }

@@ -53,7 +53,7 @@ def _address(buffer: Array) -> ctypes.c_void_p:
 
 class StreamStep(Runner):
     def __init__(
-        self, library: ctypes.CDLL, threads: int, walks: dict[_Key, Walk], inputs: StepInputs
+        self, library: ctypes.CDLL, threads: int, states: int, walks: dict[_Key, Walk], inputs: StepInputs
     ) -> None:
         """`walks` keeps each pass's best walk from one workload to the next."""
         self._library = library
@@ -62,7 +62,7 @@ class StreamStep(Runner):
         chunk = ctypes.c_size_t.in_dll(library, "stream_units_per_chunk").value
         self._units = -(-workload.elements // (chunk * _ELEMENTS_PER_UNIT)) * chunk
         self._grad_lines = 1 if workload.mixed else 2
-        self.state = [self._ones(lines_per_unit=2, slot=slot) for slot in (1, 2, 3)]
+        self.state = [self._ones(lines_per_unit=2, slot=slot) for slot in range(1, 2 + states)]
         self.sums = self._ones(lines_per_unit=2, slot=4) if workload.micro_batches > 1 else None
         self.micro_batches: list[Array] = []
 
@@ -110,7 +110,7 @@ class StreamStep(Runner):
             return name, lambda walk: getattr(self._library, f"stream_{name}")(walk, *arguments)
 
         first, *later = map(_address, self.micro_batches)
-        state = [_address(buffer) for buffer in self.state]
+        state = [*map(_address, self.state), None][:3]
         if self.sums is not None:
             sums = _address(self.sums)
             additions = [bind("accumulate", grads, sums) for grads in later]
@@ -139,6 +139,6 @@ class StreamStep(Runner):
         return trials[0][0]
 
 
-def load(threads: int) -> Contender:
-    runner = partial(StreamStep, _compile(), threads, {})
+def load(threads: int, states: int = 2) -> Contender:
+    runner = partial(StreamStep, _compile(), threads, states, {})
     return Contender("ceiling", f"({' '.join(_FLAGS)})", runner, runs=is_large_without_autograd)

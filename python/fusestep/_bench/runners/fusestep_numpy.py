@@ -1,5 +1,6 @@
 """fusestep on NumPy arrays, through its public API alone."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from fusestep._bench.workloads import BETAS, DTYPES, EPS, LR, MAX_NORM, WEIGHT_D
 
 class FusestepStep(StepRunner[Any]):
     def __init__(self, inputs: StepInputs, **options: Any) -> None:
+        """With a `rule` among the options, they also hold its hyper-parameters, apart from the decay."""
         super().__init__(inputs)
         self._params = [self.copy_in(weight) for weight in inputs.weights()]
         max_norm = MAX_NORM if self.workload.clipped else None
-        self._optimizer = fs.AdamW(
-            self._params, LR, BETAS, EPS, WEIGHT_DECAY, clip_global_norm=max_norm, **options
+        make: Any = fs.Optimizer if "rule" in options else partial(fs.AdamW, betas=BETAS, eps=EPS)
+        self._optimizer = make(
+            self._params, lr=LR, weight_decay=WEIGHT_DECAY, clip_global_norm=max_norm, **options
         )
 
     def copy_in(self, array: Array) -> Any:
