@@ -78,7 +78,7 @@ class Threads(NamedTuple):
 class Context:
     """What one engine's calls run with: a fusestep_context, and the scratch memory that it points to."""
 
-    __slots__ = ("fault", "hosted", "native", "plan", "planned", "scalar", "twins", "workspace")
+    __slots__ = ("coalescing", "fault", "hosted", "native", "plan", "planned", "scalar", "twins", "workspace")
 
     def __init__(self) -> None:
         self.fault = ffi.new("fusestep_fault *", [ffi.sizeof("fusestep_fault")])
@@ -89,6 +89,8 @@ class Context:
         self.scalar = ffi.new("double *")
         self.workspace: Array | None = None
         self.plan = ffi.NULL
+        # The back end's struct for `coalesce`, which it fills in once.
+        self.coalescing: Any = None
         # The step whose checks and plan are still in the workspace, and still true of its columns.
         self.planned: Step | None = None
         # For steps on a GPU: where their result and counts are kept.

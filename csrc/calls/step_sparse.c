@@ -15,6 +15,9 @@ fs_chunk fs_share_of_sparse_grad(const fs_job *job, const fs_chunk *chunk, const
     return share;
 }
 
+/* An element in a slice that is looked up takes about as long as this many in a dense run. */
+enum { LISTED_ELEMENT_COST = 6 };
+
 fusestep_status fs_shorten_lazy_rows(fs_job *job) {
     const fs_step_args *args = job->args;
     if (!args->grad_indices) return FUSESTEP_OK;
@@ -23,9 +26,11 @@ fusestep_status fs_shorten_lazy_rows(fs_job *job) {
         int64_t elements = fs_elements(fs_operand_of(job, FS_PARAM, row)), chunks = fs_chunks_in(elements);
         if (fs_row_is_lazy(args, row)) {
             /* A gradient with no slices keeps one chunk, which copies the parameter out if that is asked. */
-            const int64_t listed = fs_elements(fs_operand_of(job, FS_GRAD, row)), work = listed ? listed : 1;
-            chunks = fs_least(chunks, fs_chunks_in(work));
+            const int64_t listed = fs_elements(fs_operand_of(job, FS_GRAD, row)),
+                          work = listed ? listed * LISTED_ELEMENT_COST : 1;
             elements = fs_least(elements, work);
+            /* Past FS_MAX_CHUNKS the chunks grow longer, and their number may fall. */
+            if (work < (int64_t)FS_MIN_CHUNK * FS_MAX_CHUNKS) chunks = fs_least(chunks, fs_chunks_in(work));
         }
         job->first_chunk[row + 1] = job->first_chunk[row] + chunks;
         job->plan->elements += elements;

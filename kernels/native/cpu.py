@@ -13,6 +13,7 @@ from . import abi
 from .abi import APPLY, DECIDE, MEASURE, NULL, buffer_of, pointer, table
 
 _NO_TALLY = (NULL,) * 4
+_INTEGERS, _INTEGER_POINTERS = ffi.typeof("int64_t[]"), ffi.typeof("int64_t *[]")
 
 
 def _measure_pointers(measures: Measures | None) -> tuple[Any, Any]:
@@ -22,9 +23,9 @@ def _measure_pointers(measures: Measures | None) -> tuple[Any, Any]:
 
 
 def _index_pointers(indices: Mapping[int, Array], count: int) -> Any:
-    pointers = ffi.new("int64_t *[]", count)
+    pointers = ffi.new(_INTEGER_POINTERS, count)
     for row, array in indices.items():
-        pointers[row] = buffer_of("int64_t", array)
+        pointers[row] = ffi.from_buffer(_INTEGERS, array)
     return pointers
 
 
@@ -44,6 +45,16 @@ class _PreparedStep:
         args.sum_squares, args.largest = _measure_pointers(self.measures)
         _, _, args.terms, args.batches = _NO_TALLY if step.tally is None else step.tally.pointers
         self.indices = NULL
+
+
+class _Coalescing:
+    """The struct of fusestep_coalesce for one row, and the memory that it points to."""
+
+    __slots__ = ("args", "count", "indices", "room")
+
+    def __init__(self, values: Tensors) -> None:
+        self.indices, self.room, self.count = map(ffi.new, ("int64_t **", "int64_t **", "int64_t *"))
+        self.args = table("fusestep_coalesce_args", 0, values, NULL, self.indices, self.room, self.count)
 
 
 class NativeBackend:
@@ -140,15 +151,14 @@ class NativeBackend:
     def coalesce(
         self, context: Context, values: Tensors, indices: Array, sums: Tensors, keeps_repeats: bool
     ) -> Array:
-        # The last number receives the count of the sums.
-        room = np.empty(3 * len(indices) + 1, np.int64)
-        pointers = _index_pointers({0: indices, 1: room}, 2)
-        count = pointers[1] + 3 * len(indices)
-        count[0] = 0
-        fields = sums.pointer, pointers, pointers + 1, count
-        args = table("fusestep_coalesce_args", abi.KEEP_REPEATS * keeps_repeats, values, *fields)
+        room, call = np.empty(3 * len(indices), np.int64), context.coalescing
+        if call is None:
+            call = context.coalescing = _Coalescing(values)
+        args = call.args
+        args.flags, args.values, args.sums = abi.KEEP_REPEATS * keeps_repeats, values.pointer, sums.pointer
+        call.indices[0], call.room[0] = ffi.from_buffer(_INTEGERS, indices), ffi.from_buffer(_INTEGERS, room)
         self._call(context, self._lib.fusestep_coalesce, values, args)
-        return room[: count[0]]
+        return room[: call.count[0]]
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float:
         context.scalar[0] = 0

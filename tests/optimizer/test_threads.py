@@ -159,7 +159,8 @@ def test_a_thread_with_a_small_stack_is_refused_before_it_could_overflow(name):
         import sys, threading
         table = fs.Variable(np.ones((40, 33), np.float16, order="F"), backend=sys.argv[1])
         opt = fs.AdamWeightDecay(amsgrad=True, global_clipnorm=1, backend=sys.argv[1])
-        lazy = fs.AdamW(np.ones((40, 33), np.float16, order="F"), lazy_rows=True, moment_bits=16, backend=sys.argv[1])
+        array = np.ones((40, 33), np.float16, order="F")
+        lazy = fs.AdamW(array, lazy_rows=True, moment_bits=16, backend=sys.argv[1])
         rows = fs.IndexedSlices(np.ones((3, 66), np.float32)[:, ::2], [1, 1, 7])
 
         def work():

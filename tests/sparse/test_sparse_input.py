@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 
 import fusestep as fs
+import fusestep.distribute
 from fusestep.testing import assert_same_bits
 from fusestep.testing._floats import BF16, F16, F32
 from sparse.sparse_cases import dense_form, random_slices
@@ -230,6 +231,14 @@ def test_adam_weight_decay_clips_the_rows_as_stored(lazy_rows):
     fs.AdamWeightDecay(0.1, weight_decay_rate=0.5).apply_gradients([(dense_form(clamped), expected)])
     stepped = np.isin(np.arange(6), grad.indices) | (not lazy_rows)
     assert_same_bits(table.numpy(), np.where(stepped[:, None], expected.numpy(), 1))
+
+
+def test_lazy_rows_refuse_a_strategy_s_variables():
+    strategy = fs.distribute.MirroredStrategy()
+    with strategy.scope():
+        table, opt = fs.Variable(np.ones(SHAPE, F32)), fs.AdamWeightDecay(lazy_rows=True)
+    with refused(ValueError, "lazy_rows", "outside the strategy's scope", unchanged=table):
+        strategy.run(lambda: opt.apply_gradients([(SLICES, table)]))
 
 
 def test_scipy_is_never_imported():

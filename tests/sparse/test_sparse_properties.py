@@ -110,7 +110,7 @@ def test_the_bits_are_the_same_on_any_number_of_threads(lazy_rows, bits):
 
 @pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
 def test_repeats_are_summed_at_full_precision_in_the_order_listed(backend, dtype):
-    """Half a unit in the last place vanishes after the 1, and not before it. No 16-bit sum could hold 4097."""
+    """Half a unit in the last place is lost after `big`, but not before it, nor from a 16-bit row."""
     big, small = {F16: (2048, 1), F32: (1, 2.0**-24), F64: (1, 2.0**-53)}[dtype]
     last, first = (np.array(order, dtype)[:, None] for order in ([big, small, small], [small, small, big]))
     norms = [fs.global_norm(fs.IndexedSlices(rows, [3, 3, 3]), backend=backend) for rows in (last, first)]

@@ -44,6 +44,11 @@ class Column:
     def label(self, index: int) -> str:
         return self.structure.label(self.name, index)
 
+    def shape(self, row: int) -> tuple[int, ...] | None:
+        """That of the row's descriptor, which takes several times as long to get whole."""
+        tensor = self.tensors.pointer[row]
+        return None if tensor.dtype == ABSENT else tuple(tensor.shape[0 : tensor.ndim])
+
     def present_rows(self) -> Array | None:
         """A mask of the rows that have an array, or None if all do."""
         return self.tensors.rows["dtype"] != ABSENT if self.dtypes & 1 << ABSENT else None

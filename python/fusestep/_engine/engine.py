@@ -1,11 +1,12 @@
 """Private: the one engine. The front ends read their arrays into columns, and hand those over here."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Column, blank_column, read_entries
+from .._arrays import Column, read_entries
 from .._arrays.errors import mixed_devices
 from .._arrays.reader import GAVE_UP, UNCHANGED, visit
 from .._arrays.structure import Structure
@@ -14,7 +15,7 @@ from ..kernels import select_backend, select_for_traced_rule
 from ..kernels.devices import Twins
 from ..kernels.native.cuda import CudaBackend
 from ..kernels.protocol import Backend, Clipping, Context, Refusal, Scalar, Status, Threads
-from ..kernels.tables import DTYPE_NAMES, FLOATS, Array, Measures, Tally, full_precision, numpy_dtype
+from ..kernels.tables import Array, Measures, Tally
 from .indices import check_slices
 from .refusals import explain
 
@@ -56,7 +57,7 @@ class Engine:
         self._name, self._backend = backend, select_backend(backend)
         self._context, self._threads = Context(), Threads()
         # The columns of the last call of `coalesce`.
-        self._slices: tuple[Column, Column] | None = None
+        self._slices: tuple[Column, ...] | None = None
 
     def use_threads(self, threads: Threads) -> None:
         if threads != self._threads:
@@ -131,30 +132,27 @@ class Engine:
         sparse = (grad_indices,) if grad_indices else ()  # which CUDA never gets
         return self.run(call, columns, written, sums.tensors, grads.tensors, scale, overwrite, tally, *sparse)
 
-    def _one_array(self, column: Column, name: str, array: Any) -> Column:
-        return column if self.reread((column,), (array,)) else read_entries(name, column.structure, (array,))
-
     def coalesce(self, name: str, values: Any, indices: Array, keeps_repeats: bool) -> tuple[Array, Array]:
-        """Sorts a sparse gradient's rows and sums their repeats. Returns the sums and their indices."""
-        if self._slices is None:
-            self._slices = blank_column("values", _ONE), blank_column("sums", _ONE)
+        """Sorts a sparse gradient's rows and sums their repeats. Returns the sums and their indices.
+
+        `values` is a NumPy array or a PyTorch tensor, and `indices` is a vector from `read_indices`.
+        """
+        if (shape := tuple(values.shape))[:1] != indices.shape:
+            raise ValueError(f"{name} has values of shape {shape} for {len(indices)} indices")
+        sums = np.empty(shape, np.float64 if values.itemsize == 8 else np.float32)
         try:
-            source = self._one_array(self._slices[0], name, values)
-            if (dtype := source.dtypes.bit_length() - 1) not in FLOATS:
-                raise TypeError(f"{name} has dtype {DTYPE_NAMES[dtype]}, but must hold floats")
-            if (shape := values.shape)[:1] != indices.shape:
-                raise ValueError(f"{name} has values of shape {tuple(shape)} for {len(indices)} indices")
-            sums = np.empty(shape, numpy_dtype(full_precision(dtype)))
-            target = self._one_array(self._slices[1], name, sums)
+            if self._slices is None or not self.reread(self._slices, (values, sums)):
+                self._slices = read_entries(name, _ONE, (values,)), read_entries(name, _ONE, (sums,))
+            source, target = self._slices
             listed = self._backend.coalesce(
                 self._context, source.tensors, indices, target.tensors, keeps_repeats
             )
         except Refusal as refusal:
             if refusal.status == Status.BAD_INDEX:
                 raise IndexError(f"index {indices[refusal.other_index]} of {name} is out of range") from None
-            raise explain(refusal, {"values": source}) from None
+            raise explain(refusal, {"values": dataclasses.replace(source, name=name)}) from None
         finally:
-            for column in self._slices:
+            for column in self._slices or ():
                 column.release()
         return sums[: len(listed)], listed
 

@@ -8,6 +8,8 @@ from .._arrays import Column
 from .._arrays.numpy_arrays import is_masked
 from ..kernels.tables import Array, Descriptor
 
+_INT64 = np.dtype(np.int64)
+
 
 def as_integers(name: str, value: Any, *, any_empty: bool = False) -> Array:
     """An empty list has no dtype of its own. With `any_empty`, that of an empty array is ignored too."""
@@ -26,6 +28,8 @@ def as_integers(name: str, value: Any, *, any_empty: bool = False) -> Array:
 
 def read_indices(name: str, value: Any) -> Array:
     """A dense int64 copy, so that nothing can change it between its check and its use."""
+    if type(value) is np.ndarray and value.dtype is _INT64:
+        return value.copy()
     given = as_integers(name, value)
     if given.dtype.kind == "u" and given.size and (largest := int(given.max())) >= 2**63:
         raise IndexError(f"{name} holds {largest}, which is out of range")

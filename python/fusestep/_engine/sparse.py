@@ -53,9 +53,9 @@ def check_fits(name: str, sparse: SparseGrads, like: Column) -> None:
                 f"{label} is sparse, but sparse gradients work on the CPU only, and {like.label(row)} is on "
                 f"{like.tensors.device}; pass a dense gradient"
             )
-        if (tensor := like.tensors[row]) is None:
+        if (shape := like.shape(row)) is None:
             raise TypeError(f"{like.label(row)} must be an array, not None")
-        _check_fit(label, rows, like.label(row), tensor.shape)
+        _check_fit(label, rows, like.label(row), shape)
 
 
 def check_own_shapes(name: str, structure: Structure, sparse: SparseGrads) -> None:
