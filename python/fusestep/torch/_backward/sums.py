@@ -154,8 +154,7 @@ class Sums:
         measured = measured and self.is_pending
         yield tensors, tally if measured else None
         if measured:
-            tally.words.fill(
-                0
-            )  # the step has emptied the tally itself, which leaves a GPU's copy on the host
+            # The step has emptied the tally itself, but not the host's copy of a GPU's.
+            tally.words.fill(0)
         else:
             tally.clear()
