@@ -13,6 +13,9 @@ from user import ROOT, User
 FOLDER = ROOT / "build/newest"
 TEST_TOOLS = ("flax", "hypothesis", "pytest", "pytest-xdist", "safetensors")
 
+# flax.nnx imports JAX's private names, so its latest release often cannot be imported beside JAX's.
+LEFT_OUT = [f"--ignore=tests/xla/optimizer/{name}.py" for name in ("test_flax", "test_jax_example")]
+
 
 def main():
     if not shutil.which("micromamba"):
@@ -26,7 +29,7 @@ def main():
     user.shell(f"pip install '.[jax]' {' '.join(TEST_TOOLS)} --config-settings=setup-args=-Dcuda=disabled")
     print(user.shell("python --version; pip freeze | grep -E '^(jax|numpy|numba)=='"), flush=True)
     user.run_main_job("c", "numba", "jax")
-    pytest = ["python", "-m", "pytest", "--quiet", "tests/xla", *sys.argv[1:]]
+    pytest = ["python", "-m", "pytest", "--quiet", "tests/xla", *LEFT_OUT, *sys.argv[1:]]
     return subprocess.call(pytest, cwd=user.clone, env=user.environment)
 
 
