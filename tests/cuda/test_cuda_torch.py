@@ -105,27 +105,16 @@ def test_the_clip_never_waits_and_returns_a_tensor_on_the_device(torch_gpu):
         fusestep.torch.clip_grad_norm_(twins.params, 2.0, error_if_nonfinite=True)
 
 
-def test_sharded_parameters_agree_on_the_host(torch_gpu, tmp_path):
+def test_sharded_parameters_agree_on_the_host(torch_gpu, world_of_one):
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
     twins, kind = Twins(torch_gpu), torch_gpu.put(np.ones(1)).device.type
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo"), patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        torch.distributed.init_process_group(
-            "gloo" if kind == "cpu" else "nccl", store=store, rank=0, world_size=1
-        )
-        try:
-            mesh = init_device_mesh(kind, (1,))
-            shards = [
-                torch.nn.Parameter(DTensor.from_local(p.detach(), mesh, [Shard(0)])) for p in twins.params
-            ]
-            for shard, grad in zip(shards[:2], dyadic(1), strict=False):
-                shard.grad = DTensor.from_local(torch_gpu.put(grad), mesh, [Shard(0)])
-            (opt := fusestep.torch.AdamW(shards, 0.125, clip_global_norm=1.0)).step()
-            norm = fusestep.torch.clip_grad_norm_(shards, np.inf).full_tensor()
-        finally:
-            torch.distributed.destroy_process_group()
+    mesh = init_device_mesh(kind, (1,))
+    shards = [torch.nn.Parameter(DTensor.from_local(p.detach(), mesh, [Shard(0)])) for p in twins.params]
+    for shard, grad in zip(shards[:2], dyadic(1), strict=False):
+        shard.grad = DTensor.from_local(torch_gpu.put(grad), mesh, [Shard(0)])
+    (opt := fusestep.torch.AdamW(shards, 0.125, clip_global_norm=1.0)).step()
+    norm = fusestep.torch.clip_grad_norm_(shards, np.inf).full_tensor()
     result = twins.expected.step([*dyadic(1)[:2], None])
     assert repr(opt.last_step) == repr(result) and norm.item() == np.float32(result.grad_norm)
     twins.check()

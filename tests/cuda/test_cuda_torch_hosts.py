@@ -3,20 +3,9 @@
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 
 from fusestep.torch import AdamW, _replica_check
-
-
-@pytest.fixture
-def world_of_one(torch_gpu, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo"), monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    backend = "gloo" if torch_gpu.emulated else "nccl"
-    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
 
 
 def clipping(gpu, **options):
