@@ -148,7 +148,7 @@ def test_a_sign_or_a_choice_may_tip_only_within_rounding():
 
     p, g = np.float32([[1, 1, 0], [0.1, 0.1001, 0]])
     signs, choices = rule_bounds(rule, p, g, p, step=1, lr=0.1)
-    assert (signs.error.tolist(), choices.error.tolist()) == ([2, 0, 0], [3, 0, 0])
+    assert (signs.error.tolist(), choices.error.tolist()) == ([2, 0, 0], [pytest.approx(3), 0, 0])
 
 
 def test_a_choice_that_may_tip_to_a_tiny_negative_number_proves_no_sign():

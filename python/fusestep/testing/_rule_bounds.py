@@ -121,10 +121,9 @@ class _Walk(Arithmetic):
         holds, tips = condition.bounded.value != 0, condition.bounded.error >= 0.5
         value, error = (np.where(holds, x, y) for x, y in zip(a.bounded, b.bounded, strict=True))
         other, other_error = (np.where(holds, y, x) for x, y in zip(a.bounded, b.bounded, strict=True))
+        gap = abs(value - other) * (1 + self._relative)  # a kernel that tips would be exactly on the bound
         signs = (np.where(tips, x & y, np.where(holds, x, y)) for x, y in zip(a[1:], b[1:], strict=True))
-        return _value(
-            value, np.where(tips, np.maximum(error, abs(value - other) + other_error), error), *signs
-        )
+        return _value(value, np.where(tips, np.maximum(error, gap + other_error), error), *signs)
 
     def _monotonic(self, function: Callable[..., Any], *operands: _Value) -> _Value:
         """A function of scalars that is monotonic in each, so that its extremes are at their ends."""
