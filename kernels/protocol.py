@@ -152,12 +152,15 @@ class Step:
     reduce: Reduce | None = None
     # What the back end has worked out from the fields that do not change.
     prepared: Any = dataclasses.field(default=None, init=False)
+    _wants_norms: bool = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._wants_norms = self.options.skip_nonfinite or self.options.clipping.max_norm is not None
 
     @property
     def measures(self) -> bool:
         """Whether the step needs each gradient's norm."""
-        options = self.options
-        return self.known_norm is None and (options.skip_nonfinite or options.clipping.max_norm is not None)
+        return self._wants_norms and self.known_norm is None
 
     @property
     def is_measured(self) -> bool:

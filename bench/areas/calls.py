@@ -22,9 +22,14 @@ _TENSORS = 148  # as many as GPT-2 has
 _SECONDS_A_TURN = 0.02
 
 TARGETS = {
-    **{name: Target(f"`{name}` on 16 elements, speed vs a step in NumPy", "x", at_least=1) for name in _FUNCTIONS},
+    **{
+        name: Target(f"`{name}` on 16 elements, speed vs a step in NumPy", "x", at_least=1)
+        for name in _FUNCTIONS
+    },
     **{name: Target(f"PyTorch class, {name}, speed vs `fused=True`", "x", at_least=1) for name in _MODELS},
-    "one_at_a_time": Target(f"{_TENSORS} bound tensors one at a time, time beyond one step", " ms", at_most=1),
+    "one_at_a_time": Target(
+        f"{_TENSORS} bound tensors one at a time, time beyond one step", " ms", at_most=1
+    ),
     "first_gradient": Target("A first gradient beside 1,000 bound tensors, time vs a plain step", "x"),
 }
 
@@ -96,7 +101,7 @@ def _one_at_a_time(rounds: int) -> float:
     def in_parts() -> None:
         stepper.prepare(optimizer.param_groups, optimizer.defaults)
         for param in params:
-            stepper.step_part((param,), state)
+            stepper.step_part((param,), (param.grad,), state)
 
     seconds = _seconds({"whole": optimizer.step, "parts": in_parts}, rounds)
     return 1e3 * (seconds["parts"] - seconds["whole"])

@@ -82,28 +82,16 @@ bool fs_sight(const fs_known_objects *known, PyObject *object, fs_sighting *foun
     return is_one_of(known, object, known->ndarray_types) && sight_numpy(known, object, found);
 }
 
-static const char *const *tensor_impl(const fs_known_objects *known, const PyObject *object) {
-    if (!is_one_of(known, object, known->tensor_types)) return NULL;
-    return *(const char *const *const *)((const char *)object + known->torch.handle_offset);
-}
-
-/* The objects lie all over the heap, and the last step has pushed them out of the cache. Each stage fetches
- * what the memory of the stage before points to. */
+/* The objects lie all over the heap, and the last step has pushed them out of the cache. The second stage
+ * fetches what the objects of the first point to. */
 void fs_prefetch_ahead(const fs_known_objects *known, PyObject *objects, Py_ssize_t index, Py_ssize_t count) {
     if (index + 32 >= count) return;
     __builtin_prefetch(PyTuple_GetItem(objects, index + 32));
-
-    const PyObject *later = PyTuple_GetItem(objects, index + 20);
-    const char *const *impl = tensor_impl(known, later);
-    for (int line = 0; impl && line < 4; line++) __builtin_prefetch((const char *)impl + 64 * line);
-    if (is_one_of(known, later, known->ndarray_types))
-        __builtin_prefetch(((const numpy_array *)body_of(known, later))->shape);
-
-    /* These words of a TensorImpl point to its storage, its version counter and the holder of its `.grad`.
-     * They are only prefetched, so a PyTorch that moves them is slower and no less right. */
-    if (!(impl = tensor_impl(known, PyTuple_GetItem(objects, index + 8)))) return;
-    __builtin_prefetch(impl[2]);
-    __builtin_prefetch(impl[2] + 64);
-    __builtin_prefetch(impl[5]);
-    if (impl[3]) __builtin_prefetch(impl[3] + 40);
+    const PyObject *sooner = PyTuple_GetItem(objects, index + 16);
+    if (is_one_of(known, sooner, known->ndarray_types)) {
+        __builtin_prefetch(((const numpy_array *)body_of(known, sooner))->shape);
+    } else if (is_one_of(known, sooner, known->tensor_types)) {
+        const char *body = *(const char *const *)((const char *)sooner + known->torch.handle_offset);
+        for (int line = 0; line < 4; line++) __builtin_prefetch(body + 64 * line);
+    }
 }

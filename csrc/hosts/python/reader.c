@@ -181,9 +181,22 @@ static PyObject *same(PyObject *self, PyObject *const *args, Py_ssize_t unused) 
     return PyErr_Occurred() ? NULL : PyBool_FromLong(verdict);
 }
 
+static PyObject *identical(PyObject *self, PyObject *const *args, Py_ssize_t unused) {
+    (void)self, (void)unused;
+    PyObject *now = PySequence_Tuple(args[0]);
+    const Py_ssize_t count = PyTuple_Size(args[1]);
+    bool same = now && PyTuple_Size(now) == count;
+    for (Py_ssize_t i = 0; same && i < count; i++)
+        same = PyTuple_GetItem(now, i) == PyTuple_GetItem(args[1], i);
+    Py_DecRef(now);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
+}
+
 /* Returns the Python function of that number. `known` is the address of an fs_known_objects, as an int. */
 FUSESTEP_API PyObject *fusestep_reader_function(int number, PyObject *known) {
-    static PyMethodDef functions[] = {
-        {"visit", visit, METH_FASTCALL}, {"same", same, METH_FASTCALL}, {"pick", pick, METH_FASTCALL}};
+    static PyMethodDef functions[] = {{"visit", visit, METH_FASTCALL},
+                                      {"same", same, METH_FASTCALL},
+                                      {"pick", pick, METH_FASTCALL},
+                                      {"identical", identical, METH_FASTCALL}};
     return PyCFunction_NewEx(&functions[number], known, NULL);
 }

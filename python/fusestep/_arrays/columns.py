@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.devices import Device
-from ..kernels.tables import ABSENT, TENSOR, Array, Descriptor, Tensors
+from ..kernels.tables import ABSENT, TENSOR, Descriptor, Tensors
 from . import cupy_arrays, dlpack, numpy_arrays, reader, torch_tensors
 from .errors import mixed_devices
 from .sparse import is_sparse
@@ -49,17 +49,17 @@ class Column:
         tensor = self.tensors.pointer[row]
         return None if tensor.dtype == ABSENT else tuple(tensor.shape[0 : tensor.ndim])
 
-    def present_rows(self) -> Array | None:
+    def present_rows(self) -> list[int] | None:
         """A mask of the rows that have an array, or None if all do."""
-        return self.tensors.rows["dtype"] != ABSENT if self.dtypes & 1 << ABSENT else None
+        return self.tensors.rows["dtype"].tolist() if self.dtypes & 1 << ABSENT else None
 
-    def versioned(self, rows: Array | None = None) -> Sequence[Any]:
+    def versioned(self, rows: list[int] | None = None) -> Sequence[Any]:
         """The PyTorch tensors that a write to the rows in the mask `rows`, or to all, changes."""
         if not self.from_torch:
             return ()
         arrays = self.arrays + self.wrappers
         if rows is not None:
-            arrays = tuple(itertools.compress(arrays, rows.tolist() * 2))
+            arrays = tuple(itertools.compress(arrays, rows * 2 if self.wrappers else rows))
         return arrays if self.from_torch == len(self.arrays) else torch_tensors.tensors_among(arrays)
 
     def release(self) -> None:

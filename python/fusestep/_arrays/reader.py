@@ -1,6 +1,6 @@
 """Private: loads the native reader, csrc/hosts/python, which describes ordinary NumPy and PyTorch arrays.
 
-It has three functions. They are Python built-ins, so they keep the GIL and cost tens of nanoseconds to call.
+It has four functions. They are Python built-ins, so they keep the GIL and cost tens of nanoseconds to call.
 
 `visit(columns, values, writes, left_over)` compares each `Column` with its value, which is a list, a tuple,
 or for a column of one array that array. With `writes`, it rewrites the descriptors that differ. It returns
@@ -12,11 +12,13 @@ rows are appended to the list, and their column's attributes are not set.
 scalars. `now` may have lists in place of tuples.
 
 `pick(dicts, keys)` returns, for each tuple in `keys`, a tuple with each dict's value under its key, or None.
+
+`identical(iterable, before)` says whether an iterable yields the very objects of the tuple `before`.
 """
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -91,3 +93,4 @@ def _function(number: int) -> Callable[..., Any]:
 visit: Callable[[tuple[Any, ...], tuple[Any, ...], bool, list[int] | None], int] = _function(0)
 same: Callable[[object, object], bool] = _function(1)
 pick: Callable[[list[Any], tuple[tuple[str | None, ...], ...]], tuple[tuple[Any, ...], ...]] = _function(2)
+identical: Callable[[Iterable[Any], tuple[Any, ...]], bool] = _function(3)

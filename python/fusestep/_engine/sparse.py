@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._arrays import Column, read_entries
 from .._arrays.sparse import SparseRows, is_sparse, remembers_rows, sparse_rows
-from .._arrays.structure import Structure
+from .._arrays.structure import NamedRows, Structure
 from ..kernels.tables import Array
 from .engine import Engine
 from .indices import check_range, read_indices
@@ -99,7 +99,7 @@ def read_grads(
 ) -> tuple[Column, SparseGrads | None]:
     """Reads the gradients of `like` into `column`, or into a new one if only Python can read one of them."""
     name, structure = column.name, column.structure
-    if structure.keys is None and engine.reread((column,), (value,)):
+    if (structure.keys is None or isinstance(structure, NamedRows)) and engine.reread((column,), (value,)):
         return column, None
     entries = structure.match(name, value)
     unread: list[int] = []

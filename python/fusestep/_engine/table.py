@@ -129,12 +129,11 @@ class BoundTable:
         rows = self.grads.present_rows()
         # On a GPU the host's copy of the terms is all zeros unless the front end keeps it up.
         if (tally := self.tally) is not None and (tally.twins is None or tally.terms.any()):
-            rows = tally.terms != 0
-        written: list[Any] = []
-        for column in self._outputs:
-            if column.from_torch:
-                written += column.versioned(None if column is self._state.get("cast_out") else rows)
-        return written
+            rows = tally.terms.tolist()
+        if len(self._outputs) == 1:
+            return self.params.versioned(rows)
+        cast_out = self._state.get("cast_out")
+        return [x for column in self._outputs for x in column.versioned(None if column is cast_out else rows)]
 
     def step(
         self,

@@ -205,7 +205,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._scaler.note_step()
             if self._exports.outstanding:
                 self._exports.take_up_edits()
-            if not (groups := self.param_groups):
+            # These attributes' properties look at their caller, which takes longer than a tiny step.
+            attributes = self.__dict__
+            if not (groups := attributes["param_groups"]):
                 return
             if self._mode:
                 self._last_step = self._mode.step(grad_multiplier, known_norm)
@@ -213,7 +215,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if _plain.mutation_is_watched():
                 _plain.announce_writes(param for param in params_in(groups) if param.grad is not None)
             self._last_step = self._stepper.step(
-                groups, self.defaults, self.state, grad_multiplier, known_norm
+                groups, attributes["defaults"], attributes["state"], grad_multiplier, known_norm
             )
 
     def step(

@@ -1,12 +1,12 @@
 """Private: which parameters `param_groups` list, in which groups and under which names."""
 
 import itertools
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from .._arrays.reader import identical
 from ._settings import ParamGroups, Settings
 from ._sharding import Sharding, is_flat_shard
 
@@ -29,11 +29,6 @@ def names_in(param_groups: ParamGroups) -> list[str]:
 
 def params_in(param_groups: ParamGroups) -> tuple[torch.Tensor, ...]:
     return tuple(itertools.chain.from_iterable(group["params"] for group in param_groups))
-
-
-def same_objects(now: Iterable[object], before: Sequence[object]) -> bool:
-    """For iterables of equal length. `==` would compare tensors by value."""
-    return all(map(operator.is_, now, before))
 
 
 def _outline(settings: Settings) -> tuple[object, ...]:
@@ -73,7 +68,7 @@ class Roster:
                 return False
             self._settings = settings
         for group, before in zip(param_groups, self._groups, strict=True):
-            if len(now := group["params"]) != len(before) or not same_objects(now, before):
+            if not identical(group["params"], before):
                 return False
         return True
 

@@ -1,6 +1,7 @@
 """Private: reads the hyper-parameters in `param_groups`, which anyone may change between steps."""
 
 import decimal
+import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -237,7 +238,9 @@ def snapshot(recipe: Recipe, param_groups: ParamGroups) -> tuple[Any, ...]:
 
 
 def _rate(group: Mapping[str, Any]) -> Any:
-    if isinstance(lr := group["lr"], torch.Tensor):
+    if type(lr := group["lr"]) is float and 0 <= lr < math.inf:
+        return lr
+    if isinstance(lr, torch.Tensor):
         if lr.numel() != 1:
             raise ValueError(f"lr must be one number, not a tensor of shape {tuple(lr.shape)}")
         if device_of(lr) is not None:

@@ -22,7 +22,6 @@ from ._roster import Roster
 from ._sharding import is_dtensor, local
 from ._table import ParameterTable, State
 
-_FLOAT = frozenset([float])
 _GRAD = operator.attrgetter("grad")
 
 
@@ -100,11 +99,8 @@ class Stepper:
         grads: tuple[Any, ...],
         tally: Tally | None,
     ) -> BoundTable:
-        rates = prepared.rates
-        if table.device is not None or not _FLOAT.issuperset(map(type, rates)):
-            rates = [_options.scalar("lr", rate, table.device, _options.real) for rate in rates]
         record = self.record if whole else self._record_of_parts
-        return table.bound(self._engine, prepared.settings, rates, record, grads, tally)
+        return table.bound(self._engine, prepared.settings, prepared.rates, record, grads, tally)
 
     def _use_device(self, device: Device | None) -> None:
         if device is not None and (self.twins is None or self.twins.device != device):

@@ -1,22 +1,24 @@
 """Private: the engine's view of some parameters and their state, kept for as long as it is true of them."""
 
 import functools
-from collections.abc import MutableMapping, Sequence
+import operator
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import _arrays
-from .._arrays.reader import UNCHANGED, visit
+from .._arrays.reader import UNCHANGED, identical, visit
 from .._arrays.structure import NamedRows
+from .._engine import options as _options
 from .._engine.engine import Engine
 from .._engine.table import BoundTable
 from ..kernels.protocol import StepOptions
 from ..kernels.tables import BLOCK, Array, Descriptor, Groups, Rows, Tally
 from . import _allocation, _state
 from ._plain import plain, readable
-from ._roster import Roster, same_objects
+from ._roster import Roster
 from ._settings import Settings
 from ._sharding import element_offset, local, placed_like
 from ._state_columns import Entries, Keys, StateColumns, keys_of
@@ -73,7 +75,7 @@ class ParameterTable:
         self._state_columns = StateColumns(self._keys, entries, self._structure, self._indirect)
         self.device = self._param_column.tensors.device
         self._state_keys: tuple[object, ...] = ()
-        self._entry_places: list[int] = []
+        self._pick_entries: Callable[[list[Any]], tuple[Any, ...]] | None = None
         self._bound: tuple[BoundTable, Settings, list[int]] | None = None
 
     def _fit(self, param: torch.Tensor, entry: Any, row: int, settings: Settings) -> tuple[Any, Keys]:
@@ -139,22 +141,20 @@ class ParameterTable:
         """Each row's entry. It is None, or anything else, where a host has removed or replaced one."""
         blanks = self._blanks
         if len(self._held) <= _FEW:
+            if not blanks:
+                return list(map(state.get, self._held))
             return [
                 blanks[row] if row in blanks else state.get(param) for row, param in enumerate(self._held)
             ]
-        if not (
-            self._entry_places
-            and len(state) == len(self._state_keys)
-            and same_objects(state, self._state_keys)
-        ):
+        if self._pick_entries is None or not identical(state, self._state_keys):
             keys = tuple(state)
             # The list below has the state's values, then None, then the blanks.
             place_of = {id(key): place for place, key in enumerate(keys)}
             places = [place_of.get(id(param), len(keys)) for param in self._held]
             for place, row in enumerate(blanks, len(keys) + 1):
                 places[row] = place
-            self._state_keys, self._entry_places = keys, places
-        return list(map([*state.values(), None, *blanks.values()].__getitem__, self._entry_places))
+            self._state_keys, self._pick_entries = keys, operator.itemgetter(*places)
+        return list(self._pick_entries([*state.values(), None, *blanks.values()]))
 
     def _follow_params(self) -> bool:
         """Whether the state still fits the parameters. `p.data = p.data.clamp(...)` only moves one."""
@@ -216,7 +216,17 @@ class ParameterTable:
         if self._bound is None or self._bound[1] is not settings or self._bound[0].tally is not tally:
             self._bind(engine, settings, result, tally)
         table, _, groups = self._bound  # type: ignore[misc]
-        table.rows.groups.set_rates(list(map(rates.__getitem__, groups)), self.device)
+        if self.device is None:
+            own_rates = table.rows.groups.rates
+            for index, group in enumerate(groups):
+                own_rates[index] = (
+                    rate
+                    if type(rate := rates[group]) is float
+                    else _options.scalar("lr", rate, None, _options.scheduled)
+                )
+        else:
+            own = [_options.scalar("lr", rates[group], self.device, _options.real) for group in groups]
+            table.rows.groups.set_rates(own, self.device)
         if self._roster.sharding:
             labels = (self._structure.label("grad", row) for row in range(len(grads)))
             grads = tuple(map(placed_like, self._held, grads, labels))

@@ -40,9 +40,13 @@ def in_forked_child() -> bool:
 os.register_at_fork(after_in_child=in_forked_child.cache_clear)
 
 
-def current() -> Threads:
-    count = torch.get_num_threads()
-    if in_forked_child():
+@functools.cache
+def _threads(count: int, forked: bool) -> Threads:
+    if forked:
         return Threads(count)
     function, pool = _hook()
     return Threads(count, function, ctypes.addressof(pool))
+
+
+def current() -> Threads:
+    return _threads(torch.get_num_threads(), in_forked_child())

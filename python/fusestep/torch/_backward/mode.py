@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from ..._arrays.reader import identical
 from ..._engine.results import StepResult
 from .. import _settings
-from .._roster import names_in, params_in, same_objects
+from .._roster import names_in, params_in
 from .._sharding import is_dtensor
 from . import reductions
 
@@ -131,7 +132,7 @@ class Mode(abc.ABC):
     def follow_params(self) -> None:
         """Takes up changes to the parameter groups, and hooks new parameters."""
         listed = params_in(self.optimizer.param_groups)
-        if len(listed) != len(self.listed) or not same_objects(listed, self.listed):
+        if not identical(listed, self.listed):
             named = zip(listed, names_in(self.optimizer.param_groups), strict=True)
             self.names = {param: self._model_names.get(param, name) for param, name in named}
             self.params_changed(listed)
