@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .protocol import Clipping, Group, Step, TracedGroup
+from .protocol import XlaClipping, XlaGroup, XlaStep, XlaTracedGroup
 
 T = TypeVar("T")
 
@@ -32,16 +32,16 @@ def _split(scalar: Any) -> Any:
     return _Parts(np.array(parts))
 
 
-def _split_group(group: Group | TracedGroup) -> Group | TracedGroup:
-    if isinstance(group, TracedGroup):
+def _split_group(group: XlaGroup | XlaTracedGroup) -> XlaGroup | XlaTracedGroup:
+    if isinstance(group, XlaTracedGroup):
         return group._replace(values=tuple(map(_split, group.values)))
     # The betas stay static, since the jnp path takes their powers in Python's float64.
     return group._replace(eps=_split(group.eps), weight_decay=_split(group.weight_decay))
 
 
-def as_operands(step: Step) -> Step:
+def as_operands(step: XlaStep) -> XlaStep:
     groups = tuple(map(_split_group, step.groups))
-    return step._replace(groups=groups, clipping=Clipping(*map(_split, step.clipping)))
+    return step._replace(groups=groups, clipping=XlaClipping(*map(_split, step.clipping)))
 
 
 def whole(scalar: Any) -> Any:
@@ -54,5 +54,5 @@ def whole(scalar: Any) -> Any:
 
 def joined(request: T) -> T:
     """Undoes `as_operands`, except in a traced rule's groups, whose reader joins them in float64."""
-    found: T = jax.tree.map(whole, request, is_leaf=lambda entry: isinstance(entry, _Parts | TracedGroup))
+    found: T = jax.tree.map(whole, request, is_leaf=lambda entry: isinstance(entry, _Parts | XlaTracedGroup))
     return found

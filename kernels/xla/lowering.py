@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from . import measures, portable, primitives
 from .native import custom_calls, handlers
 from .promotion import standard_promotion
-from .protocol import Accumulated, Outcome, Path, Step
+from .protocol import Accumulated, Outcome, Path, XlaStep
 from .requests import Call
 from .sharding import auto_axes, shards
 
@@ -78,7 +78,7 @@ def _over_explicit_axes(ctx: Any, operands: Sequence[Any], call: Call, mesh: Any
     return mlir.lower_fun(mapped)(ctx, *operands)
 
 
-def _update_on_cuda(step: Step) -> Outcome:
+def _update_on_cuda(step: XlaStep) -> Outcome:
     """A negative count is taken for zero, as in jnp. The library would skip, and could not raise."""
     return custom_calls.update(step._replace(steps=jnp.maximum(step.steps, 0)))
 

@@ -13,7 +13,7 @@ import jax
 
 from . import exact, lowering, ranges
 from .promotion import standard_promotion
-from .protocol import Accumulated, Accumulation, Measuring, Outcome, Step
+from .protocol import Accumulated, Measuring, Outcome, XlaAccumulation, XlaStep
 from .requests import Call, Request, flatten, measures_itself
 from .sharding import copies, shards
 
@@ -51,7 +51,7 @@ def _submit(
     return call.outcome(operands, _run(call, replicas, shards.variation(terms), *operands))
 
 
-def _runs_eagerly_off_gpus(step: Step) -> bool:
+def _runs_eagerly_off_gpus(step: XlaStep) -> bool:
     """The CUDA library takes its settings from the host, so there they have to stay static."""
     if any(map(ranges.is_traced, jax.tree.leaves(step))):
         return False
@@ -60,7 +60,7 @@ def _runs_eagerly_off_gpus(step: Step) -> bool:
 
 @standard_promotion()
 def update(
-    step: Step,
+    step: XlaStep,
     backend: str | None = None,
     *,
     replicas: bool = False,
@@ -93,7 +93,7 @@ def norm(
 
 
 def accumulate(
-    accumulation: Accumulation, backend: str | None = None, *, pooled: bool = False, replicas: bool = False
+    accumulation: XlaAccumulation, backend: str | None = None, *, pooled: bool = False, replicas: bool = False
 ) -> Accumulated:
     """The scale must be finite. `pooled` is as in `norm`."""
     accumulated: Accumulated = _submit(accumulation, backend, pooled, replicas)

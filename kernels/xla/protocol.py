@@ -89,7 +89,7 @@ class TracedLeaf(NamedTuple):
 AnyLeaf: TypeAlias = Leaf | TracedLeaf
 
 
-class Group(NamedTuple):
+class XlaGroup(NamedTuple):
     """The hyper-parameters that some leaves share."""
 
     lr: Scalar
@@ -100,15 +100,15 @@ class Group(NamedTuple):
     keras_eps: bool = False
 
 
-class TracedGroup(NamedTuple):
-    """A `Group` of a traced rule. `values` are the numbers among its hyper-parameters."""
+class XlaTracedGroup(NamedTuple):
+    """A `XlaGroup` of a traced rule. `values` are the numbers among its hyper-parameters."""
 
     lr: Scalar
     program: Program
     values: tuple[Scalar, ...]
 
 
-class Clipping(NamedTuple):
+class XlaClipping(NamedTuple):
     """Thresholds, of which at most one is of a norm. None is off, and infinity is allowed."""
 
     value: Scalar | None = None
@@ -131,15 +131,15 @@ class Noise(NamedTuple):
     positions: tuple[int, ...] | None = None
 
 
-class Step(NamedTuple):
+class XlaStep(NamedTuple):
     """One step: AdamW's, as docs/numerics.md defines it, or in jnp alone a traced rule's."""
 
     leaves: tuple[Any, ...]  # at least one; each a `Leaf`, or each a `TracedLeaf`
     grads: tuple[jax.Array, ...]  # any float dtype, but float64 only for a float64 parameter
-    groups: tuple[Any, ...]  # each a `Group`, or each a `TracedGroup`
+    groups: tuple[Any, ...]  # each a `XlaGroup`, or each a `XlaTracedGroup`
     group_of: tuple[int, ...]  # each leaf's index in `groups`
     steps: jax.Array  # taken so far by all leaves: 0-d int32 or int64, which stops at its largest value
-    clipping: Clipping = Clipping()
+    clipping: XlaClipping = XlaClipping()
     skip_nonfinite: bool = False
     grad_multiplier: Scalar = 1.0
     skip: Flag = False  # the caller's own verdict
@@ -158,7 +158,7 @@ class Step(NamedTuple):
     @property
     def needs_jnp(self) -> bool:
         """Whether no kernel in C, CUDA or Pallas can do the update."""
-        return self.gives_changes or isinstance(self.groups[0], TracedGroup)
+        return self.gives_changes or isinstance(self.groups[0], XlaTracedGroup)
 
     @property
     def measuring(self) -> "Measuring":
@@ -182,7 +182,7 @@ class Measuring(NamedTuple):
     clip_value: Scalar | None = None
 
 
-class Accumulation(NamedTuple):
+class XlaAccumulation(NamedTuple):
     """sums += scale * grads, in place. Under `overwrite` the sums count as zero, whatever they hold."""
 
     sums: tuple[jax.Array, ...]  # float32 or float64; at least one
@@ -201,10 +201,10 @@ class Accumulated(NamedTuple):
 class Path(Protocol):
     """One way to run the three kernels. Its methods are traced."""
 
-    def update(self, step: Step) -> Outcome:
+    def update(self, step: XlaStep) -> Outcome:
         """Measures the gradients itself if `step.needs_measures` and `step.measures` is None."""
 
     def norm(self, measuring: Measuring) -> jax.Array:
         """The measures, in the tensors' `widest` dtype."""
 
-    def accumulate(self, accumulation: Accumulation) -> Accumulated: ...
+    def accumulate(self, accumulation: XlaAccumulation) -> Accumulated: ...

@@ -17,7 +17,7 @@ import numpy as np
 from ..limits import FLOAT64_SLACK, LEAST_EPS, ROUNDING_SLACK
 from . import assertions
 from .promotion import standard_promotion
-from .protocol import AnyLeaf, Clipping, Flag, Group, Step
+from .protocol import AnyLeaf, Flag, XlaClipping, XlaGroup, XlaStep
 
 
 class Demand(NamedTuple):
@@ -40,11 +40,11 @@ def arithmetic(leaves: Sequence[AnyLeaf]) -> np.dtype[Any]:
     return np.dtype(np.float64 if all(leaf.param.dtype == np.float64 for leaf in leaves) else np.float32)
 
 
-def is_finite(scalar: Any, step: Step) -> jax.Array:
+def is_finite(scalar: Any, step: XlaStep) -> jax.Array:
     return jnp.isfinite(jnp.asarray(scalar, arithmetic(step.leaves)))
 
 
-def _guarded_group(group: Any, step: Step, demands: list[Demand]) -> Any:
+def _guarded_group(group: Any, step: XlaStep, demands: list[Demand]) -> Any:
     """Adds the group's demands, and takes a schedule's rounding error below zero for zero."""
     for field, name in ("lr", "the learning rate"), ("weight_decay", "weight_decay"):
         x: Any = getattr(group, field, None)
@@ -54,7 +54,7 @@ def _guarded_group(group: Any, step: Step, demands: list[Demand]) -> Any:
             demands.append(Demand(f"{name} must be finite and not negative", x, holds))
             # A subtraction keeps the derivative, which selecting zero would drop.
             group = group._replace(**{field: x - jax.lax.stop_gradient(jnp.where(holds & (x < 0), x, 0))})
-    if not isinstance(group, Group):  # the front end knows the ranges of a traced rule's values
+    if not isinstance(group, XlaGroup):  # the front end knows the ranges of a traced rule's values
         return group
     for name, beta in ("beta1", group.beta1), ("beta2", group.beta2):
         if is_traced(beta):
@@ -70,7 +70,7 @@ def _guarded_group(group: Any, step: Step, demands: list[Demand]) -> Any:
     return group
 
 
-def _guarded_multiplier(step: Step, demands: list[Demand]) -> Step:
+def _guarded_multiplier(step: XlaStep, demands: list[Demand]) -> XlaStep:
     """A multiplier that is not finite makes every gradient so, which is what `skip_nonfinite` is for."""
     multiplier = jnp.asarray(step.grad_multiplier)
     finite = is_finite(multiplier, step)
@@ -83,14 +83,14 @@ def _guarded_multiplier(step: Step, demands: list[Demand]) -> Step:
 
 
 @standard_promotion()
-def guarded(step: Step, *, raises: bool, demands: Sequence[Demand] = ()) -> Step:
+def guarded(step: XlaStep, *, raises: bool, demands: Sequence[Demand] = ()) -> XlaStep:
     """The step with its traced scalars checked. `raises` asks for the CPU's error; `demands` add rules."""
     demands = list(demands)
     step = step._replace(groups=tuple(_guarded_group(group, step, demands) for group in step.groups))
     if is_traced(step.grad_multiplier):
         step = _guarded_multiplier(step, demands)
     thresholds: Sequence[Any] = step.clipping
-    for name, x in zip(Clipping._fields, thresholds, strict=True):
+    for name, x in zip(XlaClipping._fields, thresholds, strict=True):
         if is_traced(x):
             demands.append(Demand(f"clip_{name} must be positive", x, x > 0, hidden=jnp.isnan(x)))
 

@@ -6,23 +6,23 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from .protocol import Accumulated, Accumulation, Measuring, Outcome, Step, widest
+from .protocol import Accumulated, Measuring, Outcome, XlaAccumulation, XlaStep, widest
 
-Request: TypeAlias = Step | Measuring | Accumulation
-_KERNELS = {Step: "update", Measuring: "norm", Accumulation: "accumulate"}
+Request: TypeAlias = XlaStep | Measuring | XlaAccumulation
+_KERNELS = {XlaStep: "update", Measuring: "norm", XlaAccumulation: "accumulate"}
 
 
 def tensors_of(request: Request) -> tuple[tuple[Any, ...], tuple[jax.Array, ...]]:
     """What each leaf has written in place, and what it has read. They lead the operands, in this order."""
-    if isinstance(request, Step):
+    if isinstance(request, XlaStep):
         return request.leaves, request.grads
-    if isinstance(request, Accumulation):
+    if isinstance(request, XlaAccumulation):
         return request.sums, request.grads
     return (), request.tensors
 
 
 def measures_itself(request: Request) -> bool:
-    return not isinstance(request, Step) or (request.needs_measures and request.measures is None)
+    return not isinstance(request, XlaStep) or (request.needs_measures and request.measures is None)
 
 
 def summary_dtype(request: Request) -> np.dtype[Any]:

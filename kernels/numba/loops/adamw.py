@@ -2,7 +2,7 @@
 
 from ...tables import INT8, UINT8
 from ..vectors import compact, formulas
-from ..vectors.formulas import Coefficients
+from ..vectors.formulas import VectorCoefficients
 from ..vectors.vector import Vector
 from .frames import Frame, Register
 from .update import Update
@@ -14,7 +14,7 @@ def adamw(frame: Frame, is_compact: int, param: int, grad: int, master: int, m_d
     update = Update(frame, bool(is_compact), param, grad, master, (m_dtype, v_dtype, v_dtype))
     first, second, maximum = update.slots
     stored = update.coefficients.as_type("fs_coefficients")
-    c = Coefficients(*(frame.splat(stored[name]) for name in Coefficients._fields))
+    c = VectorCoefficients(*(frame.splat(stored[name]) for name in VectorCoefficients._fields))
     moves_weights = stored["moves_weights"].is_set()
 
     def flushed(moment: Vector) -> Vector:

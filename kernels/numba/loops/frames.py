@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from ...library import ffi
 from ...tables import ABSENT, BLOCK, INT8, UINT8
-from ..vectors.formulas import Scaling
+from ..vectors.formulas import VectorScaling
 from ..vectors.llvm import F32, F64, I64, processor
 from ..vectors.vector import Vector
 from .arrays import DenseArray
@@ -42,8 +42,8 @@ class Frame:
     def constant(self, value: float) -> Vector:
         return Vector.splat(self.builder, F64(value), self.lanes).to(self.real)
 
-    def scaling(self, place: Place) -> Scaling:
-        return Scaling(*(self.splat(place[name]) for name in Scaling._fields))
+    def scaling(self, place: Place) -> VectorScaling:
+        return VectorScaling(*(self.splat(place[name]) for name in VectorScaling._fields))
 
     def array(
         self, operand: int, dtype: int, master: DenseArray | None = None, *, write_only: bool = False

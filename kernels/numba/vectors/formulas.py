@@ -19,13 +19,13 @@ COMBINATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
 }
 
 
-class Scaling(NamedTuple):
+class VectorScaling(NamedTuple):
     multiplier: Vector
     limit: Vector
     factor: Vector
 
 
-class Coefficients(NamedTuple):
+class VectorCoefficients(NamedTuple):
     decay: Vector
     beta1: Vector
     gain1: Vector
@@ -35,14 +35,14 @@ class Coefficients(NamedTuple):
     eps: Vector
 
 
-def unscale(grad: Vector, scaling: Scaling) -> Vector:
+def unscale(grad: Vector, scaling: VectorScaling) -> Vector:
     """The gradient that a norm sees. NaN fails both comparisons and so passes through."""
     g = grad * scaling.multiplier
     g = g.unless(g < -scaling.limit, -scaling.limit)
     return g.unless(g > scaling.limit, scaling.limit)
 
 
-def clip(grad: Vector, scaling: Scaling) -> Vector:
+def clip(grad: Vector, scaling: VectorScaling) -> Vector:
     return unscale(grad, scaling) * scaling.factor
 
 
@@ -50,11 +50,11 @@ def flush(moment: Vector) -> Vector:
     return moment.unless(abs(moment) < _SMALLEST_NORMAL[moment.width], 0.0)
 
 
-def first_moment(m: Vector, g: Vector, c: Coefficients) -> Vector:
+def first_moment(m: Vector, g: Vector, c: VectorCoefficients) -> Vector:
     return c.beta1 * m + c.gain1 * g
 
 
-def second_moment(v: Vector, g: Vector, c: Coefficients) -> Vector:
+def second_moment(v: Vector, g: Vector, c: VectorCoefficients) -> Vector:
     return c.beta2 * v + (c.gain2 * g) * g
 
 
@@ -62,5 +62,5 @@ def running_max(v_max: Vector, v: Vector) -> Vector:
     return v_max.unless((v_max < v) | v.is_nan(), v)
 
 
-def new_weight(p: Vector, m: Vector, v: Vector, c: Coefficients) -> Vector:
+def new_weight(p: Vector, m: Vector, v: Vector, c: VectorCoefficients) -> Vector:
     return p * c.decay - c.step_size * m / (v.apply("sqrt") + c.eps)

@@ -17,13 +17,13 @@ from .. import exact, measures
 from ..protocol import (
     NONFINITE,
     Accumulated,
-    Accumulation,
     Leaf,
     Measuring,
     Noise,
     Outcome,
     Scalar,
-    Step,
+    XlaAccumulation,
+    XlaStep,
     widest,
 )
 from . import handlers
@@ -111,7 +111,7 @@ def _float64(scalar: Scalar) -> jax.Array:
     return jnp.asarray(scalar).astype(jnp.float64)
 
 
-def _settings(step: Step) -> list[Scalar]:
+def _settings(step: XlaStep) -> list[Scalar]:
     """The struct step_settings."""
     limits = step.clipping.value, step.clipping.max_norm
     thresholds = [x if isinstance(x, jax.Array) else threshold(x) for x in limits]
@@ -120,12 +120,12 @@ def _settings(step: Step) -> list[Scalar]:
     return [*thresholds, seed_low, seed_high, *groups, *(offsets or [0] * len(step.leaves))]
 
 
-def has_traced_settings(step: Step) -> bool:
+def has_traced_settings(step: XlaStep) -> bool:
     """Whether the step has operands that the C ABI takes by value, and so cannot leave on a device."""
     return not all(isinstance(setting, float | int) for setting in _settings(step))
 
 
-def _split_by_amsgrad(step: Step) -> Step:
+def _split_by_amsgrad(step: XlaStep) -> XlaStep:
     """In the C ABI, AMSGrad belongs to a group. Here it belongs to a leaf."""
     keys = [(group, leaf.v_max is not None) for group, leaf in zip(step.group_of, step.leaves, strict=True)]
     index_of = {key: index for index, key in enumerate(dict.fromkeys(keys))}
@@ -133,7 +133,7 @@ def _split_by_amsgrad(step: Step) -> Step:
     return step._replace(groups=groups, group_of=tuple(map(index_of.__getitem__, keys)))
 
 
-def _options(step: Step) -> np.ndarray[Any, Any]:
+def _options(step: XlaStep) -> np.ndarray[Any, Any]:
     """The struct step_options."""
     abi = load()
     flags = (
@@ -162,7 +162,7 @@ def _with_flat_scales(leaf: Leaf) -> Leaf:
     return leaf._replace(**jax.tree.map(jnp.ravel, scales))
 
 
-def update(step: Step) -> Outcome:
+def update(step: XlaStep) -> Outcome:
     step, buffers = _split_by_amsgrad(exact.joined(step)), _Buffers()
     leaves = jax.tree.map(buffers.modify, tuple(map(_with_flat_scales, step.leaves)))
     rows = [
@@ -206,7 +206,7 @@ def norm(measuring: Measuring) -> jax.Array:
     return measures.encode(measuring, *buffers.call("norm", rows, pointers)(pointers.measures))
 
 
-def accumulate(accumulation: Accumulation) -> Accumulated:
+def accumulate(accumulation: XlaAccumulation) -> Accumulated:
     buffers = _Buffers()
     sums = tuple(map(buffers.modify, accumulation.sums))
     rows = [_Row(total, buffers.read(grad)) for total, grad in zip(sums, accumulation.grads, strict=True)]

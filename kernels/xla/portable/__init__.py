@@ -9,7 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..protocol import Accumulated, Accumulation, Leaf, Measuring, Outcome, Path, Step, TracedGroup, widest
+from ..protocol import (
+    Accumulated,
+    Leaf,
+    Measuring,
+    Outcome,
+    Path,
+    XlaAccumulation,
+    XlaStep,
+    XlaTracedGroup,
+    widest,
+)
 from . import compact, formula, scalars, squares, tiling, traced_scalars
 from .formula import Coefficients, Scaling
 from .squares import Gauge
@@ -34,7 +44,7 @@ class PortablePath:
         rows = tuple(self.read_tensor(x, gauges[dtype]) for x, dtype in zip(tensors, dtypes, strict=True))
         return squares.measures(jnp.concatenate(rows, dtype=widest(rows)).reshape(len(rows), -1))
 
-    def update(self, step: Step) -> Outcome:
+    def update(self, step: XlaStep) -> Outcome:
         dtypes = [widest((leaf.param,)) for leaf in step.leaves]
         measures = step.measures
         if step.needs_measures and measures is None:
@@ -46,7 +56,7 @@ class PortablePath:
         @functools.cache
         def coefficients(group: int, dtype: Any) -> Any:
             settings = step.groups[group]
-            if isinstance(settings, TracedGroup):
+            if isinstance(settings, XlaTracedGroup):
                 return traced_scalars.coefficients(settings, t, verdict.skips, dtype)
             c = scalars.coefficients(settings, t, verdict.skips, dtype)
             if not step.gives_changes:
@@ -76,7 +86,7 @@ class PortablePath:
         leaves = tuple(map(updated, range(len(step.leaves))))
         return Outcome(leaves, jnp.where(verdict.skips, step.steps, t), verdict.grad_norm, verdict.skips)
 
-    def accumulate(self, accumulation: Accumulation) -> Accumulated:
+    def accumulate(self, accumulation: XlaAccumulation) -> Accumulated:
         """Always in jnp, where XLA measures each sum in the pass that writes it."""
         sums, grads, scale, overwrite = accumulation
         sums = tuple(_add(total, grad, scale, overwrite) for total, grad in zip(sums, grads, strict=True))

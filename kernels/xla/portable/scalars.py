@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..protocol import NONFINITE, Group, Scalar, Step, widest
+from ..protocol import NONFINITE, Scalar, XlaGroup, XlaStep, widest
 from . import squares
 from .formula import Coefficients, Scaling
 from .scaled import Scaled
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
     factors: Scaled | None
 
 
-def decide(step: Step, measures: Array | None) -> Verdict:
+def decide(step: XlaStep, measures: Array | None) -> Verdict:
     dtype = widest(tuple(leaf.param for leaf in step.leaves))
     multiplier = Scaled.of(jnp.asarray(step.grad_multiplier, dtype), dtype)
 
@@ -107,7 +107,7 @@ def bias_correction(beta: Scalar, t: Array, dtype: Any) -> Array:
     return parts[0]
 
 
-def coefficients(group: Group, t: Array, skips: Array, dtype: Any) -> Coefficients:
+def coefficients(group: XlaGroup, t: Array, skips: Array, dtype: Any) -> Coefficients:
     """`t` counts from 1. The magnitudes that are taken let a traced beta2 above 1 act as it does in optax."""
 
     def rounded(x: Scalar) -> Array:

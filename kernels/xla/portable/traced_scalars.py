@@ -12,11 +12,11 @@ from jax.custom_derivatives import SymbolicZero
 
 from ...tracing.graph import array_operations
 from .. import exact
-from ..protocol import TracedGroup
+from ..protocol import XlaTracedGroup
 from .formula import TracedCoefficients
 
 
-def coefficients(group: TracedGroup, t: Array, skips: Array, dtype: Any) -> TracedCoefficients:
+def coefficients(group: XlaTracedGroup, t: Array, skips: Array, dtype: Any) -> TracedCoefficients:
     """`t` counts from 1."""
     structure: Any
     leaves, structure = jax.tree.flatten((t, group.lr, *group.values))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .. import assertions, measures
 from ..primitives import varying_axes
-from ..protocol import NONFINITE, Step
+from ..protocol import NONFINITE, XlaStep
 
 # Copies of a sum of squares may differ by this fraction, as a GPU adds some gradients in no fixed order.
 _TOLERANCE = 2.0**-16
@@ -26,7 +26,7 @@ def unlabelled_axes() -> tuple[Any, ...]:
     return () if not axes or varying_axes(jax.typeof(jax.lax.axis_index(axes[0]))) else axes
 
 
-def checked(step: Step, axes: tuple[Any, ...]) -> Step:
+def checked(step: XlaStep, axes: tuple[Any, ...]) -> XlaStep:
     """The step, which holds this device's measures, made to raise unless all devices would step alike."""
     assert step.measures is not None
     mesh = jax.sharding.get_abstract_mesh()

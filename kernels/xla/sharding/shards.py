@@ -11,7 +11,7 @@ import numpy as np
 from ...tables import BLOCK
 from .. import exact, measures, portable, primitives
 from ..promotion import standard_promotion
-from ..protocol import Accumulated, Step
+from ..protocol import Accumulated, XlaStep
 from ..requests import Call, Request, flatten, measures_itself, tensors_of
 
 # For each leaf, the manual axes along which it may differ.
@@ -72,7 +72,7 @@ def require_whole_blocks(label: str, shard_shape: tuple[int, ...]) -> None:
         )
 
 
-def _with_offsets(step: Step, shards: Shards) -> Step:
+def _with_offsets(step: XlaStep, shards: Shards) -> XlaStep:
     """Gives each shard noise of its own. That is one device's noise if only the first axis is split."""
     if step.noise is None:
         return step
@@ -87,7 +87,7 @@ def _with_offsets(step: Step, shards: Shards) -> Step:
 
 def on_path(path: Any, kernel: str, request: Request) -> Any:
     """A path of `protocol` takes its measures whole."""
-    if isinstance(request, Step) and request.measures is not None:
+    if isinstance(request, XlaStep) and request.measures is not None:
         request = request._replace(measures=measures.whole(request.measures))
     return getattr(path, kernel)(exact.joined(request))
 
@@ -137,7 +137,7 @@ def _run_here(request: Request, like: Call) -> Any:
 @standard_promotion()
 def run(call: Call, shards: Shards, operands: Sequence[jax.Array]) -> list[jax.Array]:
     request = call.request(operands)
-    if isinstance(request, Step) and shards.axes:
+    if isinstance(request, XlaStep) and shards.axes:
         if measures_itself(request):
             request = request._replace(measures=shards.total(_run_here(request.measuring, call), call.pooled))
         request = _with_offsets(request, shards)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 # beside their work.
 _MOST_ROWS_KEPT = 4096
 # The idle arguments of each function. A call takes them out, so no other thread can use them meanwhile.
-idle: dict["Signature[Any]", "Arguments[Any]"] = {}
+idle: dict["Signature[Any]", "KeptArguments[Any]"] = {}
 
 
 class Signature(Generic[T]):
@@ -40,16 +40,16 @@ class Signature(Generic[T]):
 
     def read(
         self, backend: str | None, values: tuple[Any, ...], settings: object = None, lazy: bool = False
-    ) -> "Arguments[T]":
-        """For a `with` block. `Arguments.bound` is kept if `settings` are the same as at the last call."""
+    ) -> "KeptArguments[T]":
+        """For a `with` block. Their `bound` is kept if `settings` are the same as at the last call."""
         arguments = idle.pop(self, None)
         if arguments is None or not same((backend, settings), arguments.key):
-            arguments = Arguments(self, Engine(backend), (backend, settings))
+            arguments = KeptArguments(self, Engine(backend), (backend, settings))
         arguments.read(values, lazy)
         return arguments
 
 
-class Arguments(Generic[T]):
+class KeptArguments(Generic[T]):
     """One call's columns. `bound` is what the caller made from them, and lasts as long as they do."""
 
     __slots__ = ("_is_flat", "_signature", "bound", "columns", "engine", "key", "sparse")
@@ -128,7 +128,7 @@ class RowSum:
         signature = Signature[None](
             name, f"the gradient of {name}", structure=Structure(name, 1, single=True)
         )
-        self._arguments, self._total, self._tally = Arguments(signature, engine), total, tally
+        self._arguments, self._total, self._tally = KeptArguments(signature, engine), total, tally
 
     def add(self, grad: Any, scale: Scalar = 1.0) -> None:
         arguments = self._arguments

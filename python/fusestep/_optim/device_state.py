@@ -14,7 +14,7 @@ from ..kernels.protocol import Scalar
 from ..kernels.rules import Slots
 from ..kernels.tables import Array, Tensors
 from .binding import Binding
-from .state import Grouping, OwnedArrays, State
+from .state import Grouping, HostState, OwnedArrays
 
 
 def _relocated(column: _arrays.Column, twins: Twins) -> _arrays.Column:
@@ -31,7 +31,7 @@ def _twins_of(owned: OwnedArrays) -> Twins:
     return twins
 
 
-class DeviceState(State):
+class DeviceState(HostState):
     """The host's arrays only give the layout, and are never touched.
 
     A step must not wait to learn whether a sum is pending, so the host keeps that count too. It goes back to
@@ -129,7 +129,7 @@ class DeviceState(State):
         (twins := Twins(self._device, copies)).push()
         return _relocated(_arrays.read_entries(column.name, column.structure, copies), twins)
 
-    def _paired_with(self, host: State) -> Sequence[tuple[Twins, Sequence[Array | None]]]:
+    def _paired_with(self, host: HostState) -> Sequence[tuple[Twins, Sequence[Array | None]]]:
         owned = zip(self.everything_owned(), host.everything_owned(), strict=True)
         return [
             (self.twins, [host.result, host.counts]),
@@ -137,14 +137,14 @@ class DeviceState(State):
             *((_twins_of(ours), theirs.arrays) for ours, theirs in owned if ours and theirs),
         ]
 
-    def on_host(self) -> State:
+    def on_host(self) -> HostState:
         host = self.blank(self.seed)
         host.sums = host.new_sums() if self.accumulated() else None
         for twins, arrays in self._paired_with(host):
             twins.pull(arrays)
         return host
 
-    def replaced_by(self, host: State) -> State:
+    def replaced_by(self, host: HostState) -> HostState:
         """In place, so that captured graphs stay valid and the device never holds two states."""
         self._device.wait()
         if host.sums and not self.sums:
@@ -156,7 +156,7 @@ class DeviceState(State):
             raise
         return self
 
-    def _take(self, host: State) -> None:
+    def _take(self, host: HostState) -> None:
         for twins, arrays in self._paired_with(host):
             twins.push(arrays)
         self._tally_twins.pull()
@@ -164,8 +164,8 @@ class DeviceState(State):
         self.regroup(self.grouping)
 
 
-def new_state(binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> State:
+def new_state(binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> HostState:
     """Where the parameters are."""
     if binding.device is None:
-        return State(binding, grouping, slots, seed, bits)
+        return HostState(binding, grouping, slots, seed, bits)
     return DeviceState(binding.device, binding, grouping, slots, seed, bits)

@@ -24,7 +24,7 @@ from . import state_dict as _state_dict
 from .binding import Binding
 from .device_state import new_state
 from .grouping import groups_for
-from .state import Grouping, State
+from .state import Grouping, HostState
 
 
 def _checked(
@@ -327,7 +327,7 @@ class BaseOptimizer:
         """None for AdamW, whose checkpoints name no rule."""
         return self._keywords["rule"]._stored_name if self._state.rows.groups.are_traced else None
 
-    def _take(self, state: State) -> None:
+    def _take(self, state: HostState) -> None:
         # The tables would keep the old state's memory.
         self._tables = {}
         self._state = self._state.replaced_by(state)

@@ -86,14 +86,14 @@ class Grouping(NamedTuple):
     lr_scales: Array
 
 
-class State:
+class HostState:
     """Starts as zeros. Loading builds a new one, so that it takes effect in one assignment or not at all.
 
     This is the state in host memory. The methods from `regroup` on are what a GPU's does differently.
 
     Attributes:
         owned: The state's arrays, under the names of their columns.
-        sums: The memory of the dense sums. Once a gradient has been sparse, only the rows that need it have any.
+        sums: The memory of the dense sums. Once a gradient has been sparse, only some rows have any.
     """
 
     twins: Twins | None = None
@@ -166,8 +166,8 @@ class State:
     def column(self, name: str) -> _arrays.Column | None:
         return self.owned[name].column if name in self.owned else None
 
-    def blank(self, seed: int) -> "State":
-        return State(self.binding, self.grouping, self.slots, seed, self.bits)
+    def blank(self, seed: int) -> "HostState":
+        return HostState(self.binding, self.grouping, self.slots, seed, self.bits)
 
     def everything_owned(self) -> list[OwnedArrays | None]:
         return [*self.owned.values(), self.sums]
@@ -228,8 +228,8 @@ class State:
         """Its values, where a call can read them."""
         return column
 
-    def on_host(self) -> "State":
+    def on_host(self) -> "HostState":
         return self
 
-    def replaced_by(self, host: "State") -> "State":
+    def replaced_by(self, host: "HostState") -> "HostState":
         return host

@@ -15,7 +15,7 @@ from .._slots.saved_values import check_loaded
 from .._slots.schema import StateArray, state_arrays
 from ..kernels.rules import Slot
 from ..kernels.tables import BFLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
-from .state import State
+from .state import HostState
 
 FORMAT = Format("fusestep.AdamW", 1, frozenset({"F32", "F64", "I8", "I16", "I64", "U8", "U64"}))
 # An entry under this prefix names the rule, unless that is AdamW.
@@ -28,7 +28,7 @@ def format_of(rule: str | None) -> Format:
     return FORMAT if rule is None else FORMAT._replace(name=f"fusestep.Optimizer of {rule}")
 
 
-def _counts(state: State) -> dict[str, Array]:
+def _counts(state: HostState) -> dict[str, Array]:
     """Views, through which they are loaded as well."""
     entries = {name: state.result[name].reshape(()) for name in _TOTALS}
     entries["accumulated"] = state.tally.batches.reshape(())
@@ -37,7 +37,7 @@ def _counts(state: State) -> dict[str, Array]:
     return entries
 
 
-def _kinds(state: State, row: int, bits: Bits, sparse: Container[int]) -> Iterator[StateArray]:
+def _kinds(state: HostState, row: int, bits: Bits, sparse: Container[int]) -> Iterator[StateArray]:
     """What a checkpoint of `bits` holds for one parameter, apart from the sums of the rows `sparse`."""
     param = state.binding.descriptors[row].dtype
     yield from state_arrays(state.slots, param, bits)
@@ -50,13 +50,13 @@ def _stored_dtype(dtype: int) -> np.dtype[Any]:
     return numpy_dtype(INT16 if dtype == BFLOAT16 else dtype)
 
 
-def _live(state: State, column: str, row: int) -> Any:
+def _live(state: HostState, column: str, row: int) -> Any:
     """None where this state has no such array."""
     owned = state.sums if column == "sum" else state.owned.get(column)
     return owned and owned.arrays[row]
 
 
-def export(state: State, engine: Engine, rule: str | None) -> dict[str, Array]:
+def export(state: HostState, engine: Engine, rule: str | None) -> dict[str, Array]:
     """The entries, of which most are live views in any layout."""
     entries = {
         "format_version": np.array(FORMAT.version, np.int64),
@@ -94,7 +94,13 @@ def _copy_residual(saved: Array, target: Array | None) -> None:
 
 
 def _restore_moment(
-    state: State, row: int, slot: Slot, name: str, saved: Array, entries: Mapping[str, Any], engine: Engine
+    state: HostState,
+    row: int,
+    slot: Slot,
+    name: str,
+    saved: Array,
+    entries: Mapping[str, Any],
+    engine: Engine,
 ) -> None:
     kind = slot.name
     label, scales = f"its {f'{kind}/{name}'!r}", None
@@ -111,7 +117,7 @@ def _restore_moment(
         target_scales[...] = scales
 
 
-def _restore_sparse_sum(state: State, row: int, name: str, entries: Mapping[str, Any]) -> None:
+def _restore_sparse_sum(state: HostState, row: int, name: str, entries: Mapping[str, Any]) -> None:
     param, key = state.binding.descriptors[row], f"sum_indices/{name}"
     if not param.shape or state.binding.device is not None:
         raise ValueError(f"its sum for {name!r} is sparse, which needs a parameter with rows, on the CPU")
@@ -122,7 +128,7 @@ def _restore_sparse_sum(state: State, row: int, name: str, entries: Mapping[str,
 
 
 def _restore_row(
-    state: State,
+    state: HostState,
     row: int,
     name: str,
     bits: Bits,
@@ -146,7 +152,7 @@ def _restore_row(
         del saved
 
 
-def restore(like: State, rule: str | None, entries: Mapping[str, Any], engine: Engine) -> State:
+def restore(like: HostState, rule: str | None, entries: Mapping[str, Any], engine: Engine) -> HostState:
     """A new state for the same parameters. A ValueError says what is wrong with the entries."""
     if "format_version" not in entries:
         raise ValueError(f"it has no 'format_version', so it is not the state of a {format_of(rule).name}")

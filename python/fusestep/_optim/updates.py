@@ -10,7 +10,7 @@ import numpy as np
 from .. import _arrays
 from .._arrays.errors import needs_master
 from .._engine import options as _options
-from .._engine.arguments import Arguments, Signature
+from .._engine.arguments import KeptArguments, Signature
 from .._engine.results import StepResult
 from .._engine.table import BoundTable
 from ..kernels.protocol import Scalar, StepOptions
@@ -55,7 +55,7 @@ def _rows(
 
 
 def _bind(
-    call: Arguments[BoundTable],
+    call: KeptArguments[BoundTable],
     rule: Rule,
     hyper: Mapping[str, Any],
     options: tuple[Any, ...],

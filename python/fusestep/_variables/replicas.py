@@ -73,7 +73,7 @@ class VariableView(Protocol):
     def write(self, write: Write) -> None: ...
 
 
-class Trace(Protocol):
+class ReplicaTrace(Protocol):
     """A call of `run` or `value_and_grad` that JAX is tracing."""
 
     is_run: bool
@@ -85,7 +85,7 @@ class Trace(Protocol):
         """A block in which JAX reuses no earlier trace of a jitted helper or of a loop's body."""
 
 
-class Replica(Trace, Protocol):
+class Replica(ReplicaTrace, Protocol):
     """The trace of `run`, in which Python plays one replica."""
 
     # Whether `strategy.function` keeps the program, and so calls it again without running any Python.
@@ -122,7 +122,7 @@ class Replica(Trace, Protocol):
 class _Current(threading.local):
     # A strategy's `scope` and `run` set these.
     placement: Placement | None = None
-    trace: Trace | None = None
+    trace: ReplicaTrace | None = None
 
 
 current = _Current()

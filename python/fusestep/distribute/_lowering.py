@@ -33,7 +33,7 @@ class Safety(enum.Enum):
     KEEPS_OLD_VALUES = enum.auto()
 
 
-class Verdict(NamedTuple):
+class RunVerdict(NamedTuple):
     """What a program's checks have found. The host fetches more than `alarm` only if that is true."""
 
     alarm: jax.Array
@@ -160,7 +160,7 @@ class TracedFunction:
         results = jax.core.eval_jaxpr(self._jaxpr.jaxpr, consts, *own_share(own), *shared)
         return [jax.freeze(stand_ins[id(entry.ref)]) for entry in self.written], as_share(results)
 
-    def _on_a_replica(self, *operands: Any) -> tuple[Any, Any, Verdict | None]:
+    def _on_a_replica(self, *operands: Any) -> tuple[Any, Any, RunVerdict | None]:
         """Gives the variables' new values, the function's results, and a verdict if anything is checked."""
         if self.survey.has_checks:
             error, (new, results) = checkify.checkify(self._evaluate)(*operands)
@@ -171,7 +171,7 @@ class TracedFunction:
         error, diverged = jax.lax.all_gather((error, diverged), AXIS)
         details, self.error_structure = jax.tree.flatten(error)
         alarms = [flags.any() for flags in (*details, *diverged) if flags.dtype == bool]
-        return new, results, Verdict(jnp.stack(alarms).any(), details, diverged) if alarms else None
+        return new, results, RunVerdict(jnp.stack(alarms).any(), details, diverged) if alarms else None
 
     def _lower(self, function: Callable[..., Any], outputs: Any, **options: Any) -> jax.stages.Lowered:
         """Lowering needs no array on any device."""

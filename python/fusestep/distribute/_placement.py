@@ -17,7 +17,7 @@ from .._variables.values import Shape
 from .._variables.variable import Variable
 from ..kernels.tables import Array
 from . import _devices, _rules
-from ._rules import CROSS, Access, Mode
+from ._rules import CROSS, Access, ReplicaMode
 from ._signals import uninterrupted
 
 
@@ -45,15 +45,15 @@ class DistributedVariable(Variable):
     # `_array` holds the copies, or until they are made the initial value.
     __slots__ = ()
     _placement: "ReplicaPlacement"
-    _mirrored_mode = Mode.ON_WRITE
+    _mirrored_mode = ReplicaMode.ON_WRITE
 
     @property
     def _is_mirrored(self) -> bool:
         return self._synchronization != VariableSynchronization.ON_READ
 
     @property
-    def _mode(self) -> Mode:
-        return self._mirrored_mode if self._is_mirrored else Mode.ON_READ
+    def _mode(self) -> ReplicaMode:
+        return self._mirrored_mode if self._is_mirrored else ReplicaMode.ON_READ
 
     def _access(self, context: bool, write: Write | None = None) -> Access:
         return _rules.look_up(self._label, self._mode, self._aggregation, context, write)
@@ -169,14 +169,14 @@ class TPUDistributedVariable(DistributedVariable):
     """The variable of a `TPUStrategy` with `use_var_policy`."""
 
     __slots__ = ()
-    _mirrored_mode = Mode.TPU_ON_WRITE
+    _mirrored_mode = ReplicaMode.TPU_ON_WRITE
 
 
 class TPUMirroredVariable(MirroredVariable):
     """The mirrored variable of a `TPUStrategy`. It refuses every scatter."""
 
     __slots__ = ()
-    _mirrored_mode = Mode.TPU_MIRRORED
+    _mirrored_mode = ReplicaMode.TPU_MIRRORED
 
 
 class TPUSyncOnReadVariable(SyncOnReadVariable):

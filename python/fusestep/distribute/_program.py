@@ -11,13 +11,13 @@ from .._variables import jitted
 from . import _devices
 from ._arguments import Arguments
 from ._executables import Executable
-from ._lowering import Safety, TracedFunction, Verdict
+from ._lowering import RunVerdict, Safety, TracedFunction
 from ._per_replica import PerReplica
 from ._signals import uninterrupted
 from ._trace import error_position
 
 
-class Program:
+class ReplicaProgram:
     """An executable, bound to one trace's variables. It keeps none of them alive."""
 
     def __init__(self, traced: TracedFunction, executable: Executable) -> None:
@@ -42,7 +42,7 @@ class Program:
         owners = [reference() for reference in self._owners]
         return None if any(owner is None for owner in owners) else owners
 
-    def _raise_for(self, verdict: Verdict | None, variables: list[Any]) -> None:
+    def _raise_for(self, verdict: RunVerdict | None, variables: list[Any]) -> None:
         if verdict is None or not np.asarray(verdict.alarm):
             return
         verdict = jax.device_get(verdict)

@@ -17,7 +17,7 @@ class Access(enum.Enum):
     INVALID = enum.auto()  # ValueError
 
 
-class Mode(enum.Enum):
+class ReplicaMode(enum.Enum):
     """Which rows of the table a variable follows."""
 
     ON_WRITE = "mirrored"
@@ -27,7 +27,7 @@ class Mode(enum.Enum):
 
 
 OWN, JOIN, EVERY, SPLIT, REFUSED, INVALID = Access
-ON_WRITE, ON_READ, TPU_MIRRORED, TPU_ON_WRITE = Mode
+ON_WRITE, ON_READ, TPU_MIRRORED, TPU_ON_WRITE = ReplicaMode
 NONE, SUM, MEAN, FIRST = ANY = tuple(VariableAggregation)
 REPLICA, CROSS = True, False
 
@@ -82,7 +82,7 @@ def _operation(write: Write | None) -> str:
 
 
 def look_up(
-    label: str, mode: Mode, aggregation: VariableAggregation, context: bool, write: Write | None
+    label: str, mode: ReplicaMode, aggregation: VariableAggregation, context: bool, write: Write | None
 ) -> Access:
     """What a write does, or without one a read. Raises if the table forbids that access."""
     operation = _operation(write)

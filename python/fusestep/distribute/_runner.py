@@ -13,7 +13,7 @@ from ._arguments import Arguments
 from ._executables import Executables, keep_newest
 from ._lowering import TracedFunction
 from ._placement import ReplicaPlacement
-from ._program import Program
+from ._program import ReplicaProgram
 from ._trace import refuse_under_jax
 
 # Those of JAX's settings that change what a program computes.
@@ -32,8 +32,11 @@ class ProgramRunner:
         self._tracing = threading.RLock()
 
     def _trace_and_launch(
-        self, function: Callable[..., Any], arguments: Arguments, keep: Callable[[Program], None] | None
-    ) -> tuple[Program, Any]:
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        keep: Callable[[ReplicaProgram], None] | None,
+    ) -> tuple[ReplicaProgram, Any]:
         with self._tracing:
             scope, program = replicas.current.placement, None
             try:
@@ -42,7 +45,7 @@ class ProgramRunner:
                 # A signal can skip a context manager's exit, and the user's handler may then want to save.
                 replicas.current.placement, replicas.current.trace = scope, None
             try:
-                program = Program(traced, self._executables.get(traced, function))
+                program = ReplicaProgram(traced, self._executables.get(traced, function))
                 owners = [entry.owner for entry in traced.written + traced.read + traced.fed]
                 results = program.launch(owners, arguments)
             except BaseException:
@@ -64,7 +67,9 @@ class ProgramRunner:
             check()
         return results
 
-    def call(self, function: Callable[..., Any], programs: dict[Any, Program], args: Any, kwargs: Any) -> Any:
+    def call(
+        self, function: Callable[..., Any], programs: dict[Any, ReplicaProgram], args: Any, kwargs: Any
+    ) -> Any:
         """Like `run`, but traces only if `programs` has none that is still good for this signature."""
         refuse_under_jax("a strategy.function()")
         arguments = Arguments(self._placement.devices, args, kwargs)

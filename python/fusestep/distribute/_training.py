@@ -58,7 +58,7 @@ def _operand(scalar: Any) -> jax.Array:
     return jnp.asarray(scalar if values.is_traced(scalar) else np.full(1, scalar), float).reshape(())
 
 
-def _clipped_as_stored(request: xla.Step, grads: Sequence[Gradient]) -> xla.Step:
+def _clipped_as_stored(request: xla.XlaStep, grads: Sequence[Gradient]) -> xla.XlaStep:
     """Gives `request` its gradients. Sparse ones are clipped before their duplicate rows are summed."""
     if any(grad.coordinates is not None for grad in grads):
         if request.needs_measures:
@@ -109,7 +109,7 @@ class TrainingTrace(RunTrace):
             is_read_as_is = term.coordinates is None and term.stored.dtype.itemsize <= total.dtype.itemsize
             dense.append((term if is_read_as_is else term.astype(total.dtype)).dense())
         if terms:
-            request = xla.Accumulation(tuple(self.share(total) for total, _ in terms), tuple(dense))
+            request = xla.XlaAccumulation(tuple(self.share(total) for total, _ in terms), tuple(dense))
             for (total, _), new in zip(
                 terms, operations.accumulate(request, replicas=True).sums, strict=True
             ):
@@ -125,15 +125,15 @@ class TrainingTrace(RunTrace):
             grads = [grad.summed() for grad in grads]
         rate, base, decays = _operand(step.rate), step.group, sorted(set(step.weight_decays))
         is_unscaled = not values.is_traced(step.grad_multiplier) and step.grad_multiplier == 1
-        request = xla.Step(
+        request = xla.XlaStep(
             leaves=tuple(xla.Leaf(*state) for state in jax.tree.map(self.share, step.states)),
             grads=(),
             groups=tuple(
-                xla.Group(rate, base.beta1, base.beta2, base.eps, x, keras_eps=True) for x in decays
+                xla.XlaGroup(rate, base.beta1, base.beta2, base.eps, x, keras_eps=True) for x in decays
             ),
             group_of=tuple(map(decays.index, step.weight_decays)),
             steps=self.value(step.iterations),
-            clipping=xla.Clipping(*step.clipping),
+            clipping=xla.XlaClipping(*step.clipping),
             skip_nonfinite=step.skip_nonfinite,
             grad_multiplier=1.0 if is_unscaled else _operand(step.grad_multiplier),
         )

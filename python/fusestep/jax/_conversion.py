@@ -21,7 +21,7 @@ from ..kernels.xla.protocol import AnyLeaf, widest
 from ..kernels.xla.ranges import is_traced
 from ..kernels.xla.sharding.shards import partitioned
 from . import _placement, _state
-from ._state import Layout, RuleState, State
+from ._state import RuleState, State, StateLayout
 from ._trees import FLOATS, Parameters, as_array
 
 _RESIDUALS = np.dtype(np.int16), np.dtype(np.int8)
@@ -41,7 +41,7 @@ def _decoded(moment: Any, scales: Any) -> jax.Array:
     return decoded
 
 
-def moments(layout: Layout, state: State) -> tuple[Any, ...]:
+def moments(layout: StateLayout, state: State) -> tuple[Any, ...]:
     trees = layout.trees(state)
     return tuple(jax.tree.map(_decoded, trees[name], trees[f"{name}_scales"]) for name, _ in layout.slots)
 
@@ -126,7 +126,7 @@ def _master(label: str, entry: Any, param: Any, like: jax.Array | None) -> jax.A
     return None if like is None else _placement.placed(compact.master_as(master, like.dtype), like)
 
 
-def _fields(layout: Layout, state: Any) -> dict[str, Any]:
+def _fields(layout: StateLayout, state: Any) -> dict[str, Any]:
     """The counts and the trees of a state, or of a dict of its fields."""
     stored = state._asdict() if isinstance(state, State) else state if isinstance(state, Mapping) else {}
     if "count" not in stored or not ({"arrays"} if layout.rule else {"m", "m_8bit"}) & set(stored):
@@ -168,7 +168,7 @@ def _like(value: Any, like: jax.Array) -> jax.Array:
     return _placement.placed(jnp.array(value, like.dtype), like)
 
 
-def converted(layout: Layout, state: Any, params: Parameters, new: State) -> State:
+def converted(layout: StateLayout, state: Any, params: Parameters, new: State) -> State:
     """`new`, which is a first state for `params`, with the contents of `state`."""
     fields = _fields(layout, state)
 
@@ -205,7 +205,7 @@ def _parts(state: Any, cls: Any) -> list[dict[str, Any]]:
     return [node._asdict() if isinstance(node, cls) else dict(node) for node in found]
 
 
-def from_optax(layout: Layout, optax_state: Any, params: Parameters, new: State) -> State:
+def from_optax(layout: StateLayout, optax_state: Any, params: Parameters, new: State) -> State:
     if layout.rule not in (None, "fusestep.rules.adam") or len(layout.slots) != 2:
         raise ValueError("from_optax takes Adam's state, so it is for adamw and adam, without amsgrad")
     adams = _parts(optax_state, optax.ScaleByAdamState)

@@ -10,10 +10,19 @@ from .._engine import options as _options
 from .._slots.bits import Bits
 from ..kernels.xla import measures, operations, ranges
 from ..kernels.xla.promotion import standard_promotion
-from ..kernels.xla.protocol import Accumulation, AnyLeaf, Clipping, Noise, Outcome, Scalar, Step, widest
+from ..kernels.xla.protocol import (
+    AnyLeaf,
+    Noise,
+    Outcome,
+    Scalar,
+    XlaAccumulation,
+    XlaClipping,
+    XlaStep,
+    widest,
+)
 from ..kernels.xla.ranges import Demand, is_traced
 from . import _conversion, _placement, _scalars, _state
-from ._settings import Schedule, Settings
+from ._settings import Schedule, StepSettings
 from ._state import State
 from ._trees import Parameters
 
@@ -39,11 +48,11 @@ class TreeOptimizer:
     """The checked arguments of `adamw` or `optimizer`, and the methods that the transformation offers."""
 
     learning_rate: Scalar | Schedule
-    settings: Settings
+    settings: StepSettings
     mask: Any
     accumulate_steps: int | jax.Array
     backend: str | None
-    clipping: Clipping
+    clipping: XlaClipping
     skip_nonfinite: bool
     bits: Bits
     seed: int | jax.Array
@@ -62,13 +71,13 @@ class TreeOptimizer:
             accumulates=not isinstance(self.accumulate_steps, int) or self.accumulate_steps > 1,
         )
 
-    def _update(self, step: Step, demands: list[Demand], terms: tuple[jax.Array, ...] = ()) -> Outcome:
+    def _update(self, step: XlaStep, demands: list[Demand], terms: tuple[jax.Array, ...] = ()) -> Outcome:
         if step.needs_jnp and is_traced(step.steps):  # the C library, which would refuse it, does not run
             demands = [*demands, Demand("state.count must not be negative", step.steps, step.steps >= 0)]
         step = ranges.guarded(step, raises=self.backend != "jnp", demands=demands)
         return operations.update(step, self.backend, replicas=self.per_device, terms=terms)
 
-    def _step_at_once(self, step: Step, demands: list[Demand]) -> Outcome:
+    def _step_at_once(self, step: XlaStep, demands: list[Demand]) -> Outcome:
         rule, count = (
             "the state was made for 1 micro-batch a step, so accumulate_steps must be 1",
             self.accumulate_steps,
@@ -80,7 +89,7 @@ class TreeOptimizer:
         return self._update(step, demands)
 
     def _accumulate_and_step(
-        self, step: Step, state: State, params: Parameters, absent: list[bool], demands: list[Demand]
+        self, step: XlaStep, state: State, params: Parameters, absent: list[bool], demands: list[Demand]
     ) -> tuple[Outcome, State]:
         """No branch is needed: on all but the last micro-batch, the update is told to skip.
 
@@ -99,7 +108,7 @@ class TreeOptimizer:
             finite = ranges.is_finite(scale, step)
             scale, share, due = jnp.where(finite, scale, 0), jnp.where(finite, share, scale), due | ~finite
 
-        accumulation = Accumulation(sums, step.grads, scale, overwrite=state.micro_batches == 0)
+        accumulation = XlaAccumulation(sums, step.grads, scale, overwrite=state.micro_batches == 0)
         pooled = self.clipping.tensor_norm is None and not any(absent)
         sums, measured = operations.accumulate(
             accumulation, self.backend, pooled=pooled, replicas=self.per_device
@@ -147,7 +156,7 @@ class TreeOptimizer:
         name, rate = ("learning_rate(count)", lr(state.count)) if callable(lr) else ("learning_rate", lr)
         rate = _scalars.operand(name, rate, _options.scheduled, arithmetic)
         groups, demands = self.settings.groups(rate, state.count, arithmetic, self.bits.moment == 8)
-        step = Step(
+        step = XlaStep(
             leaves,
             tuple(
                 jnp.zeros_like(leaf.param) if grad is None else grad

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._engine import options as _options
-from ..kernels.xla.protocol import Clipping, Scalar
+from ..kernels.xla.protocol import Scalar, XlaClipping
 
 
 def _check_array(name: str, value: Any, kinds: tuple[Any, ...]) -> None:
@@ -68,11 +68,11 @@ def static(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, jax.Array) and value.ndim == 0 else value
 
 
-def clipping(clip_value: Any, clip_tensor_norm: Any, clip_global_norm: Any) -> Clipping:
+def clipping(clip_value: Any, clip_tensor_norm: Any, clip_global_norm: Any) -> XlaClipping:
     given = {
         "clip_value": clip_value,
         "clip_tensor_norm": clip_tensor_norm,
         "clip_global_norm": clip_global_norm,
     }
     _options.clipping(*(None if value is None else 1.0 for value in given.values()))  # which may go together
-    return Clipping(*(x if x is None else real(name, x, _options.threshold) for name, x in given.items()))
+    return XlaClipping(*(x if x is None else real(name, x, _options.threshold) for name, x in given.items()))

@@ -11,21 +11,21 @@ import numpy as np
 from .._engine import options as _options
 from ..kernels.limits import ROUNDING_SLACK
 from ..kernels.tracing.traces import split_numbers, with_numbers
-from ..kernels.xla.protocol import Group, Scalar, TracedGroup
+from ..kernels.xla.protocol import Scalar, XlaGroup, XlaTracedGroup
 from ..kernels.xla.ranges import Demand, is_traced
 from ..rules._built_in import BuiltInRule
 from ..rules._rule import Rule
 from . import _scalars
-from ._state import ADAMW_LAYOUT, Layout
+from ._state import ADAMW_LAYOUT, StateLayout
 
 Schedule = Callable[[jax.Array], Any]
 # A rule is traced with this in place of a number that is not known yet. It is in every built-in range.
 _STAND_IN = 0.5
 
 
-class Settings(Protocol):
+class StepSettings(Protocol):
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> StateLayout: ...
 
     def groups(
         self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool
@@ -44,7 +44,7 @@ class AdamWSettings:
     b2: Scalar
     eps: Scalar
     weight_decay: Scalar | Schedule
-    layout: Layout = ADAMW_LAYOUT
+    layout: StateLayout = ADAMW_LAYOUT
 
     def groups(
         self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool
@@ -53,7 +53,7 @@ class AdamWSettings:
         if callable(decay):
             decay = _scalars.operand("weight_decay(count)", decay(count), _options.scheduled, arithmetic)
         _check_precision(self.eps, decay, arithmetic, eight_bit)
-        group = Group(rate, self.b1, self.b2, self.eps, decay)
+        group = XlaGroup(rate, self.b1, self.b2, self.eps, decay)
         return (group, group._replace(weight_decay=0.0)), []
 
 
@@ -79,7 +79,7 @@ class RuleSettings:
         slots = {self._traced(variant)[0].kept_slots for variant in self._variants}
         if len(slots) > 1:
             raise ValueError(f"{rule.__name__} keeps other state without weight decay, so it takes no mask")
-        self.layout = Layout(slots.pop(), rule._stored_name)
+        self.layout = StateLayout(slots.pop(), rule._stored_name)
 
     def _traced(self, given: Mapping[str, Any]) -> tuple[Any, list[tuple[str, Any]]]:
         """The program, and each of its values with its hyper-parameter's name."""
@@ -118,5 +118,5 @@ class RuleSettings:
                 named = dict(values)
                 _check_precision(named.get("eps", 1.0), named["weight_decay"], arithmetic, eight_bit)
                 demands += (_in_built_in_range(name, x) for name, x in values if is_traced(x))
-            groups.append(TracedGroup(rate, program, tuple(x for _, x in values)))
+            groups.append(XlaTracedGroup(rate, program, tuple(x for _, x in values)))
         return tuple(groups), demands

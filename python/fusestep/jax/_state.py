@@ -101,7 +101,7 @@ State = AdamWState | RuleState
 
 
 @dataclass(frozen=True)
-class Layout:
+class StateLayout:
     """Where a state holds its trees: one for each slot's values and scales, and one for the masters."""
 
     slots: Slots
@@ -160,7 +160,7 @@ class Layout:
         return trees[self.slots[0].name] if self.slots else None
 
 
-ADAMW_LAYOUT = Layout(adamw_slots(amsgrad=False))
+ADAMW_LAYOUT = StateLayout(adamw_slots(amsgrad=False))
 _COUNTS = ("count", "grad_norm", "skipped", "sums", "micro_batches")
 
 
@@ -172,7 +172,7 @@ def gradient_kind(param: jax.Array) -> Kind:
     return Kind(param.shape, tuple(dtype for dtype in FLOATS if dtype != np.float64 or param.dtype == dtype))
 
 
-def _kind(layout: Layout, field: str, bits: Bits, param: jax.Array) -> Kind | None:
+def _kind(layout: StateLayout, field: str, bits: Bits, param: jax.Array) -> Kind | None:
     """What `param` needs in one of the state's trees."""
     for array in state_arrays(layout.slots, DTYPE_CODES[param.dtype.name], bits):
         if field == ("master" if array.name == "residual" else array.name):
@@ -188,7 +188,9 @@ def _check_bits(params: Parameters, bits: Bits) -> None:
             require_whole_blocks(f"params{label}", shard)
 
 
-def initial(layout: Layout, params: Parameters, bits: Bits, *, has_norm: bool, accumulates: bool) -> State:
+def initial(
+    layout: StateLayout, params: Parameters, bits: Bits, *, has_norm: bool, accumulates: bool
+) -> State:
     def zeros(kind_of: Callable[[jax.Array], Kind | None]) -> Any:
         kinds = zip(params.arrays, map(kind_of, params.arrays), strict=True)
         return params.pack(
@@ -216,7 +218,7 @@ def counter(label: str, value: Any) -> jax.Array:
     return count
 
 
-def _check_loaded(layout: Layout, trees: Mapping[str, Any]) -> None:
+def _check_loaded(layout: StateLayout, trees: Mapping[str, Any]) -> None:
     """NumPy arrays have just been loaded. JAX's own arrays would have to be fetched at each step."""
     for slot in layout.slots:
         scales = by_label(trees[f"{slot.name}_scales"])
@@ -225,7 +227,9 @@ def _check_loaded(layout: Layout, trees: Mapping[str, Any]) -> None:
                 check_loaded(f"state.{slot.name}{label}", slot, values, scales.get(label))
 
 
-def read(layout: Layout, params: Parameters, bits: Bits, state: State) -> tuple[State, tuple[AnyLeaf, ...]]:
+def read(
+    layout: StateLayout, params: Parameters, bits: Bits, state: State
+) -> tuple[State, tuple[AnyLeaf, ...]]:
     """The state, which may have been loaded as NumPy arrays, and each parameter with its share of it."""
     _check_bits(params, bits)
     trees, columns = layout.trees(state), []
@@ -243,7 +247,7 @@ def read(layout: Layout, params: Parameters, bits: Bits, state: State) -> tuple[
     return counted, tuple(map(layout.leaf, params.arrays, zip(*columns, strict=True)))
 
 
-def holding(layout: Layout, params: Parameters, state: State, leaves: Sequence[AnyLeaf]) -> State:
+def holding(layout: StateLayout, params: Parameters, state: State, leaves: Sequence[AnyLeaf]) -> State:
     rows = [(*leaf.slots, leaf.master, *leaf.scales) for leaf in leaves]
     trees = {
         name: params.replace_in(tree, [row[column] for row in rows])

@@ -12,7 +12,7 @@ from ..rules import _built_in
 from ..rules._rule import Rule, checked_rule
 from . import _conversion, _scalars
 from ._optimizer import TreeOptimizer
-from ._settings import AdamWSettings, RuleSettings, Settings
+from ._settings import AdamWSettings, RuleSettings, StepSettings
 from ._state import State
 from ._trees import Parameters
 
@@ -139,7 +139,7 @@ _OPTIONS = {name: default for name, default in (adamw.__kwdefaults__ or {}).item
 
 
 def _transformation(
-    settings: Settings,
+    settings: StepSettings,
     learning_rate: Any,
     *,
     mask: Any,

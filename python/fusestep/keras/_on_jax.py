@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from .._engine import options as _options
 from ..jax import _scalars
 from ..kernels.xla import operations, ranges
-from ..kernels.xla.protocol import Clipping, Group, Leaf, Noise, Step
+from ..kernels.xla.protocol import Leaf, Noise, XlaClipping, XlaGroup, XlaStep
 from ._request import Request
 
 
@@ -28,15 +28,15 @@ def step(request: Request) -> Any:
         eight_bit=leaves[0].m_scales is not None,
         eps_name="epsilon",
     )
-    group = Group(rate, base.beta1, base.beta2, base.eps, decay, keras_eps=True)
+    group = XlaGroup(rate, base.beta1, base.beta2, base.eps, decay, keras_eps=True)
     noise = Noise(base.seed % 2**32, base.seed >> 32, positions=tuple(request.positions))
-    unchecked = Step(
+    unchecked = XlaStep(
         leaves,
         tuple(request.grads),
         (group, group._replace(weight_decay=0.0)),
         tuple(0 if decays else 1 for decays in request.decays),
         request.steps,
-        Clipping(*options.clipping),
+        XlaClipping(*options.clipping),
         options.skip_nonfinite,
         noise=noise if options.compact else None,
     )

@@ -27,7 +27,7 @@ _INPUT = "the input, and the memory around it, must not be written"
 _VALUES = "each value must be rounded once, to the nearest and with ties to even"
 
 
-class _Failure(NamedTuple):
+class _CastFailure(NamedTuple):
     x: Array
     layout: Layout
     broken: str
@@ -74,27 +74,27 @@ def _cases(source: DType, target: DType) -> Iterator[tuple[Array, Layout]]:
         yield values(rng, (5, 37), source), layout
 
 
-def _run(cast: Cast, x: Array, layout: Layout, target: DType) -> _Failure | None:
+def _run(cast: Cast, x: Array, layout: Layout, target: DType) -> _CastFailure | None:
     placed = place(x, layout)
     try:
         result = np.asarray(cast(placed))
     except Exception as error:
-        return _Failure(x, layout, _RETURNS, f"cast raised {type(error).__name__}: {error}", raised=error)
+        return _CastFailure(x, layout, _RETURNS, f"cast raised {type(error).__name__}: {error}", raised=error)
     if first_overrun(placed) is not None or (bits(placed) != bits(x)).any():
-        return _Failure(x, layout, _INPUT, "They differ after the call.")
+        return _CastFailure(x, layout, _INPUT, "They differ after the call.")
     if (result.dtype, result.shape) != (target, x.shape):
         finding = f"The result is {result.dtype}{result.shape}, not {target}{x.shape}."
-        return _Failure(x, layout, _KIND, finding)
+        return _CastFailure(x, layout, _KIND, finding)
     expected = round_to(wide(x), target)
     if not (wrong := different_bits(result, expected)).any():
         return None
     index = first_index(wrong)
     was, got, right = (number(wide(each[index])[()]).replace("np.", "") for each in (x, result, expected))
     finding = f"x[{', '.join(map(str, index)) or '()'}] is {was} and became {got}; expected {right}."
-    return _Failure(x, layout, _VALUES, f"{finding} Wrong: {wrong.sum()} of {x.size} elements.", wrong)
+    return _CastFailure(x, layout, _VALUES, f"{finding} Wrong: {wrong.sum()} of {x.size} elements.", wrong)
 
 
-def _simpler(failure: _Failure) -> Iterator[tuple[Array, Layout]]:
+def _simpler(failure: _CastFailure) -> Iterator[tuple[Array, Layout]]:
     x, layout = failure.x, failure.layout
     if layout != DENSE:
         yield x, DENSE
@@ -106,8 +106,8 @@ def _simpler(failure: _Failure) -> Iterator[tuple[Array, Layout]]:
         yield from ((x[(*[slice(None)] * axis, slice(kept))], layout) for kept in shorter(length))
 
 
-def _shrink(cast: Cast, failure: _Failure, target: DType) -> _Failure:
-    def first(cases: Iterator[tuple[Array, Layout]]) -> _Failure | None:
+def _shrink(cast: Cast, failure: _CastFailure, target: DType) -> _CastFailure:
+    def first(cases: Iterator[tuple[Array, Layout]]) -> _CastFailure | None:
         failures = filter(None, (_run(cast, *case, target) for case in cases))
         return next((each for each in failures if each.broken == failure.broken), None)
 
@@ -149,7 +149,7 @@ def _guesses(x: Array, target: DType) -> Iterator[tuple[str, Array]]:
     yield "the sign of zero is lost", right + 0.0
 
 
-def _likely_mistake(cast: Cast, failure: _Failure, target: DType) -> str | None:
+def _likely_mistake(cast: Cast, failure: _CastFailure, target: DType) -> str | None:
     if failure.layout != DENSE:
         return "the input is taken to be contiguous and aligned, and such input passes"
     if failure.wrong is None:
@@ -176,7 +176,7 @@ def _likely_mistake(cast: Cast, failure: _Failure, target: DType) -> str | None:
     return None
 
 
-def _program(failure: _Failure, target: DType) -> list[str]:
+def _program(failure: _CastFailure, target: DType) -> list[str]:
     x = failure.x
     # Digits cannot give the payload of a NaN.
     by_bits = f"np.array({bits(x).tolist()}, np.{bits(x).dtype}).view({dtype_source(x.dtype)})"

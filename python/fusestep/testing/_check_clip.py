@@ -35,7 +35,7 @@ class _Case(NamedTuple):
     layout: Layout = DENSE
 
 
-class _Failure(NamedTuple):
+class _ClipFailure(NamedTuple):
     case: _Case
     broken: str
     finding: str
@@ -71,19 +71,21 @@ def _expected(case: _Case, norm: float | None = None) -> list[Bounded]:
     return [_scaled(x, *factors) for x in case.arrays]
 
 
-def _run(clip: Clip, case: _Case) -> _Failure | None:
+def _run(clip: Clip, case: _Case) -> _ClipFailure | None:
     after = [place(x, case.layout, margin=_MARGIN) for x in case.arrays]
     try:
         with np.errstate(all="ignore"):
             clip(list(after), case.max_norm)
     except Exception as error:
-        return _Failure(case, _RETURNS, f"clip raised {type(error).__name__}: {error}", after, raised=error)
+        return _ClipFailure(
+            case, _RETURNS, f"clip raised {type(error).__name__}: {error}", after, raised=error
+        )
     for which, x in enumerate(after):
         if (byte := first_overrun(x)) is not None:
             finding = (
                 f"Byte {byte} from the first element of arrays[{which}] was written, and is not its own."
             )
-            return _Failure(case, _GUARDS, finding, after, which)
+            return _ClipFailure(case, _GUARDS, finding, after, which)
     for which, (x, expected) in enumerate(zip(after, _expected(case), strict=True)):
         if (wrong := out_of_bounds(x, expected)).any():
             index, norm = first_index(wrong), _norm(case.arrays)
@@ -92,7 +94,7 @@ def _run(clip: Clip, case: _Case) -> _Failure | None:
                 f"arrays[{which}][{', '.join(map(str, index)) or '()'}] was {was} and became {got}; expected "
                 f"{expected.value[index]:.8g} within {expected.error[index]:.2g}. The norm is {norm:.8g}."
             )
-            return _Failure(case, _VALUES, finding, after, which)
+            return _ClipFailure(case, _VALUES, finding, after, which)
     return None
 
 
@@ -147,8 +149,8 @@ def _plainer(case: _Case) -> Iterator[_Case]:
         yield _Case(spikes, limit, case.layout)
 
 
-def _shrink(clip: Clip, failure: _Failure) -> _Failure:
-    def first(cases: Iterator[_Case]) -> _Failure | None:
+def _shrink(clip: Clip, failure: _ClipFailure) -> _ClipFailure:
+    def first(cases: Iterator[_Case]) -> _ClipFailure | None:
         failures = filter(None, (_run(clip, case) for case in cases))
         return next((each for each in failures if each.broken == failure.broken), None)
 
@@ -196,7 +198,7 @@ def _guesses(case: _Case) -> Iterator[tuple[str, list[Bounded]]]:
 
 
 @np.errstate(all="ignore")
-def _likely_mistake(clip: Clip, failure: _Failure) -> str | None:
+def _likely_mistake(clip: Clip, failure: _ClipFailure) -> str | None:
     case, norm = failure.case, _norm(failure.case.arrays)
     if case.layout != DENSE:
         return "the arrays are taken to be contiguous and aligned, and such arrays pass"
@@ -227,7 +229,7 @@ def _likely_mistake(clip: Clip, failure: _Failure) -> str | None:
     return None
 
 
-def _program(failure: _Failure) -> list[str]:
+def _program(failure: _ClipFailure) -> list[str]:
     case, which = failure.case, failure.which
     lines = [
         "arrays = [",

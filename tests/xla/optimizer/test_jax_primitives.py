@@ -8,17 +8,25 @@ from jax import P
 
 import fusestep as fs
 from fusestep.kernels.xla import measures, operations
-from fusestep.kernels.xla.protocol import NONFINITE, Accumulation, Clipping, Group, Leaf, Measuring, Step
+from fusestep.kernels.xla.protocol import (
+    NONFINITE,
+    Leaf,
+    Measuring,
+    XlaAccumulation,
+    XlaClipping,
+    XlaGroup,
+    XlaStep,
+)
 from fusestep.testing._floats import BF16, F32
 from xla.jax_support import assert_same_trees, draw, on_device, sizes_of
 
 KINDS = {"a": ((4, 9), F32), "b": ((40,), F32)}
-GROUP = Group(0.1, 0.9, 0.999, 1e-3, 0.0, keras_eps=True)
+GROUP = XlaGroup(0.1, 0.9, 0.999, 1e-3, 0.0, keras_eps=True)
 
 
 def step_of(param, grad, **options):
     zeros = jnp.zeros_like(param)
-    return Step((Leaf(param, zeros, zeros),), (grad,), (GROUP,), (0,), jnp.int32(0), **options)
+    return XlaStep((Leaf(param, zeros, zeros),), (grad,), (GROUP,), (0,), jnp.int32(0), **options)
 
 
 def test_amsgrad_keras_epsilon_groups_and_a_known_norm_have_the_bits_of_adamw_update():
@@ -26,8 +34,8 @@ def test_amsgrad_keras_epsilon_groups_and_a_known_norm_have_the_bits_of_adamw_up
     v, v_max = (jax.tree.map(np.square, draw(KINDS, seed)) for seed in (3, 4))
     leaves = tuple(Leaf(*on_device([tree[name] for tree in (params, m, v, v_max)])) for name in KINDS)
     groups = GROUP._replace(lr=jnp.float32(0.3), weight_decay=0.2), GROUP
-    step = Step(
-        leaves, on_device(tuple(grads.values())), groups, (1, 0), jnp.int32(6), Clipping(global_norm=2.0)
+    step = XlaStep(
+        leaves, on_device(tuple(grads.values())), groups, (1, 0), jnp.int32(6), XlaClipping(global_norm=2.0)
     )
     outcome = operations.update(step._replace(known_norm=jnp.float32(7)))
 
@@ -39,9 +47,9 @@ def test_amsgrad_keras_epsilon_groups_and_a_known_norm_have_the_bits_of_adamw_up
     assert (outcome.steps, outcome.grad_norm, outcome.skipped) == (7, 7, False)
 
 
-@pytest.mark.parametrize("field", Clipping._fields)
+@pytest.mark.parametrize("field", XlaClipping._fields)
 def test_a_threshold_of_zero_stops_every_gradient(field):
-    outcome = operations.update(step_of(jnp.ones(3), jnp.ones(3), clipping=Clipping(**{field: 0.0})))
+    outcome = operations.update(step_of(jnp.ones(3), jnp.ones(3), clipping=XlaClipping(**{field: 0.0})))
     assert outcome.steps == 1 and (outcome.leaves[0].param == 1).all()
 
 
@@ -58,7 +66,7 @@ def test_measures_keep_every_bit_of_the_float64_sums_in_float32():
 def test_overwriting_forgets_even_nan():
     def accumulate(overwrite):
         sums = (jnp.array([np.nan, 1.0]),)
-        return operations.accumulate(Accumulation(sums, (jnp.ones(2, BF16),), 0.5, overwrite)).sums[0]
+        return operations.accumulate(XlaAccumulation(sums, (jnp.ones(2, BF16),), 0.5, overwrite)).sums[0]
 
     np.testing.assert_array_equal(jax.vmap(accumulate)(jnp.array([True, False])), [[0.5, 0.5], [np.nan, 1.5]])
 
@@ -69,7 +77,7 @@ def test_replicas_step_alone_with_no_collective():
         mesh=jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,)), in_specs=P("x"), out_specs=P("x")
     )
     def norms(grads):
-        step = step_of(jnp.ones(1), grads, clipping=Clipping(global_norm=1.0))
+        step = step_of(jnp.ones(1), grads, clipping=XlaClipping(global_norm=1.0))
         return operations.update(step, replicas=True).grad_norm[None]
 
     compiled = norms.lower(jnp.arange(4.0)).compile()

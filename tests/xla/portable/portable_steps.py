@@ -9,7 +9,7 @@ import numpy as np
 from fusestep.kernels import reference
 from fusestep.kernels.reference import arithmetic_dtype
 from fusestep.kernels.xla import portable
-from fusestep.kernels.xla.protocol import Clipping, Group, Leaf, Step
+from fusestep.kernels.xla.protocol import Leaf, XlaClipping, XlaGroup, XlaStep
 from fusestep.testing._floats import F32, F64
 from support import portable_bounds, specification
 
@@ -46,13 +46,13 @@ def as_step(problem, *, traced=False):
     groups = list(dict.fromkeys(settings))
     shared = map(scalar, (*problem.betas, problem.eps))
     shared, keras = list(shared), problem.eps_style == "keras"
-    return Step(
+    return XlaStep(
         leaves=tuple(Leaf(row.param, row.m, row.v, row.v_max, row.master) for row in problem.rows),
         grads=tuple(problem.column("grad")),
-        groups=tuple(Group(real.type(lr), *shared, scalar(decay), keras) for lr, decay in groups),
+        groups=tuple(XlaGroup(real.type(lr), *shared, scalar(decay), keras) for lr, decay in groups),
         group_of=tuple(map(groups.index, settings)),
         steps=np.int32(steps),
-        clipping=Clipping(
+        clipping=XlaClipping(
             *map(scalar, (problem.clip_value, problem.clip_tensor_norm, problem.clip_global_norm))
         ),
         skip_nonfinite=problem.skip_nonfinite,
@@ -62,7 +62,7 @@ def as_step(problem, *, traced=False):
 
 
 def run(path, problem, *, traced=False, **fields):
-    """The problem after a step, and the step's `Outcome`. `fields` replace those of the `Step`."""
+    """The problem after a step, and the step's `Outcome`. `fields` replace those of the `XlaStep`."""
     outcome = call(path.update, as_step(problem, traced=traced)._replace(**fields))
     after = problem.map(np.copy)
     for row, leaf in zip(after.rows, outcome.leaves, strict=True):

@@ -10,7 +10,7 @@ from portable_steps import ON_TPU, PATHS, call, run
 
 from fusestep.kernels import reference
 from fusestep.kernels.xla.portable import scalars, squares
-from fusestep.kernels.xla.protocol import NONFINITE, Accumulation, Measuring
+from fusestep.kernels.xla.protocol import NONFINITE, Measuring, XlaAccumulation
 from fusestep.testing import assert_within, exact
 from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import BF16, F16, F32, values, wide
@@ -96,7 +96,7 @@ def test_accumulation_adds_in_float32_and_measures_the_sums(overwrite):
     rng, ops = np.random.default_rng(0), Flushing(F32)
     grads = tuple(values(rng, (3, 50), dtype) for dtype in (BF16, F16, F32))
     sums = tuple(values(rng, (3, 50), F32, "non-finite" if overwrite else "ordinary") for _ in grads)
-    new, measures = call(path.accumulate, Accumulation(sums, grads, F32.type(0.3), overwrite))
+    new, measures = call(path.accumulate, XlaAccumulation(sums, grads, F32.type(0.3), overwrite))
     for total, old, grad, norm in zip(new, sums, grads, norms(measures), strict=True):
         term = ops.multiply(exact(grad), exact(F32.type(0.3)))
         assert_within(total, term if overwrite else ops.add(exact(old), term))

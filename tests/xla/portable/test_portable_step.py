@@ -9,7 +9,7 @@ from portable_steps import ON_TPU, PATHS, as_step, call, check, run, verify
 
 import fusestep.jax
 from fusestep.kernels import reference
-from fusestep.kernels.xla.protocol import Clipping, Outcome
+from fusestep.kernels.xla.protocol import Outcome, XlaClipping
 from fusestep.testing import assert_same_bits
 from fusestep.testing._bounds import gamma
 from fusestep.testing._floats import BF16, F16, F32, F64, FLAVOURS, every_pattern, wide
@@ -127,9 +127,9 @@ def test_measures_that_are_handed_in_replace_the_pass():
 
 def test_thresholds_of_zero_and_infinity():
     problem = from_rest([3, 4])
-    after, outcome = run(JNP, problem, clipping=Clipping(global_norm=F32.type(0)))
+    after, outcome = run(JNP, problem, clipping=XlaClipping(global_norm=F32.type(0)))
     assert not outcome.skipped and not after.rows[0].m.any()
-    after, _ = run(JNP, problem, clipping=Clipping(global_norm=F32.type(np.inf)))
+    after, _ = run(JNP, problem, clipping=XlaClipping(global_norm=F32.type(np.inf)))
     assert_same_bits(after.rows[0].m, F32.type(1 - 0.9) * problem.rows[0].grad)
 
 
