@@ -48,3 +48,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    files = [path.as_posix() for top in ("csrc", "kernels", "python") for path in (ROOT / top).rglob("*")]
+    section = page[page.index("## Where things are") : page.index("## Choices")]
+    names = re.findall(r"`([\w/]+\.(?:py|c|h))`", section)
+    assert len(names) > 50
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
