@@ -1,9 +1,8 @@
 """The time to trace, lower and compile a clipped step for 1,000 leaves of different sizes.
 
-optax runs under `optax.flatten`, without which it compiles for far longer.
+optax runs under `optax.flatten`, as it does in the main race.
 """
 
-import statistics
 import time
 from functools import partial
 from typing import Any
@@ -16,9 +15,10 @@ from fusestep._bench.runners import optax_peer
 from fusestep._bench.workloads import Shape, small_shapes, step_workloads
 
 TARGETS = {
-    "jax_compile_over_optax": Target("JAX step, 1,000 leaves, compile time over optax's", "x", at_most=1.0)
+    "jax_compile_over_optax": Target(
+        "JAX step, 1,000 leaves, time of one compile over optax's", "x", at_most=1.0
+    )
 }
-_MOST_ROUNDS = 3
 
 
 def _seconds(step: Any, donated: tuple[int, ...], *arguments: Any) -> float:
@@ -29,13 +29,11 @@ def _seconds(step: Any, donated: tuple[int, ...], *arguments: Any) -> float:
 
 
 def measure(rounds: int, shapes: tuple[Shape, ...] = small_shapes()) -> dict[str, float]:
+    """Once, whatever `rounds` is, since optax takes half a minute."""
     (workload,) = (each for each in step_workloads((), shapes) if each.many_small)
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]  # type: ignore[no-untyped-call]
     tx, peer = transformation(workload), optax_peer.optimizer_for(workload)
     state, peer_state = (jax.eval_shape(each.init, params) for each in (tx, peer))
-    ratios = [
-        _seconds(tx.step, (0, 2), params, params, state)
-        / _seconds(partial(optax_peer.traced_step, workload, peer), (0, 2), params, [], peer_state, params)
-        for _ in range(min(rounds, _MOST_ROUNDS))
-    ]
-    return {"jax_compile_over_optax": statistics.median(ratios)}
+    ours = _seconds(tx.step, (0, 2), params, params, state)
+    peer_step = partial(optax_peer.traced_step, workload, peer)
+    return {"jax_compile_over_optax": ours / _seconds(peer_step, (0, 2), params, [], peer_state, params)}

@@ -196,6 +196,8 @@ def test_bad_input_is_refused_before_anything_is_written():
             AdamW(**options)
     with pytest.raises(TypeError, match="each letter"):
         AdamW().exclude_from_weight_decay(var_names="bias")
+    with pytest.raises(ValueError, match="empty pattern"):
+        AdamW().exclude_from_weight_decay(var_names=[""])
     variables, ones = variables_of([np.ones(2, np.float32)] * 2), ops.ones(2)
     for optimizer, grads, targets, words in [
         (AdamW(), [ones, ops.ones(1)], variables, "x1 has shape"),
@@ -227,8 +229,10 @@ def test_state_in_another_format_is_refused(tmp_path):
 
     saved, path = compiled(master_bits=24), tmp_path / "model.weights.h5"
     saved.save_weights(path)
-    with pytest.raises(ValueError, match="master_bits and moment_bits"):
-        compiled().load_weights(path)
+    for options in {}, {"master_bits": 16}, {"master_bits": 24, "moment_bits": 8}:
+        with pytest.raises(ValueError, match="master_bits and moment_bits"):
+            compiled(**options).load_weights(path)
+    new_model("bfloat16").load_weights(path)
     with pytest.raises(ValueError, match="master_bits and moment_bits"):
         compiled().optimizer.set_weights(saved.optimizer.variables)
     with pytest.raises(ValueError, match="negative"):

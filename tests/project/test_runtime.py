@@ -34,7 +34,13 @@ def test_importing_and_stepping_load_no_framework():
 
 @pytest.mark.parametrize(
     ("subpackage", "extra", "name"),
-    [("jax", "jax", "jax"), ("distribute", "jax", "jax"), ("torch", "torch", "PyTorch")],
+    [
+        ("jax", "jax", "jax"),
+        ("distribute", "jax", "jax"),
+        ("flax", "flax", "Flax"),
+        ("keras", "keras", "Keras"),
+        ("torch", "torch", "PyTorch"),
+    ],
 )
 def test_without_its_framework_an_import_says_what_to_install(subpackage, extra, name):
     code = f"""

@@ -104,6 +104,8 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
                 f"var_names must be a list, such as [{var_names!r}]: each letter would be a pattern"
             )
         var_list, var_names = list(var_list or ()), list(var_names or ())
+        if "" in var_names:
+            raise ValueError("var_names holds an empty pattern, which would exclude every variable")
         super().exclude_from_weight_decay(var_list, var_names)
         self._exclusions = Exclusions(var_names, [x.path for x in var_list if x.trainable])
         self._excluded = set(map(id, var_list))
@@ -124,6 +126,8 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         if self._excluded is None:
             self.exclude_from_weight_decay(self._exclusions.find(variables), self._exclusions.var_names)
         self._exclusions = self._exclusions.placed(self._excluded or set(), variables)
+        # The most that an optimizer saves before it is built: the count, the rate and any of the user's.
+        self._scalar_count = max(2, len(self.variables))
         super().build(variables)
         moments = {"m": self._momentums, "v": self._velocities, "v_max": self.amsgrad and self._velocity_hats}
         self._rows = [
@@ -208,9 +212,15 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
 
     def load_own_variables(self, store: Any) -> None:
         """As Keras's, but state in another format raises."""
-        # With another number of variables Keras warns, and loads none.
-        if self.built and len(store.keys()) == len(self.variables):
+        stored = len(store.keys())
+        if self.built and stored == len(self.variables):
             self._check_stored(lambda position: store[str(position)])
+        elif self.built and stored > self._scalar_count:  # Keras would only warn, and start afresh
+            raise ValueError(
+                f"the optimizer has {len(self.variables)} variables, but {stored} were saved: give it the "
+                "options that it was saved with, master_bits and moment_bits among them. To take only the "
+                "model's weights, load them before compile"
+            )
         super().load_own_variables(store)
 
     def set_weights(self, weights: Any) -> None:
