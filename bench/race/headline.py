@@ -11,7 +11,7 @@ _OURS, _STOCK, _TUNED = "#1b5fa8", "#6f6f6f", "#b5b5b5"
 _TITLES = {
     "plain": "float32",
     "clipped": "float32, clipped",
-    "small": "float32, clipped, 1,000 small tensors",
+    "small": "1,000 small tensors, clipped",
     "mixed": "bfloat16 with a master, clipped",
     "accumulated": "the same, from four micro-batches",
 }
@@ -64,7 +64,7 @@ def _draw_panel(axes: Axes, title: str, bars: Sequence[Bar]) -> None:
     axes.tick_params(labelsize="small", length=0)
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.set_title(title, loc="right", fontsize="medium")
+    axes.set_title(title, loc="center", fontsize="medium")
 
 
 def draw_headline(race: Mapping[str, Any], small_state: Mapping[str, float] | None, path: Path) -> None:
@@ -75,7 +75,7 @@ def draw_headline(race: Mapping[str, Any], small_state: Mapping[str, float] | No
         if (bars := _race_bars([row for row in race["rows"] if row["workload"] == workload]))
     }
     if small_state:
-        panels["bfloat16, unclipped, a smaller model"] = [
+        panels["bfloat16, no clip, smaller model"] = [
             Bar(name, color, small_state[f"{name}: ms"], small_state[f"{name}: bytes"])
             for name, color in _SMALL_STATE.items()
         ]

@@ -6,10 +6,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from tiny_race import TINY
 
 from bench import memory, targets, trainers
 from bench.race import checks, results, training
 from fusestep._bench.contenders import MODULES
+from fusestep._bench.race import race
 from fusestep._bench.report import describe_setup
 from fusestep._bench.runner import Runner
 from fusestep._bench.runners.torch_optimizer import state_bytes_per_parameter
@@ -32,6 +34,11 @@ def test_the_state_is_measured_beside_pytorchs(contenders):
         ("torch", 12, None),
     ]
     assert "1 of 1 met" in results.format_markdown(describe_setup({}, 2, 1), [], verdicts, [])
+
+
+def test_the_race_reports_state_without_the_sums(contenders):
+    rows = race([TINY["accumulated"]], contenders, rounds=1, pause=0)
+    assert {(row.role, row.state_bytes) for row in rows} == {("ours", 10), ("peer", 12)}
 
 
 def test_the_state_check_sees_a_further_tensor():

@@ -21,6 +21,7 @@ class FusestepStep(StepRunner[Any]):
         self._optimizer = make(
             self._params, lr=LR, weight_decay=WEIGHT_DECAY, clip_global_norm=max_norm, **options
         )
+        self._state_nbytes = self._optimizer.state_nbytes  # before there are sums
 
     def copy_in(self, array: Array) -> Any:
         return array.copy()
@@ -36,13 +37,8 @@ class FusestepStep(StepRunner[Any]):
             self._optimizer.accumulate(grads)
         self._optimizer.step(grad_multiplier=1 / len(self.micro_batches))
 
-    def state_bytes(self) -> float | None:
-        # Where the optimizer accumulates, its own count includes the sums.
-        return (
-            self._optimizer.state_nbytes / self.workload.elements
-            if self.workload.micro_batches == 1
-            else None
-        )
+    def state_bytes(self) -> float:
+        return self._state_nbytes / self.workload.elements
 
     def state(self) -> State:
         groups = (self._params, self._optimizer.master_weights(), *self._optimizer.moments())

@@ -84,6 +84,10 @@ class OptaxStep(StepRunner[jax.Array]):
         groups = (self._narrow_params or self._masters, self._masters, *moments)
         return State(*([np.array(leaf) for leaf in jax.tree.leaves(group)] for group in groups))
 
+    def state_bytes(self) -> float:
+        held = jax.tree.leaves([self._state, self._masters if self.workload.mixed else []])
+        return sum(int(leaf.nbytes) for leaf in held if leaf.ndim) / self.workload.elements
+
     def _zeros_like(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: self.copy_in(np.zeros(leaf.shape, leaf.dtype)), tree)
 
