@@ -203,7 +203,8 @@ def under_lightning(recipe):
 
         def on_train_start(self):
             if recipe.optimizer == "in-backward":
-                self.trainer.optimizers[0].accumulate_in_backward(self.trainer.model)
+                # Through Lightning's wrapper. The recipe in the manual uses the optimizer itself.
+                self.optimizers().accumulate_in_backward(self.trainer.model)
 
         def on_train_batch_end(self, outputs, batch, index):
             if (index + 1) % MICRO_BATCHES == 0:

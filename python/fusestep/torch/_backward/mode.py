@@ -170,6 +170,9 @@ class Mode(abc.ABC):
     def turn_on(cls, optimizer: Any, model: torch.nn.Module) -> Handle:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"{cls.method} takes the module that is called, not {type(model).__name__}")
+        # Lightning's wrapper inherits the optimizer's methods, but leaves the step to the one inside.
+        while "_mode" not in vars(optimizer):
+            optimizer = optimizer.optimizer
         mode: Mode = optimizer._mode or cls(optimizer)
         if mode.hooks is not None:
             raise RuntimeError(f"{mode.method} is on already; call remove() on its handle first")
