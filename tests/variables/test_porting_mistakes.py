@@ -130,11 +130,12 @@ def test_a_copy_of_a_wrapper_has_its_own_storage():
     assert twin == 1 and isinstance(twin, fs.AutoCastVariable)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_errors_name_what_the_caller_wrote():
     with refused(ValueError, "init_lr"):
         fs.create_optimizer(-1e-3, 100, 10)
     with refused(TypeError, "IndexedSlices"):
-        fs.AdamWeightDecay().apply_gradients([(torch.ones(2).to_sparse(), fs.Variable([1.0, 2.0]))])
+        fs.AdamWeightDecay().apply_gradients([(torch.ones(1, 2).to_sparse_csr(), fs.Variable([[1.0, 2.0]]))])
 
 
 def test_a_complex_variable_converts():
