@@ -18,7 +18,7 @@ def _show_info(_: argparse.Namespace) -> int:
         "threads": f"{report['threads'] or 'none'} ({limits})",
         **{f"back end {name}": state for name, state in report["backends"].items()},
         "CUDA": report["cuda"],
-        "batch reader": report["batch_reader"],
+        "native reader": report["batch_reader"],
         **report["environment"],
     }
     if "OMP_NUM_THREADS" in lines:

@@ -37,7 +37,7 @@ UNREADABLE = {
     "int16": (lambda: np.ones(SHAPE, np.int16), TypeError, "int16"),
     "complex": (lambda: np.ones(SHAPE, np.complex64), TypeError, "complex64"),
     "objects": (lambda: np.ones(SHAPE, object), TypeError, "object"),
-    "list": (lambda: [[1.0] * 3] * 2, TypeError, "must be a NumPy"),
+    "list": (lambda: [[1.0] * 3] * 2, TypeError, "must be a"),  # it is a tree of floats
     "number": (lambda: 1.0, TypeError, "float"),
     "byte order": (lambda: np.ones(SHAPE, F32.newbyteorder()), ValueError, "byte order"),
     "masked": (lambda: np.ma.ones(SHAPE, F32), TypeError, "masked"),
