@@ -7,7 +7,7 @@
 #include "math/kernel.h"
 
 enum {
-    FS_USUAL_AHEAD = 1024, /* bytes, until there has been a contest, and for operands that are not dense */
+    FS_USUAL_AHEAD = 1024, /* bytes, until there has been a contest, and in tiles */
     /* A contest recurs, in case the last one met page faults or a busy machine. It takes 3% of the chunks. */
     FS_CHUNKS_PER_CONTEST = 4096,
     FS_CONTEST_CHUNKS = 128

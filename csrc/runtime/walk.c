@@ -58,7 +58,7 @@ static void run_kernel(const walk *w, int64_t first, int64_t length, int64_t pla
 }
 
 static void run_dense(walk *w, fs_kernel_kind kind, int64_t first, int64_t length) {
-    const fs_trial trial = length < FS_MIN_CHUNK ? (fs_trial){fs_best_ahead(kind), -1} : fs_start_trial(kind);
+    const fs_trial trial = length < FS_MIN_CHUNK ? (fs_trial){w->ahead, -1} : fs_start_trial(kind);
     const int64_t start = trial.sample < 0 ? 0 : fs_nanoseconds();
     w->ahead = trial.ahead;
     run_kernel(w, first, length, 0);
@@ -138,6 +138,7 @@ static bool run_strided(walk *w, char *memory, const fs_chunk *chunk, int64_t en
     /* Where rows are short, a stage is a tile already. */
     if (crossing >= 0 && w->tile_width && stage >= FS_LOWEST_TILE * w->tile_width &&
         w->routes[crossing].columns > w->tile_width) {
+        w->ahead = FS_USUAL_AHEAD; /* a longer one would skip several tiles */
         run_tiles(w, chunk, crossing, stage);
         return true;
     }
@@ -184,7 +185,7 @@ static bool walk_chunk(const fs_job *job, const fs_chunk *chunk, const fs_pass *
     w.args = args;
     w.strided = find_routes(&w);
     w.staged = 0;
-    w.ahead = FS_USUAL_AHEAD;
+    w.ahead = fs_best_ahead(pass->kind);
 
     const int64_t tail = (chunk->end - chunk->first) % FS_BLOCK, end = chunk->end - tail;
     const bool tiled = w.strided && run_strided(&w, memory, chunk, end);

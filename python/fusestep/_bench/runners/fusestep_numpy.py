@@ -21,7 +21,7 @@ class FusestepStep(StepRunner[Any]):
         self._optimizer = make(
             self._params, lr=LR, weight_decay=WEIGHT_DECAY, clip_global_norm=max_norm, **options
         )
-        self._state_nbytes = self._optimizer.state_nbytes  # before there are sums
+        self._state_nbytes: int = self._optimizer.state_nbytes  # before there are sums
 
     def copy_in(self, array: Array) -> Any:
         return array.copy()
