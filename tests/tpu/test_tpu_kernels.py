@@ -11,14 +11,13 @@ import libtpu_offline
 import numpy as np
 import pytest
 from tpu_compiler import TOPOLOGIES, devices, mesh
-from tpu_steps import TENSOR_ELEMENTS, XlaStep, tensors
+from tpu_steps import TENSOR_ELEMENTS, Step, tensors
 
 from fusestep._bench.workloads import gpt2_shapes
 from fusestep.jax import adamw
 from fusestep.kernels.xla import operations
 from fusestep.kernels.xla.portable import tiling
-from fusestep.kernels.xla.protocol import Leaf, XlaClipping, XlaGroup
-from fusestep.kernels.xla.protocol import XlaStep as Request
+from fusestep.kernels.xla.protocol import Leaf, XlaClipping, XlaGroup, XlaStep
 
 GPT2 = list(dict.fromkeys(gpt2_shapes()))
 # Stored in another order of axes, ragged, very wide, of high rank, or tiny.
@@ -72,7 +71,7 @@ def test_our_stored_order_is_the_compilers(generation):
 @each_tpu
 def test_gpt2s_leaves_run_in_place(generation):
     params = [*tensors(GPT2), *tensors([GPT2[0], (768,)], jnp.bfloat16)]
-    step = XlaStep(adamw(1e-3, clip_global_norm=1.0), params, mesh(generation))
+    step = Step(adamw(1e-3, clip_global_norm=1.0), params, mesh(generation))
     assert_kernels(step, len(params), len(params))
     step.assert_in_place()
 
@@ -86,7 +85,7 @@ def test_awkward_leaves_run_in_place(generation):
         for i, shape in enumerate(AWKWARD)
     ]
     tx = adamw(1e-3, clip_value=1.0, clip_tensor_norm=1.0, skip_nonfinite=True, backend="custom_call")
-    step = XlaStep(tx, params + LEFT_TO_JNP, mesh(generation))
+    step = Step(tx, params + LEFT_TO_JNP, mesh(generation))
     # The bfloat16 leaf is stored unlike its moments, which does not concern its norm.
     assert_kernels(step, len(params), len(params) + 1)
     step.assert_in_place()
@@ -103,13 +102,11 @@ def test_the_largest_kernel_fits_in_fast_memory(generation):
         def step(self, params, grads, state):
             leaves = tuple(Leaf(param, *rest) for param, rest in zip(params, state, strict=True))
             group, clipping = XlaGroup(1e-3, 0.9, 0.999, 1e-8, 0.1), XlaClipping(value=1.0)
-            request = Request(leaves, tuple(grads), (group,), (0,) * len(leaves), jnp.int32(0), clipping)
+            request = XlaStep(leaves, tuple(grads), (group,), (0,) * len(leaves), jnp.int32(0), clipping)
             leaves = operations.update(request).leaves
             return [leaf.param for leaf in leaves], [list(leaf[1:5]) for leaf in leaves]
 
-    step = XlaStep(
-        Amsgrad(), tensors([(1024, 16384), (65536, 128), (2**20,)], jnp.bfloat16), mesh(generation)
-    )
+    step = Step(Amsgrad(), tensors([(1024, 16384), (65536, 128), (2**20,)], jnp.bfloat16), mesh(generation))
     assert_kernels(step, 3, 0)
     step.assert_in_place()
 
@@ -117,7 +114,7 @@ def test_the_largest_kernel_fits_in_fast_memory(generation):
 @pytest.mark.parametrize("generation", ["v4", "v6e"])
 def test_the_jnp_path_has_no_kernels_and_no_copies(generation):
     params = [*tensors(AWKWARD[:1]), *tensors(GPT2[:1], jnp.bfloat16), *tensors(AWKWARD[3:4], jnp.float16)]
-    step = XlaStep(adamw(1e-3, clip_global_norm=1.0, backend="jnp"), params, mesh(generation))
+    step = Step(adamw(1e-3, clip_global_norm=1.0, backend="jnp"), params, mesh(generation))
     assert step.kernels() == []
     step.assert_in_place()
 
@@ -128,7 +125,7 @@ def test_a_loop_of_steps_runs_in_place():
             0, 3, lambda _, x: step(*x, grads), (params, state)
         )
 
-    step = XlaStep(adamw(1e-3, clip_global_norm=1.0), tensors(AWKWARD[:1]), mesh("v5e"), wrap=three_times)
+    step = Step(adamw(1e-3, clip_global_norm=1.0), tensors(AWKWARD[:1]), mesh("v5e"), wrap=three_times)
     assert_kernels(step, 1, 1)
     step.assert_in_place()
 
@@ -137,7 +134,7 @@ def test_a_loop_of_steps_runs_in_place():
 def test_hidden_copies_would_be_found(fault, monkeypatch):
     if fault == "row-major order":
         monkeypatch.setattr(tiling, "stored_order", lambda shape, itemsize: tuple(range(len(shape))))
-    step = XlaStep(adamw(1e-3), tensors([(640, 50257)]), mesh("v5e"), donate=fault != "no donation")
+    step = Step(adamw(1e-3), tensors([(640, 50257)]), mesh("v5e"), donate=fault != "no donation")
     assert step.kernels() and step.copies(at_least=TENSOR_ELEMENTS)
     with pytest.raises(AssertionError):
         step.assert_in_place()
@@ -145,4 +142,4 @@ def test_hidden_copies_would_be_found(fault, monkeypatch):
 
 def test_compact_leaves_compile_and_take_jnp_for_their_update():
     tx = adamw(1e-3, clip_global_norm=1.0, master_bits=24, moment_bits=8)
-    assert_kernels(XlaStep(tx, tensors([(768, 3072), (1001,)], jnp.bfloat16), mesh("v5e")), 0, 2)
+    assert_kernels(Step(tx, tensors([(768, 3072), (1001,)], jnp.bfloat16), mesh("v5e")), 0, 2)
