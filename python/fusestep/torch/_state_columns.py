@@ -55,7 +55,7 @@ class StateColumns:
 
     def hold(self, entries: Entries) -> bool:
         """Takes hold of the tensors in `entries`. Returns False if any is not where it was."""
-        tensors = self._tensors(entries)
+        tensors = self._tensors(entries) if self._indirect else pick(entries, self._keys)
         return visit(self._all, tensors, False, None) == UNCHANGED or not any(
             map(Column.differing_rows, self._all, tensors)
         )

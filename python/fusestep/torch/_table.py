@@ -32,6 +32,10 @@ def _layout(descriptor: Descriptor | None) -> object:
     return descriptor and (descriptor.dtype, descriptor.shape, descriptor.strides)
 
 
+def _unwrapped(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(plain, tensors))
+
+
 class ParameterTable:
     """A row for each of some places of a roster. Making one changes nothing until `commit`.
 
@@ -123,11 +127,9 @@ class ParameterTable:
     def is_all_idle(self) -> bool:
         return len(self._blanks) == len(self._places)
 
-    def _unwrap(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(plain, tensors)) if self._indirect else tensors
-
     def _read_params(self) -> _arrays.Column:
-        column = _arrays.read_entries("params", self._structure, self._unwrap(self._held))
+        parts = _unwrapped(self._held) if self._indirect else self._held
+        column = _arrays.read_entries("params", self._structure, parts)
         column.wrappers = self._held if self._indirect else ()
         return column
 
@@ -158,7 +160,7 @@ class ParameterTable:
 
     def _follow_params(self) -> bool:
         """Whether the state still fits the parameters. `p.data = p.data.clamp(...)` only moves one."""
-        old, parts = self._param_column, self._unwrap(self._held)
+        old, parts = self._param_column, _unwrapped(self._held) if self._indirect else self._held
         if visit((old,), (parts,), False, None) == UNCHANGED or not (moved := old.differing_rows(parts)):
             return True
         try:
@@ -231,7 +233,7 @@ class ParameterTable:
             labels = (self._structure.label("grad", row) for row in range(len(grads)))
             grads = tuple(map(placed_like, self._held, grads, labels))
         try:
-            table.read_grads(self._unwrap(grads))
+            table.read_grads(_unwrapped(grads) if self._indirect else grads)
         except (TypeError, ValueError):
             table.read_grads(tuple(map(readable, grads)))
         return table
