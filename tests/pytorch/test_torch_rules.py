@@ -206,6 +206,23 @@ def test_sgd_steps_a_sparse_embedding_as_pytorch_does():
     assert torch.equal(*weights)
 
 
+def test_sgd_goes_on_from_the_sparse_buffer_of_pytorch_s():
+    def step(optimizer, rows):
+        optimizer.zero_grad()
+        (weight,) = optimizer.param_groups[0]["params"]
+        torch.nn.functional.embedding(torch.tensor(rows), weight, sparse=True).sum().backward()
+        optimizer.step()
+
+    theirs = torch.optim.SGD([weight := torch.nn.Parameter(torch.zeros(6, 4))], lr=0.125, momentum=0.5)
+    step(theirs, [4, 1, 4])
+    assert theirs.state[weight]["momentum_buffer"].is_sparse
+    ours = SGD([twin := copy.deepcopy(weight)])
+    ours.load_state_dict(theirs.state_dict())
+    for optimizer in (ours, theirs):
+        step(optimizer, [1, 2])
+    assert torch.equal(twin, weight)
+
+
 MAKERS = {
     "AdamW": AdamW,
     "SGD": lambda params: SGD(params, momentum=0.9),

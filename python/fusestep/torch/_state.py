@@ -295,6 +295,9 @@ def adopted(
     bits, slots = form.bits, {key: slot for slot, key in form.recipe.keys.items()}
     moment_bits = {key: form.bits_of(slot).moment for key, slot in slots.items()}
     saved = _without_template(param, saved, live, slots)
+    for key in slots:
+        if getattr(saved.get(key), "is_sparse", False):  # as torch.optim.SGD's is, after a sparse gradient
+            saved[key] = saved[key].to_dense()
     steps = _steps_taken(saved, form, name)
     _check_bits(param, bits, name)
     lazy = torch.nn.parameter.is_lazy(param)
