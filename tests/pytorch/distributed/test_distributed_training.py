@@ -1,16 +1,19 @@
 """Real models under DistributedDataParallel and fully_shard train as they do in one process."""
 
+import functools
 import math
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fusestep.torch import AdamW, _stepper, clip_grad_norm_
+from fusestep import rules
+from fusestep.torch import SGD, AdamW, Optimizer, _stepper, clip_grad_norm_
 from pytorch.distributed.ranks import on_ranks
 from pytorch.distributed.twins import (
     assert_same_records,
@@ -24,6 +27,8 @@ from pytorch.distributed.twins import (
     over_dtypes,
     replicated,
     sharded,
+    state_of,
+    train,
     twins_of,
 )
 from support.snapshots import refused
@@ -215,3 +220,22 @@ def test_a_two_dimensional_mesh_trains_as_one_process_does(layout, clip):
     norm_group = "self" if layout == "tensor parallel" else None
     optimizer = AdamW(model.parameters(), norm_group=norm_group, **OPTIONS[clip])
     follow_with_gathered_gradients(model, optimizer, OPTIONS[clip], mesh(2, 2).get_local_rank("data"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
+        functools.partial(Optimizer, rule=rules.lion),
+    ],
+    ids=["SGD", "lion"],
+)
+@on_ranks(2)
+def test_another_rule_trains_shards_and_resumes_as_one_process_does(make):
+    model, alone = sharded(network(torch.bfloat16)), network(torch.bfloat16)
+    optimizer, twin = (make(each.parameters(), clip_global_norm=0.1) for each in (model, alone))
+    saved = state_of(model, train(optimizer, range(2)), full_state_dict=True)
+    model = sharded(network(torch.bfloat16, seed=1))
+    optimizer = make(model.parameters(), clip_global_norm=0.1)
+    set_state_dict(model, optimizer, **saved, options=StateDictOptions(full_state_dict=True))
+    assert_same_training(train(optimizer, [2]), train(twin, range(3)))
