@@ -78,7 +78,8 @@ static void update(const fs_job *job, const fs_chunk *chunk, const fs_pass *pass
     const fusestep_row *row = fs_row(job->args, chunk->row);
     const uint32_t key =
         fs_noise_key(fs_group(job->args, row->group)->seed, row->position, job->decisions[chunk->row].step);
-    fs_compact_args compact = {args, key + (uint32_t)row->offset};
+    fs_compact_args compact = {args, key + (uint32_t)row->offset,
+                               .elements = fs_elements(pass->operands[FS_PARAM].tensor)};
     for (int slot = 0; slot < job->rule->slot_count; slot++)
         compact.scales[FS_SLOT + slot] = fs_scales(job, job->columns[FS_SCALES + slot].rows, chunk->row);
     walk(job, chunk, pass, &compact);

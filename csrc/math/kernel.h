@@ -63,6 +63,7 @@ typedef struct {
     const fs_update_args *update;
     uint32_t first_counter;           /* see fs_noise */
     uint8_t *scales[FS_MAX_OPERANDS]; /* of the whole tensors, for the operands that have them */
+    int64_t elements;                 /* of the whole tensor; any lanes after them pad its last block */
 } fs_compact_args;
 
 /* With `scaling`, the squares are of the multiplied and clamped values. `largest` is of the stored values. */

@@ -170,6 +170,19 @@ def test_scalars_follow_pythons_remainder_and_floor_division():
         assert_within(p, rule_bounds(rule, np.ones(1, F32), p, step=step, lr=0, period=period)[0])
 
 
+def test_the_padding_of_a_last_block_stays_out_of_8_bit_state():
+    @fs.rules.define(m="signed", v="positive")
+    def unbounded_at_zero(p, g, m, v):
+        return p - m - v, g / abs(g), 1 / (g * g + 2.0**-60)
+
+    # Both states are one, which the codes hold exactly.
+    params = [np.zeros(size, F32) for size in (1, 40, 64)]
+    opt = fs.Optimizer(params, unbounded_at_zero, moment_bits=8)
+    for _ in range(2):
+        opt.step([np.ones_like(p) for p in params])
+    assert (np.concatenate(params) == -2).all()
+
+
 def test_a_needless_state_is_not_allocated():
     p, g = np.ones(8, F32), np.ones(8, F32)
     opt = fs.Optimizer(p, fs.rules.sgd, 0.25)

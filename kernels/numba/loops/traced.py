@@ -56,7 +56,11 @@ def traced(
     with update.each_vector() as (i, g, noise):
         old = [kept[k].load(i) if k in kept else None for k in range(len(program.slots))]
         p, *new = program.elements(operations, coefficients, update.weights.load(i), g, old)
-        state = _to_store(program.kept_slots, [new[k] for k in kept], coded)
-        for slot, x in zip(kept.values(), state, strict=True):
+        state = [new[k] for k in kept]
+        if coded:
+            # A rule may make anything of the padding's zeros, such as 0 / 0, which must not set the scale.
+            is_element = update.is_element(i)
+            state = [x.like(0.0).unless(is_element, x) for x in state]
+        for slot, x in zip(kept.values(), _to_store(program.kept_slots, state, coded), strict=True):
             slot.store(i, x, noise)
         update.weights.store(i, p, noise)

@@ -9,7 +9,7 @@ from llvmlite import ir
 from ...library import constant
 from ...tables import BFLOAT16, FLOAT16, INT8, INT16, UINT8
 from ..vectors import compact, formulas
-from ..vectors.llvm import I32
+from ..vectors.llvm import I32, I64
 from ..vectors.vector import Vector
 from .arrays import DenseArray
 from .frames import Frame
@@ -49,13 +49,24 @@ class Update:
             for operand, dtype in enumerate(slots, SLOT)
         ]
 
+    def _lane_numbers(self) -> Vector:
+        lanes = self._frame.lanes
+        return Vector(self._frame.builder, ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)]))
+
     def _first_counters(self) -> Vector:
         """The counters of the noise for the span's first vector."""
         frame, builder = self._frame, self._frame.builder
         first = builder.trunc(frame.span["first"].load(), I32)
         counter = builder.add(frame.args("fs_compact_args")["first_counter"].load(), first)
-        lanes = ir.VectorType(I32, frame.lanes)([I32(lane) for lane in range(frame.lanes)])
-        return Vector.splat(builder, counter, frame.lanes) + Vector(builder, lanes)
+        return Vector.splat(builder, counter, frame.lanes) + self._lane_numbers()
+
+    def is_element(self, i: Any) -> Vector:
+        """In a compact update, the lanes from `i` on that are not the padding of a last block."""
+        frame, builder = self._frame, self._frame.builder
+        first = builder.add(frame.span["first"].load(), i)
+        left = builder.sub(frame.args("fs_compact_args")["elements"].load(), first)
+        count = builder.select(builder.icmp_signed("<", left, I64(frame.lanes)), left, I64(frame.lanes))
+        return self._lane_numbers() < Vector.splat(builder, builder.trunc(count, I32), frame.lanes)
 
     @contextlib.contextmanager
     def each_vector(self, optional_slots: Sequence[DenseArray] = ()) -> Iterator[Elements]:
