@@ -35,7 +35,7 @@ class Recording(Graph):
 
     def __init__(self, values: Sequence[float]) -> None:
         super().__init__()
-        self._values = values
+        self.values = values
         self.branches: dict[int, float] = {}
 
     def symbol(self, node: Node, is_truth: bool = False) -> "Symbol":
@@ -80,7 +80,7 @@ class Recording(Graph):
         return [float(found[index]) for index in indices]
 
     def peek(self, symbol: "Symbol") -> float:
-        return self.values_of([symbol.index], self._values)[0]
+        return self.values_of([symbol.index], self.values)[0]
 
     def settle(self, symbol: "Symbol") -> float:
         """The value of a symbol that Python needs as a number. The trace holds only for that value."""

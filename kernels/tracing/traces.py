@@ -10,6 +10,9 @@ from .graph import Node, needed_for
 from .program import Program, program_of
 from .symbols import Recording, UntraceableError
 
+# A function that loops over a hyper-parameter may have any number of traces, and a check repeats each one.
+_TRACES_CHECKED = 8
+
 
 class _Number:
     """Stands for each number in a `Form`."""
@@ -73,8 +76,22 @@ class Tracer:
     def trace(self, form: Form, values: Sequence[float]) -> Trace:
         traces = self._traces.setdefault(form, [])
         if not (found := next((trace for trace in traces if trace.holds_for(values)), None)):
+            self.check_unchanged()
             traces.append(found := self._new_trace(form, values))
         return found
+
+    def check_unchanged(self) -> None:
+        """Refuses a function that no longer does what its traces say, which would run stale numbers."""
+        for form, traces in list(self._traces.items()):
+            for old in traces[-_TRACES_CHECKED:]:
+                new = self._new_trace(form, old.recording.values)
+                if new.program is not old.program or new.recording.nodes != old.recording.nodes:
+                    reason = (
+                        "it reads something from outside that has changed since it was defined, such as a "
+                        "global, a variable of a closure or a random number; make that a hyper-parameter, or "
+                        "define the rule again"
+                    )
+                    raise ValueError(self.refusal(reason))
 
     def refusal(self, reason: object, place: str | None = None) -> str:
         place = place or _place(self._code.co_filename, self._code.co_firstlineno)

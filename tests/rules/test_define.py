@@ -148,6 +148,8 @@ def test_a_refusal_has_the_line_and_the_cure(function, cure):
         ({}, lambda p, g, **hyper: p, TypeError, "name each hyper-parameter"),
         ({}, lambda p, g, *, clip_value=1: p, ValueError, "'clip_value'"),
         ({}, lambda p, g, *, lazy_rows=False: p, ValueError, "'lazy_rows'"),
+        ({}, lambda p, g, *, initial_lr=1: p, ValueError, "'initial_lr'"),
+        ({}, lambda p, g: p + np.random.default_rng().normal(), ValueError, "a random number"),
         ({}, np.add, TypeError, "Python function"),
         ({"m": "signed"}, lambda p, g, m: (None, m), TypeError, "new weight"),
         ({"v": "positive"}, lambda p, g, v: (p, v + g), ValueError, 'declare it "signed"'),
@@ -196,3 +198,34 @@ def descend(p, g, *, lr):
 
 def test_a_rule_that_was_made_by_a_call_is_pickled_with_its_function():
     assert pickle.loads(pickle.dumps(define()(descend)))(3.0, 1.0, lr=2.0) == 1.0
+
+
+GAIN = 1.0
+
+
+@pytest.mark.parametrize("changed", ["global", "closure", "item"])
+def test_a_rule_whose_constants_have_changed_is_refused(changed, monkeypatch):
+    factor, settings = 1.0, {"gain": 1.0}
+
+    @define()
+    def rule(p, g, *, ascends=False):
+        return p + (g if ascends else -g) * (GAIN * factor * settings["gain"])
+
+    p, g = np.zeros(1), np.ones(1)
+    opt = fs.Optimizer(p, rule, backend="reference")
+    fs.update(rule, p, g, backend="reference")
+    uses = [lambda: fs.Optimizer(p, rule), lambda: setattr(opt, "ascends", True)]
+    if changed == "item":
+        settings["gain"] = 2.0
+    else:
+        uses.append(lambda: fs.update(rule, p, g, backend="reference"))
+        if changed == "global":
+            monkeypatch.setitem(globals(), "GAIN", 2.0)
+        else:
+            factor = 2.0
+    for use in uses:
+        with pytest.raises(
+            ValueError, match=r"has changed since it was defined.*make that a hyper-parameter"
+        ):
+            use()
+    assert p[0] == -1

@@ -203,14 +203,15 @@ def test_only_a_branch_that_turns_traces_again_and_no_number_compiles():
     opt = fs.Optimizer(p := np.zeros(1, F32), rule, 1.0)
     opt.step(g := np.full(1, 2, F32))
     loops = len(compiling._compiled)
+    calls.clear()
     opt.scale, opt.lr = 3, 0.5
     opt.step(g)
-    assert (len(calls), len(compiling._compiled), p[0], opt.scale) == (1, loops, -10, 3)
+    assert (len(calls), len(compiling._compiled), p[0], opt.scale) == (0, loops, -10, 3)
     opt.scale = -1
     opt.step(g)
     opt.scale = 1
     opt.step(g)
-    assert (len(calls), p[0]) == (2, -11)
+    assert (len(calls), p[0]) == (2, -11)  # the new branch, and a check of the old one
 
 
 def test_each_tensor_may_have_its_own_hyper_parameters_and_program():

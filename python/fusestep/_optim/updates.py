@@ -202,7 +202,7 @@ def update(
 
     The other arguments are as in `adamw_update`, except that only `rules.adamw` has C and CUDA kernels.
     """
-    if len(state) > len(checked_rule(rule)._slots):
+    if len(state) > len(checked_rule(rule, at_each_step=True)._slots):
         raise TypeError(f"{rule.__name__} has {len(rule._slots)} states, but {len(state)} were given")
     options = clip_value, clip_tensor_norm, clip_global_norm, skip_nonfinite, zero_grads, lazy_rows
     signature, arrays = _signature(rule, len(state)), (params, grads, *state, residual, cast_out)

@@ -31,6 +31,9 @@ class BuiltInRule(Rule):
     def _stored_name(self) -> str:
         return f"fusestep.rules.{self.__name__}"
 
+    def _check_unchanged(self, *, thoroughly: bool) -> None:
+        """These functions read nothing from outside."""
+
     def _number_check(self, name: str) -> Callable[[str, Any], Any]:
         return RANGES[name]
 

@@ -24,6 +24,7 @@ _RESERVED_KEYWORDS = {
     *("master_bits", "moment_bits", "seed", "residual", "cast_out", "lazy_rows"),
     *("grad_multiplier", "zero_grads", "lr_scale", "backend", "maximize", "differentiable"),
     *("params", "param_names", "grads", "rule", "learning_rate", "mask", "accumulate_steps"),
+    *("initial_lr", "foreach", "fused", "capturable"),
 }
 # Stands for a hyper-parameter without a default, while `define` tries the function out.
 _ANY_NUMBER = 0.5
@@ -72,6 +73,7 @@ def _try_out(rule: Rule) -> None:
     """
     stand_ins = {name: _ANY_NUMBER for name, default in rule._defaults.items() if default is REQUIRED}
     trace, values = rule._trace(rule._hyper(stand_ins))
+    rule._check_unchanged(thoroughly=True)  # a second trace shows a random number
     samples = np.array([-2.0, -1e-3, 0.0, 1e-3, 2.0])
     p, first, second = (x.ravel() for x in np.meshgrid(samples, samples, samples))
     state = [np.zeros_like(p) for _ in rule._slots]

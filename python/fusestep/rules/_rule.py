@@ -1,5 +1,6 @@
 """Private module: the class of an update rule, which turns hyper-parameters into the groups of a step."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -68,6 +69,7 @@ class Rule:
         self._unused = {"step", "lr"} - {keyword.name for keyword in keywords}
         self._defaults = {each.name: each.default for each in keywords if each.name not in ("step", "lr")}
         self._tracer = Tracer(self.__name__, self._call, inspect.unwrap(function).__code__, slots)
+        self._outside_when_checked: list[Any] | None = None
 
     @property
     def _stored_name(self) -> str:
@@ -83,6 +85,22 @@ class Rule:
         return self._call(
             *(np.zeros_like(p) if x is None else np.array(x) for x in (p, g, *state)), **keywords
         )
+
+    def _outside(self) -> list[Any]:
+        """The globals and the variables of a closure that the function names."""
+        function = inspect.unwrap(self._function)
+        named = list(map(function.__globals__.get, function.__code__.co_names))
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                named.append(cell.cell_contents)
+        return named
+
+    def _check_unchanged(self, *, thoroughly: bool) -> None:
+        """Tracing outlasts a small step, so a step traces only after one of `_outside` was assigned."""
+        outside, before = self._outside(), self._outside_when_checked
+        if thoroughly or before is None or list(map(id, outside)) != list(map(id, before)):
+            self._tracer.check_unchanged()
+            self._outside_when_checked = outside
 
     def _check_names(self, given: Mapping[str, Any]) -> None:
         if unknown := [name for name in given if name not in self._defaults]:
@@ -129,9 +147,10 @@ class Rule:
         return f"<fusestep.rules.Rule {self.__name__}>"
 
 
-def checked_rule(rule: object) -> Rule:
+def checked_rule(rule: object, *, at_each_step: bool = False) -> Rule:
     if not isinstance(rule, Rule):
         raise TypeError(
             f"rule must be one of fusestep.rules, or a function under @fusestep.rules.define, not {rule!r}"
         )
+    rule._check_unchanged(thoroughly=not at_each_step)
     return rule

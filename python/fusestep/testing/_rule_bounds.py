@@ -220,7 +220,7 @@ def rule_bounds(
     The error is infinite where the kernel may overflow or divide by zero, or an input is huge or not finite,
     except that a NaN gradient must give NaN where the rule's function does.
     """
-    trace, values = checked_rule(rule)._trace(rule._hyper(hyper))
+    trace, values = checked_rule(rule, at_each_step=True)._trace(rule._hyper(hyper))
     slots, given = trace.program.kept_slots, [x for x in state if x is not None]
     if len(given) != len(slots):
         names = ", ".join(slot.name for slot in slots) or "none"
