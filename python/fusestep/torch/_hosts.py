@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import _settings, _state
+from . import _loading, _settings, _state
 
 # Enough for a host's own layers, a scheduler's wrapper, PyTorch's hooks and a subclass.
 _MAX_DEPTH = 24
@@ -100,6 +100,17 @@ def _groups_to_unscale(optimizer: Any, groups: Any, _: Mapping[str, Any]) -> Any
     return groups
 
 
+def _groups_to_overwrite(optimizer: Any, groups: Any, variables: Mapping[str, Any]) -> Any:
+    """ZeroRedundancyOptimizer loads into its own groups, and reads these only to copy its own over them."""
+    module = sys.modules.get("torch.distributed.optim")
+    host: Any = variables.get("self")
+    if module and isinstance(host, module.ZeroRedundancyOptimizer) and host.optim is optimizer:
+        merged = _loading.merged_groups(optimizer, host.param_groups, {})
+        for hosts_group, group in zip(host.param_groups, merged, strict=True):
+            hosts_group.update({key: group[key] for key in optimizer.defaults})
+    return groups
+
+
 def _refuse_replacement(optimizer: Any, defaults: Any, _: Mapping[str, Any]) -> Any:
     if any(
         group.get(key) for group in optimizer.param_groups for key in (*_settings.SHARED, *_settings.BITS)
@@ -114,7 +125,10 @@ def _refuse_replacement(optimizer: Any, defaults: Any, _: Mapping[str, Any]) -> 
 
 # torch.distributed.checkpoint reads from a flattened state exactly the keys that the optimizer has.
 param_groups = _watched(
-    "param_groups", _unflatten_optim_state_dict=_groups_as_saved, _unscale_grads_=_groups_to_unscale
+    "param_groups",
+    _unflatten_optim_state_dict=_groups_as_saved,
+    _unscale_grads_=_groups_to_unscale,
+    load_state_dict=_groups_to_overwrite,
 )
 state = _watched("state", _unflatten_optim_state_dict=_state_as_saved)
 defaults = _watched("defaults", map_pytorch_optim_to_deepspeed=_refuse_replacement)

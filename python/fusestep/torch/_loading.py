@@ -69,6 +69,17 @@ def _merged_group(
     return group
 
 
+def merged_groups(
+    optimizer: Any, saved_groups: _settings.ParamGroups, saved_state: Mapping[Any, Any]
+) -> list[dict[str, Any]]:
+    """The groups as a load leaves them. It raises for the state of another kind of optimizer."""
+    _refuse_other_optimizers(optimizer._recipe, saved_groups, saved_state)
+    return [
+        _merged_group(optimizer._recipe, live, saved, optimizer.defaults)
+        for live, saved in zip(optimizer.param_groups, saved_groups, strict=True)
+    ]
+
+
 def _labels(names: Sequence[str], without_prefix: bool) -> list[tuple[str, int]]:
     """Each name without its wrappers' parts, and how often that name came before."""
     paths = [[part for part in str(name).split(".") if part not in _WRAPPERS] for name in names]
@@ -116,15 +127,11 @@ def convert(optimizer: Any, loaded: dict[str, Any]) -> dict[str, Any] | None:
     live_groups, saved_groups, saved_state = optimizer.param_groups, loaded["param_groups"], loaded["state"]
     if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in live_groups]:
         return None  # PyTorch words that error
-    _refuse_other_optimizers(recipe := optimizer._recipe, saved_groups, saved_state)
+    groups = merged_groups(optimizer, saved_groups, saved_state)
     entries = (entry for entry in saved_state.values() if isinstance(entry, Mapping))
     if optimizer._mode and any(_state.SUM in entry for entry in entries):
         optimizer._mode.check_can_resume_sums()
-    groups = [
-        _merged_group(recipe, live, saved, optimizer.defaults)
-        for live, saved in zip(live_groups, saved_groups, strict=True)
-    ]
-    settings = _settings.read(recipe, groups)
+    settings = _settings.read(optimizer._recipe, groups)
     _settings.rates(groups)
 
     keys = params_in(saved_groups)

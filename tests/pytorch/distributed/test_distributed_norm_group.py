@@ -205,6 +205,30 @@ def test_a_ranks_own_tensors_beside_dtensors_are_refused_or_added(clip):
     assert opt.last_step.grad_norm == 13
 
 
+def zero_state(kind, **options):
+    """The whole state, on each rank, after one step."""
+    opt = ZeroRedundancyOptimizer([own(3, 3), own(4, 4)], kind, lr=0.25, **options)
+    opt.step()
+    for rank in range(2):
+        opt.consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            state = through_a_file(opt.state_dict())
+    return state
+
+
+@on_ranks(2)
+def test_a_load_into_zero_redundancy_keeps_the_clip_the_skip_and_the_bits():
+    kept = {"clip_global_norm": 1, "skip_nonfinite": True, "moment_bits": 16}
+    opt = ZeroRedundancyOptimizer([own(3, 3), own(4, 4)], AdamW, norm_group="world", **kept)
+    opt.load_state_dict(zero_state(AdamW))
+    opt.step()
+    for group in (*opt.param_groups, *opt.optim.param_groups):
+        assert group.items() >= (kept | {"lr": 0.25}).items()
+    assert opt.optim.last_step.grad_norm == 5
+    with pytest.raises(ValueError, match="lacks betas and eps"):
+        opt.load_state_dict(zero_state(torch.optim.SGD))
+
+
 @pytest.mark.parametrize("clip", NORM_CLIPS)
 @on_ranks(4)
 def test_pipeline_stages_of_sharded_tensors_are_refused_or_added(clip):
