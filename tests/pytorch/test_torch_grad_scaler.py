@@ -128,6 +128,28 @@ def test_a_read_of_the_attribute_by_anyone_else_is_no_skip():
     assert not opt._step_supports_amp_scaling and not opt.last_step.skipped
 
 
+def test_a_scaler_that_keeps_its_records_elsewhere_is_refused():
+    class Other(torch.amp.GradScaler):
+        def step(self, optimizer):
+            del self._per_optimizer_states
+            if not getattr(optimizer, "_step_supports_amp_scaling", False):
+                optimizer.step()
+
+    opt, _ = trained()
+    assert_refused(opt, lambda: Other("cpu").step(opt), RuntimeError, "does not recognise", "grad_multiplier")
+
+
+def test_a_subclass_of_the_scaler_may_name_its_argument_as_it_likes():
+    class Renaming(torch.amp.GradScaler):
+        def step(self, opt):
+            return super().step(opt)
+
+    opt, scaler = AdamW(params := parameters()), Renaming("cpu")
+    backward(scaler, opt, params, torch.inf)
+    scaler.step(opt)
+    assert opt.last_step.skipped
+
+
 def test_a_long_run_of_the_scalers_skips_warns_once():
     opt, scaler = AdamW(params := parameters()), torch.amp.GradScaler("cpu")
     with pytest.warns(RuntimeWarning, match="32 steps in a row") as caught:

@@ -79,6 +79,9 @@ class NormSpan:
             return self._check.wants_norms() or sharded
         return sharded or self._group() is not None
 
+    def on_any_rank(self, flag: bool) -> bool:
+        return flag if (group := self._group()) is None else _sum_over(group, flag) > 0
+
     def _group(self) -> Any:
         """In a run of one process, which has no process group, the world is this rank."""
         if self.norm_group == "world":

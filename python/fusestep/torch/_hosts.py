@@ -26,15 +26,13 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def callers_with(variable: str) -> Iterator[Mapping[str, Any]]:
-    """The local variables of each nearby caller that has one of this name, innermost first."""
-    for frame in _callers():
-        if variable in frame.f_code.co_varnames and variable in (variables := frame.f_locals):
-            yield variables
+def callers_named(function: str) -> Iterator[Mapping[str, Any]]:
+    """The local variables of each nearby caller of this name, innermost first."""
+    return (frame.f_locals for frame in _callers() if frame.f_code.co_name == function)
 
 
-def is_called_by(function: str) -> bool:
-    return any(frame.f_code.co_name == function for frame in _callers())
+def is_called_from(package: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(package + ".") for frame in _callers())
 
 
 def refuse_deepspeed_partitions(settings: _settings.Settings) -> None:

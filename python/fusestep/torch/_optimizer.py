@@ -186,11 +186,16 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """False, so that GradScaler unscales and skips by itself. _scaler.py explains the side effects."""
         self._take_scalers_skip()
-        self._scaler.note_caller()
-        if self._mode and self._scaler.call is not None:
+        caller = self._scaler.note_caller()
+        if caller and self._mode:
             self._scaler.call = None
             self._mode.refuse_scaler()
         self._scaler.widen_gradients(params_in(self.param_groups))
+        # A rank that skipped alone would be missing from the all-reduce of the others' norm.
+        if caller and self._span.sums_over_ranks:
+            shared = _settings.shared_in_force(self.param_groups)
+            if any(shared.get(key) for key in ("clip_tensor_norm", "clip_global_norm", "skip_nonfinite")):
+                self._scaler.share_overflow(*caller, self._span.on_any_rank)
         return False
 
     @_step_supports_amp_scaling.setter

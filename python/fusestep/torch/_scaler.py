@@ -1,11 +1,11 @@
 """Private: follows `torch.amp.GradScaler`, which unscales and skips for this optimizer as for PyTorch's.
 
 The scaler's only contact with an optimizer before a skip is to read `_step_supports_amp_scaling`. That read
-is therefore where float16 gradients are widened, and where a possible skip is noted. _hosts.py widens them
-for a direct call of `unscale_`.
+is therefore where float16 gradients are widened, where a possible skip is noted, and where ranks agree on it.
+_hosts.py widens the gradients for a direct call of `unscale_`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,6 +26,19 @@ def _widen_grad(param: Any) -> None:
         param.grad._local_tensor, param.grad._spec = wide._local_tensor, wide._spec
 
 
+def _record_of(scaler: Any, optimizer: Any) -> dict[str, Any]:
+    """What the scaler keeps of `optimizer` until its next `update`."""
+    # The scaler reads our attribute with a default, so an AttributeError from here would pass unseen.
+    records = getattr(scaler, "_per_optimizer_states", None)
+    record: dict[str, Any] = {} if records is None or optimizer is None else records[id(optimizer)]
+    if not record.keys() >= {"stage", "found_inf_per_device"}:
+        raise RuntimeError(
+            f"fusestep does not recognise this {type(scaler).__name__} of PyTorch {torch.__version__}, so it "
+            "would miss its skips; scale the loss yourself and call step(grad_multiplier=1 / scale)"
+        )
+    return record
+
+
 class ScalerWatch:
     """What one optimizer knows of the scaler that drives it.
 
@@ -40,16 +53,30 @@ class ScalerWatch:
         self._skips_in_a_row = 0
         self._narrowing_hooks: list[RemovableHandle] = []
 
-    def note_caller(self) -> None:
-        """Lightning reads the attribute too, so only a read from within a scaler's `step` counts."""
-        for variables in _hosts.callers_with("optimizer_state"):
-            if isinstance(variables.get("self"), GradScaler):
-                self.call = variables["optimizer_state"]
-                return
+    def note_caller(self) -> tuple[GradScaler, Any] | None:
+        """The scaler whose `step` is reading the attribute, and what it was given, which may be a wrapper.
+
+        Lightning reads the attribute too, and that gives None.
+        """
+        for variables in _hosts.callers_named("step"):
+            if isinstance(scaler := variables.get("self"), GradScaler):
+                self.call = _record_of(scaler, given := variables.get("optimizer"))
+                return scaler, given
+        return None
+
+    def share_overflow(self, scaler: GradScaler, given: Any, on_any_rank: Callable[[bool], bool]) -> None:
+        """Makes the scalers of all ranks skip and back off, if one of them finds an overflow."""
+        record = _record_of(scaler, given)
+        if record["stage"] is OptState.READY:
+            scaler.unscale_(given)
+        flags = record["found_inf_per_device"].values()
+        if on_any_rank(any(flags)):
+            for flag in flags:
+                flag.fill_(1)
 
     def take_skip(self) -> bool:
         """True once for each call of the scaler that found an overflow, and so did not step."""
-        if self.call is None or self.call["stage"] is not OptState.STEPPED:
+        if self.call is None or self.call["stage"] in (OptState.READY, OptState.UNSCALED):
             return False
         overflows, self.call = self.call["found_inf_per_device"].values(), None
         # A wrapper may also keep a step back, as one that accumulates gradients does.

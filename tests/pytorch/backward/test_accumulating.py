@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import fusestep as fs
@@ -170,6 +171,13 @@ def test_a_distributed_checkpoint_neither_uses_up_nor_loses_a_pending_sum():
         optimizer, lambda: get_optimizer_state_dict(model, optimizer), RuntimeError, "after step()"
     )
     assert stepped(optimizer) == stepped(after([0])[1])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_of_the_optimizer_itself_refuses_a_pending_sum(tmp_path):
+    _, optimizer = after([0])
+    with pytest.raises(RuntimeError, match="save after step"):
+        dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path)
 
 
 def test_a_refused_step_keeps_the_sums():

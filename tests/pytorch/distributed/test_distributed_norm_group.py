@@ -156,6 +156,23 @@ def test_an_overflow_on_one_rank_of_the_group_skips_on_both(guard):
     assert opt.last_step.skipped and param == 1
 
 
+@pytest.mark.parametrize("unscale", [False, True], ids=["step alone", "after unscale_"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@on_ranks(2)
+def test_plain_scalers_skip_and_back_off_together(dtype, unscale):
+    param, scaler = torch.ones(1, dtype=dtype, requires_grad=True), torch.amp.GradScaler("cpu", 8.0)
+    opt, history = AdamW([param], clip_global_norm=1, norm_group="world"), []
+    for grads in ((3, math.inf), (3, 4), (math.nan, 4), (5, 12)):
+        opt.zero_grad()
+        scaler.scale(param.float().sum() * grads[dist.get_rank()]).backward()
+        if unscale:
+            scaler.unscale_(opt)
+        scaler.step(opt), scaler.update()
+        history.append((opt.last_step.grad_norm, scaler.get_scale()))
+    assert history == [(math.inf, 4), (5, 4), (math.inf, 2), (13, 2)]
+    assert opt.skipped_steps == opt.state[param]["step"] == 2
+
+
 @on_ranks(2)
 def test_huge_finite_gradients_skip_nothing_in_a_group():
     param = with_gradient(torch.tensor([1e200], dtype=torch.float64))
@@ -193,18 +210,6 @@ def test_zero_redundancy_resumes_from_a_file(bits):
     assert_same_records(everything(second.optim), everything(first.optim))
 
 
-@pytest.mark.parametrize("clip", NORM_CLIPS)
-@on_ranks(2)
-def test_a_ranks_own_tensors_beside_dtensors_are_refused_or_added(clip):
-    def params():
-        return [with_gradient(spread(torch.tensor([12.0, 0]))), own(3, 4)]
-
-    with impatient():
-        refuses(AdamW(params(), **{clip: 1}))
-    (opt := AdamW(params(), norm_group="world", **{clip: 1})).step()
-    assert opt.last_step.grad_norm == 13
-
-
 def zero_state(kind, **options):
     """The whole state, on each rank, after one step."""
     opt = ZeroRedundancyOptimizer([own(3, 3), own(4, 4)], kind, lr=0.25, **options)
@@ -227,6 +232,18 @@ def test_a_load_into_zero_redundancy_keeps_the_clip_the_skip_and_the_bits():
     assert opt.optim.last_step.grad_norm == 5
     with pytest.raises(ValueError, match="lacks betas and eps"):
         opt.load_state_dict(zero_state(torch.optim.SGD))
+
+
+@pytest.mark.parametrize("clip", NORM_CLIPS)
+@on_ranks(2)
+def test_a_ranks_own_tensors_beside_dtensors_are_refused_or_added(clip):
+    def params():
+        return [with_gradient(spread(torch.tensor([12.0, 0]))), own(3, 4)]
+
+    with impatient():
+        refuses(AdamW(params(), **{clip: 1}))
+    (opt := AdamW(params(), norm_group="world", **{clip: 1})).step()
+    assert opt.last_step.grad_norm == 13
 
 
 @pytest.mark.parametrize("clip", NORM_CLIPS)

@@ -138,7 +138,7 @@ class Accumulation(Mode):
                 "each rank has pending gradient sums of its own, which one checkpoint cannot hold; save "
                 "after step(), or drop them with zero_grad()"
             )
-        if _hosts.is_called_by("_get_optim_state_dict"):
+        if _hosts.is_called_from("torch.distributed.checkpoint"):
             raise RuntimeError(
                 "torch.distributed.checkpoint loads only the keys that a new optimizer has, so it would lose "
                 "the pending gradient sums; save after step(), or torch.save the optimizer's state_dict()"
