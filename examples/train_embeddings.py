@@ -125,8 +125,8 @@ def main() -> None:
     for name in OPTIMIZERS:
         run = train(name, text, options.steps)
         print(
-            f"\n{name}: loss {run.first_loss:.3f} -> {run.last_loss:.3f}, {run.optimizer_seconds:.2f} s in the "
-            f"optimizer, {run.total_seconds:.2f} s in all"
+            f"\n{name}: loss {run.first_loss:.3f} -> {run.last_loss:.3f}, {run.optimizer_seconds:.2f} s in "
+            f"the optimizer, {run.total_seconds:.2f} s in all"
         )
         for word in words:
             print(f"  {word}: {nearest(text, run.vectors, word)}")

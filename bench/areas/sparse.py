@@ -79,7 +79,7 @@ def _sparse_adam(params: list[torch.Tensor]) -> torch.optim.Optimizer:
 
 
 class _Steps(Runner):
-    """Steps one table with new indices each time. The gradient's values are those that a backward just wrote."""
+    """Steps one table with new indices each time. The gradient's values are in cache, as after backward."""
 
     def __init__(
         self,
@@ -106,7 +106,8 @@ class _Steps(Runner):
         self._grads = [self._gradient() for _ in range(self._steps)]
 
     def run(self) -> None:
-        for self.table.grad in self._grads:
+        for grad in self._grads:
+            self.table.grad = grad
             self._optimizer.step()
 
 

@@ -1,4 +1,4 @@
-"""Private: the kinds of sparse gradient, and how each gives its rows. SciPy and PyTorch are never imported."""
+"""Private: the kinds of sparse gradient, and how each gives rows. SciPy and PyTorch are never imported."""
 
 import sys
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Sparse:
 
 @dataclass(slots=True, eq=False)
 class SparseRows(Sparse):
-    """`values[k]` belongs to row `indices[k]` of a tensor that is zero elsewhere. Its `shape` may be unknown."""
+    """`values[k]` belongs to row `indices[k]` of a tensor that is zero elsewhere. `shape` may be None."""
 
     values: Any
     indices: Array

@@ -1,4 +1,4 @@
-"""Private: reads gradients of which some may be sparse. Their coalesced rows stand in for them in a column."""
+"""Private: reads gradients that may be sparse. Their coalesced rows stand in for them in a column."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from ..kernels.tables import Array
 from .engine import Engine
 from .indices import check_range, read_indices
 
-# The sparse gradients of a column, by row. Their indices are sorted, and their values are the column's arrays.
+# The sparse gradients of a column, by row. Their indices are sorted; their values are the column's arrays.
 SparseGrads = Mapping[int, SparseRows]
 
 
