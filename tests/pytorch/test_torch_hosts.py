@@ -71,3 +71,10 @@ def test_an_optimizer_whose_groups_were_all_taken_away_does_nothing():
     opt = AdamW([ones()])
     opt.param_groups.clear()
     assert opt.step(lambda: 5) == 5 and not opt.state
+
+
+def test_a_master_that_was_unflattened_from_nothing_is_refused():
+    opt, _ = trained(torch.bfloat16)
+    saved = opt.state_dict()
+    saved["state"][0] = saved["state"][0] | {"residual": {}}
+    assert_refused(opt, lambda: opt.load_state_dict(saved), ValueError, "residual", "master_bits")

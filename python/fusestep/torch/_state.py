@@ -292,6 +292,11 @@ def adopted(
         _check_shape(param, saved[SUM], f"state[{name!r}][{SUM!r}]")
     if saved.keys() <= {SUM}:
         return dict(saved)
+    # torch.distributed.checkpoint unflattens a key that was not saved as {}, unless _hosts.py hides that key.
+    if absent := next((key for key in MASTER_DTYPES if isinstance(saved.get(key), Mapping)), None):
+        raise ValueError(
+            f"state[{name!r}][{absent!r}] was not saved; load with the dtype and the master_bits that were"
+        )
     bits, slots = form.bits, {key: slot for slot, key in form.recipe.keys.items()}
     moment_bits = {key: form.bits_of(slot).moment for key, slot in slots.items()}
     saved = _without_template(param, saved, live, slots)
