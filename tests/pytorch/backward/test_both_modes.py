@@ -58,6 +58,20 @@ def test_one_pass_a_step_has_the_bits_of_an_ordinary_step(mode, name):
 
 
 @each_mode
+@pytest.mark.parametrize("then", ["step", "turn on again"])
+def test_a_mode_goes_on_after_the_parameters_were_swapped(mode, then):
+    model, optimizer, handle = in_mode(mode)
+    for param in model.parameters():
+        torch.utils.swap_tensors(param, copy.deepcopy(param))
+    if then == "step":
+        assert contents(train(model, optimizer, [1])) == contents(train(*in_mode(None)[:2], [1]))
+    else:
+        handle.remove(), getattr(optimizer, mode)(model)
+    backward(model, 1)
+    assert all(param.grad is None for param in model.parameters())
+
+
+@each_mode
 def test_each_gradient_is_freed_before_the_next_is_made(mode):
     model, _optimizer, _ = in_mode(mode)
     storages, alive = [], []

@@ -11,7 +11,7 @@ import torch
 from ..._engine.results import StepResult
 from .. import _hosts, _plain
 from . import ddp, reductions, zero_grad
-from .mode import Mode
+from .mode import Mode, reconnect_hooks
 from .sums import Sums
 
 
@@ -97,6 +97,7 @@ class Accumulation(Mode):
             if param.grad is not None:
                 if not averaged and self.hooks is not None and self.sums.holds(param):
                     reductions.refuse_hidden_wrapper(param, name)
+                reconnect_hooks(param)
                 self.take(param)
         for wrapper, params in averaged:
             self._average(wrapper, params)

@@ -39,11 +39,19 @@ def _is_taken(param: Any) -> bool:
     return any(isinstance(hook, _Hook) and hook.mode() is not None for hook in hooks)
 
 
+def reconnect_hooks(param: Any) -> None:
+    """`torch.utils.swap_tensors`, which `Module.to` may use, leaves a parameter's hooks listed but idle."""
+    if hooks := param._post_accumulate_grad_hooks:
+        param._post_accumulate_grad_hooks = hooks
+
+
 def _register(param: Any, hook: _Hook) -> Any:
     """A frozen parameter gets its hook too, since it may be unfrozen later."""
     trainable = param.requires_grad
     try:
-        return param.requires_grad_().register_post_accumulate_grad_hook(hook)
+        handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
+        reconnect_hooks(param)
+        return handle
     finally:
         param.requires_grad_(trainable)
 

@@ -13,7 +13,7 @@ from .. import _plain, _settings
 from .._settings import Settings
 from .._sharding import is_dtensor
 from . import reductions
-from .mode import Mode
+from .mode import Mode, reconnect_hooks
 
 _OFFSETS = {name: field[1] for name, field in (RESULT.fields or {}).items()}
 
@@ -139,6 +139,7 @@ class Stepping(Mode):
         if by_hand or not self._parts:
             self._prepare()
         for param in by_hand:
+            reconnect_hooks(param)
             self._step_tensor(param, param.grad)
             param.grad = None
         parts = self._parts
