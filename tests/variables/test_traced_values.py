@@ -71,3 +71,13 @@ def test_a_write_that_jit_would_make_only_once_is_refused(write):
     w = fs.Variable(1.0)
     with refused(RuntimeError, "strategy.function", unchanged=w):
         jax.make_jaxpr(lambda: write(w))()
+
+
+@pytest.mark.parametrize("scopes", [("bfloat16", None, "float16"), (None, "bfloat16", None)])
+def test_a_jitted_function_follows_the_autocast_scope_of_each_call(scopes):
+    weight = fs.create_autocast_variable(fs.Variable(np.float32(1.001)))
+    read = jax.jit(lambda: weight.value())
+    for dtype in scopes:
+        with fs.enable_auto_cast_variables(dtype):
+            assert read().dtype == (dtype or "float32") and read() == weight.value()
+    assert read() == np.float32(1.001)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from . import narrow, replicas, values
+from . import jitted, narrow, values
 from .replicas import Write
 from .values import DType
 from .variable import Variable
@@ -54,9 +54,7 @@ class enable_auto_cast_variables(contextlib.ContextDecorator):
 
     def __enter__(self) -> None:
         _scopes.exits.append(exits := contextlib.ExitStack())
-        if (trace := replicas.current.trace) is not None:
-            # JAX does not know of this scope, and would reuse a helper that was traced with another dtype.
-            exits.enter_context(trace.retracing())
+        exits.enter_context(jitted.traced_apart(None if self._dtype is None else self._dtype.name))
         _scopes.dtypes.append(self._dtype)
 
     def __exit__(self, *_: object) -> None:

@@ -4,6 +4,7 @@ JAX compiles whatever a jitted function reads from Python into the program, as a
 notes that it was read there, and its next write makes JAX trace again.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -34,6 +35,16 @@ def is_under_jax() -> bool:
 def _is_being_compiled() -> bool:
     """Only `jit` and JAX's loops trace even an iota. `jax.grad` and `jax.vmap` run Python at each call."""
     return is_under_jax() and isinstance((jax := sys.modules["jax"]).lax.iota("int32", 1), jax.core.Tracer)
+
+
+@functools.cache
+def _read_dtype_context() -> Any:
+    return sys.modules["jax"].make_user_context()
+
+
+def traced_apart(read_dtype: str | None) -> contextlib.AbstractContextManager[Any]:
+    """JAX knows of no autocast scope, and without this would reuse what it traced with another dtype."""
+    return _read_dtype_context()(read_dtype) if "jax" in sys.modules else contextlib.nullcontext()
 
 
 def note_read(variable: Any) -> None:

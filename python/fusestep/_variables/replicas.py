@@ -81,9 +81,6 @@ class ReplicaTrace(Protocol):
     def view(self, variable: AnyVariable) -> VariableView | None:
         """None if this trace leaves the variable on the host."""
 
-    def retracing(self) -> AbstractContextManager[Any]:
-        """A block in which JAX reuses no earlier trace of a jitted helper or of a loop's body."""
-
 
 class Replica(ReplicaTrace, Protocol):
     """The trace of `run`, in which Python plays one replica."""

@@ -91,10 +91,6 @@ class VariableTrace:
         finally:
             replicas.current.trace, self.substitutes = before
 
-    def retracing(self) -> contextlib.AbstractContextManager[Any]:
-        # Outside `run`, `view` sees to this, and a new epoch would compile every operation again.
-        return contextlib.nullcontext()
-
     @property
     def _is_nested(self) -> bool:
         return bool(jax.extend.core.get_opaque_trace_state() != self._own_level)
@@ -170,10 +166,6 @@ class RunTrace(VariableTrace):
         self.watches: list[Watch] = []
         self.launch_checks: list[Callable[[], None]] = []
         self._undos: list[Callable[[], None]] = []
-
-    def retracing(self) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = _cache_epoch(next(_epochs))
-        return context
 
     def _new_ref(self, shape: Shape, dtype: Any) -> Any:
         """The reference belongs to the enclosing trace, and so becomes a constant of the function's jaxpr."""
