@@ -146,9 +146,15 @@ class Parameters:
             return [True] * len(self.arrays)
         # A model can be callable and a tree of booleans at once.
         if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-            mask = mask(self._tree)
+            # As in `init`, it is not shown the leaves that are no arrays, such as a model's activations.
+            shown = (
+                x if label not in self._frozen or isinstance(x, jax.Array | np.ndarray) else None
+                for label, x in by_label(self._tree).items()
+            )
+            mask = mask(self._structure.unflatten(shown))
         try:
-            entries = self._structure.flatten_up_to(jax.tree.broadcast(mask, self._tree))
+            spread = jax.tree.broadcast(mask, self._tree, is_leaf=lambda entry: entry is None)
+            entries = self._structure.flatten_up_to(spread)
         except (TypeError, ValueError) as error:
             raise ValueError(f"mask is not structured like params, or a prefix of them: {error}") from None
         entries = [entries[position] for position in self.positions]

@@ -167,6 +167,18 @@ def test_optax_can_map_over_the_state_of_a_masked_optimizer():
     assert named.m == named.v == names and named.master == dict.fromkeys(names) and named.count == 0
 
 
+def test_a_mask_need_not_cover_the_leaves_of_a_model_that_are_not_arrays():
+    arrays = {"w": jnp.ones((1, 2)), "b": jnp.ones(2), "activation": None, "rate": None}
+    model, zeros = arrays | {"activation": jax.nn.relu, "rate": 0.5}, jax.tree.map(jnp.zeros_like, arrays)
+    matrices = lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)  # noqa: E731
+    for mask in matrices, matrices(arrays):
+        tx = adamw(0.5, weight_decay=1.0, mask=mask)
+        new, _ = tx.step(model, zeros, tx.init(arrays))
+        assert (new["w"][0, 0], new["b"][0], new["activation"], new["rate"]) == (0.5, 1, jax.nn.relu, 0.5)
+    with pytest.raises(TypeError, match=r"mask\['b'\] must be True or False"):
+        adamw(0.5, mask=matrices(arrays) | {"b": None}).init(arrays)
+
+
 def test_weight_decay_may_be_a_schedule_and_the_mask_a_prefix_or_a_function():
     params = {"layer": {"w": jnp.ones(2), "b": jnp.ones(2)}, "norm": jnp.ones(2)}
     zeros = jax.tree.map(jnp.zeros_like, params)
