@@ -239,6 +239,24 @@ def test_state_in_another_format_is_refused(tmp_path):
         saved.optimizer.set_weights([-np.ones_like(x) for x in numpy(saved.optimizer.variables)])
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+def test_anywhere_state_that_an_unbuilt_optimizer_missed_is_not_silently_started_afresh(tmp_path):
+    saved, model, path = new_model(), new_model(), tmp_path / "model.weights.h5"
+    for each in saved, model:
+        each.compile(AdamW(), "mse")
+    grads = [ops.ones(x.shape) for x in saved.trainable_variables]
+    saved.optimizer.apply(grads, saved.trainable_variables)
+    saved.save_weights(path)
+    model.load_weights(path)
+    with pytest.raises(RuntimeError, match=r"optimizer\.build"):
+        model.optimizer.apply(grads, model.trainable_variables)
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights(path)
+    for each in saved, model:
+        each.optimizer.apply(grads)
+    assert all(map(np.array_equal, numpy(model.weights), numpy(saved.weights)))
+
+
 class Block(layers.Layer):
     """Its inner layers get other names each time that it is made."""
 

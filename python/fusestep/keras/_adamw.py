@@ -70,6 +70,7 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         # of a config's exclusions have been found.
         self._excluded: set[int] | None = set()
         self._skipped: Any = None
+        self._missed_a_load = False
         self._settings()
 
     @property
@@ -161,6 +162,12 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
             raise RuntimeError(
                 "call the optimizer outside a layer: in an autocast scope it would step rounded copies"
             )
+        if self._missed_a_load:
+            raise RuntimeError(
+                "the saved optimizer state was dropped, since this optimizer was not built yet. To resume, "
+                "call optimizer.build(model.trainable_variables) and load again. To start afresh from the "
+                "weights, load them before compile, or compile with a new optimizer"
+            )
         if not _IS_FUSED:
             self._refuse_unfused(self._trainable_variables if variables is None else variables)
         elif self.gradient_accumulation_steps or self.loss_scale_factor:
@@ -218,10 +225,13 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         elif self.built and stored > self._scalar_count:  # Keras would only warn, and start afresh
             raise ValueError(
                 f"the optimizer has {len(self.variables)} variables, but {stored} were saved: give it the "
-                "options that it was saved with, master_bits and moment_bits among them. To take only the "
-                "model's weights, load them before compile"
+                "options that it was saved with, master_bits and moment_bits among them, and the same "
+                "trainable variables. To take only the model, pass compile=False, or load its weights before "
+                "compile"
             )
         super().load_own_variables(store)
+        # Only training is refused, since a model that is loaded to be evaluated needs no state.
+        self._missed_a_load = not self.built and stored > max(2, len(self.variables))
 
     def set_weights(self, weights: Any) -> None:
         """As Keras's, but state in another format raises."""
@@ -231,6 +241,7 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
                 raise ValueError(f"the optimizer has {len(self.variables)} variables, not {len(weights)}")
             self._check_stored(lambda position: ops.convert_to_numpy(weights[position]))
         super().set_weights(weights)
+        self._missed_a_load = False
 
     def get_config(self) -> dict[str, Any]:
         """Keras's config, with the added options and the exclusions from weight decay."""
