@@ -100,6 +100,9 @@ class _Call:
         if groups.device_rates is None:
             self.struct.flags |= self.lib.FUSESTEP_HOST_RATES
             return abi.buffer_of("fusestep_group", groups.records)
+        # A replay cannot raise, so it takes any rate as it is, where it would otherwise skip in silence.
+        if self._device.capturing():
+            self.struct.flags |= self.lib.FUSESTEP_ANY_RATE
         self._kept.append(records := _edited(groups.records, "lr", [x._address for x in groups.device_rates]))
         return abi.buffer_of("fusestep_group", records)
 

@@ -55,6 +55,16 @@ def test_a_graph_replays_with_a_changing_rate(gpu):
     assert opt.steps == 3 and np.array_equal(gpu.get(param), weights)
 
 
+def test_a_replay_uses_a_bad_rate_rather_than_skip_in_silence(gpu):
+    param, grad, lr = gpu.ones(9), gpu.ones(9), gpu.put(np.float32(0))
+    opt = fs.AdamW(param, lr, eps=0, weight_decay=0)
+    _, replay = gpu.capture(lambda: opt.step(grad))
+    gpu.fill(lr, -0.5), replay()
+    assert opt.steps == 1 and (gpu.get(param) > 1).all()
+    gpu.fill(lr, np.nan), replay()
+    assert opt.steps == 2 and np.isnan(gpu.get(param)).all()
+
+
 def test_graphs_may_split_accumulating_from_stepping_and_outlive_a_load(gpu):
     param, grad = gpu.ones(9), gpu.ones(9)
     opt = fs.AdamW(param, clip_global_norm=np.inf)
