@@ -1,10 +1,13 @@
 """step_in_backward, in one process."""
 
+import copy
+import gc
 import itertools
 import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fusestep.torch import AdamW
 from pytorch.backward.networks import Network, backward, in_mode, optimizer_for, train
@@ -112,3 +115,56 @@ def test_after_an_interrupt_each_tensor_has_taken_one_whole_step_or_none(steps):
         model[0].sum().backward()
         assert contents(optimizer) in outcomes, place
     assert position > 0
+
+
+def two_layers(use, reentrant):
+    """The first layer is checkpointed, and multiplies its result by `use(the second's weight)`."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(first := torch.nn.Linear(4, 4), last := torch.nn.Linear(4, 4))
+    x = torch.ones(4, 4, requires_grad=True)
+    hidden = checkpoint(lambda x: (first(x) * use(last.weight)).tanh(), x, use_reentrant=reentrant)
+    return model, AdamW(model.parameters(), clip_value=1), last(hidden).sum()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [lambda w: w.detach(), lambda w: w.data, torch.no_grad()(lambda w: w * 2)],
+    ids=["detach", "data", "no_grad"],
+)
+def test_a_recomputation_with_a_weight_that_has_moved_raises(use, reentrant):
+    model, optimizer, loss = two_layers(use, reentrant)
+    optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match=r"recomputed.*accumulate_in_backward"):
+        loss.backward()
+    optimizer.step()
+    assert model[0].weight not in optimizer.state
+    assert all(type(param) is torch.nn.Parameter for param in model.parameters())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_form_of_a_moved_weight_may_be_read_and_hooks_may_read_its_values(reentrant):
+    def use(weight):
+        return weight.new_ones(weight.shape).to(weight) + torch.zeros_like(weight)
+
+    (model, optimizer, loss), (_, ordinary, same_loss) = (two_layers(use, reentrant) for _ in range(2))
+    optimizer.step_in_backward(model)
+    seen = []
+    model[0].weight.register_post_accumulate_grad_hook(lambda _: seen.append(model[1].weight.clone()))
+    loss.backward(), same_loss.backward()
+    optimizer.step(), ordinary.step()
+    assert contents(optimizer) == contents(ordinary) and torch.equal(seen[0], model[1].weight)
+
+
+@pytest.mark.parametrize("ending", ["copy", "remove", "drop"])
+def test_an_open_step_leaves_no_parameter_in_another_class(ending):
+    model, optimizer, handle = in_mode(MODE)
+    backward(model, 0)
+    if ending == "copy":
+        model = copy.deepcopy(model)
+    elif ending == "remove":
+        handle.remove()
+    else:
+        del optimizer
+        gc.collect()
+    assert all(type(param) is torch.nn.Parameter for param in model.parameters())

@@ -12,7 +12,7 @@ from ...kernels.tables import RESULT, new_records
 from .. import _plain, _settings
 from .._settings import Settings
 from .._sharding import is_dtensor
-from . import reductions
+from . import moved, reductions
 from .mode import Mode, reconnect_hooks
 
 _OFFSETS = {name: field[1] for name, field in (RESULT.fields or {}).items()}
@@ -120,13 +120,28 @@ class Stepping(Mode):
             self._prepared_in = task
         if param in self.names:
             self._step_tensor(param, grad)
+            moved.mark(param)
         else:
             param.grad = grad  # the parameter has left the optimizer
 
+    def _unmark(self) -> None:
+        for param in self._parts:
+            moved.unmark(param)
+
+    def __del__(self) -> None:
+        """An optimizer may be dropped in the middle of a step."""
+        self._unmark()
+
+    def unhook(self) -> None:
+        self._unmark()
+        super().unhook()
+
     def forget(self) -> None:
+        self._unmark()
         self._parts, self._prepared_in = {}, None
 
     def step(self, grad_multiplier: Any, known_norm: Any) -> StepResult:
+        self._unmark()
         if known_norm is not None or _settings.number(grad_multiplier) != 1:
             raise ValueError(
                 "step_in_backward has stepped the tensors already, so grad_multiplier and known_norm come "
