@@ -19,7 +19,7 @@ class Preempted(Exception):
     pass
 
 
-# TimeoutError is an OSError. That and the last three are classes which the package catches for its own reasons.
+# TimeoutError is an OSError. The package catches that and the last three for its own reasons.
 ERRORS = [KeyboardInterrupt, SystemExit, Preempted, TimeoutError, ValueError, TypeError, RuntimeError]
 SEED = 0
 # How many points of each call are tried. Half are among the last ones, where the call takes effect.
@@ -92,7 +92,7 @@ def test_whoever_catches_a_signal_that_ended_a_trace_can_save(tmp_path, monkeypa
     trainer, leave = Replicas(), contextlib._GeneratorContextManager.__exit__
 
     def interrupted(manager, *details):
-        """A signal at the start of `__exit__` leaves the generator suspended, with its scope still entered."""
+        """A signal at the start of `__exit__` leaves the generator suspended, inside its scope."""
         if manager.gen.__qualname__ == "VariableTrace.current":
             raise KeyboardInterrupt
         return leave(manager, *details)
@@ -119,7 +119,7 @@ def test_signals_beside_a_stepping_thread_leave_only_states_that_whole_steps_rea
     calls = [functools.partial(trainer.save, path), functools.partial(trainer.load, path), trainer.step]
     points = {call: signalled(call)[0] for call in calls}
     if front_end is PyTorch:
-        # As in PyTorch, a state dict holds the live tensors, so only the caller can keep a step out of a save.
+        # As in PyTorch, a state dict holds the live tensors, so the caller must keep a step out of a save.
         del calls[0]
     with ThreadPoolExecutor(1) as pool:
         for _ in range(rounds):
