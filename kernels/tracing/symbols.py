@@ -105,7 +105,7 @@ class Recording(Graph):
                 "a power of an element needs a whole exponent that is a number or a hyper-parameter; for a "
                 "root, write np.sqrt"
             )
-        product = self.lift(1.0) if whole == 0 else self.copy(base)
+        product = self.filled(base, 1.0) if whole == 0 else self.copy(base)
         for bit in f"{abs(int(whole)):b}"[1:]:
             product = product * product * base if bit == "1" else product * product
         return product if whole >= 0 else 1 / product
@@ -113,6 +113,12 @@ class Recording(Graph):
     def copy(self, x: Any) -> "Symbol":
         symbol = self.lift(x)
         return Symbol(self, symbol.index, symbol.is_truth)
+
+    def filled(self, like: Any, x: Any) -> "Symbol":
+        """`x`, as an element if `like` is one. NumPy would give an array, which can be changed in place."""
+        if self.lift(like).is_element and not self.lift(x).is_element:
+            return self.apply("where", like, x, x)
+        return self.lift(x)
 
     def clip(self, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
         for op, limits in (("maximum", (a_min, min)), ("minimum", (a_max, max))):
@@ -135,8 +141,8 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "positive": Recording.copy,
     "power": Recording.power,
     "clip": Recording.clip,
-    "zeros_like": lambda r, a: r.lift(0.0),
-    "ones_like": lambda r, a: r.lift(1.0),
+    "zeros_like": lambda r, a: r.filled(a, 0.0),
+    "ones_like": lambda r, a: r.filled(a, 1.0),
 }
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "invert": "not"}
 
@@ -157,6 +163,13 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def is_element(self) -> bool:
         return self.recording.is_element(self.index)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance` and `np.isscalar` take the branch that they take on real arguments."""
+        if self.is_element:
+            return np.ndarray
+        return int if self.recording.nodes[self.index].op == "step" else float
 
     @property
     def is_known(self) -> bool:
@@ -191,7 +204,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         # `m *= beta` changes an array for all who hold it, and `lr *= 2` changes no float.
         if out is None or not self.recording.lift(out).is_element:
             return result
-        out.index, out.is_truth = result.index, result.is_truth
+        out.index, out.is_truth = self.recording.filled(out, result).index, result.is_truth
         return self.recording.lift(out)
 
     def __array_function__(self, function: Any, _types: Any, operands: Any, keywords: Any) -> "Symbol":

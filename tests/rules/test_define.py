@@ -149,6 +149,7 @@ def test_a_refusal_has_the_line_and_the_cure(function, cure):
         ({}, lambda p, g, *, clip_value=1: p, ValueError, "'clip_value'"),
         ({}, lambda p, g, *, lazy_rows=False: p, ValueError, "'lazy_rows'"),
         ({}, lambda p, g, *, initial_lr=1: p, ValueError, "'initial_lr'"),
+        ({}, lambda p, g, *, steps=1: p, ValueError, "'steps'"),
         ({}, lambda p, g: p + np.random.default_rng().normal(), ValueError, "a random number"),
         ({}, np.add, TypeError, "Python function"),
         ({"m": "signed"}, lambda p, g, m: (None, m), TypeError, "new weight"),
@@ -183,6 +184,32 @@ def test_a_rule_is_callable_on_arrays_and_leaves_them_alone():
     assert (p.tolist(), m.tolist()) == ([1.0] * 2, [4.0] * 2)
     assert fs.rules.sgd(p, g, lr=0.5, step=1)[0].tolist() == [0.0] * 2
     assert isinstance(in_place, fs.rules.Rule)
+
+
+@pytest.mark.parametrize(
+    "make_scratch", [np.zeros_like, np.ones_like, lambda g: g**0, lambda g: np.add(1.0, 2.0, out=+g)]
+)
+def test_a_scratch_array_is_changed_in_place_whatever_it_held(make_scratch):
+    @define()
+    def rule(p, g, *, lr):
+        scratch = make_scratch(g)
+        np.multiply(g, lr, out=scratch)
+        return p - scratch
+
+    p = np.zeros(1)
+    fs.update(rule, p, np.ones(1), lr=0.25, backend="reference")
+    assert p[0] == -0.25
+
+
+def test_a_trace_takes_the_branch_that_the_types_of_real_arguments_select():
+    @define()
+    def rule(p, g, *, step, gain=0.5):
+        usual = isinstance(g, np.ndarray) and isinstance(step, int) and isinstance(gain, float)
+        return p - gain * g if usual and np.isscalar(gain) else p
+
+    p = np.zeros(1)
+    fs.update(rule, p, np.ones(1), backend="reference")
+    assert p[0] == -0.5
 
 
 @pytest.mark.parametrize("rule", [in_place, fs.rules.lion, fs.rules.adamw])

@@ -18,13 +18,14 @@ _RESERVED_STATE = {
     *("step", "master", "residual", "sum", "rule", "residual_byte", "sum_values", "sum_indices"),
     *("params", "grads", "masters", "cast_out"),
 }
-# The keywords that some optimizer takes beside a rule's hyper-parameters.
+# The keywords and attributes that some optimizer has beside a rule's hyper-parameters.
 _RESERVED_KEYWORDS = {
     *("clip_value", "clip_tensor_norm", "clip_global_norm", "skip_nonfinite", "known_norm", "norm_group"),
     *("master_bits", "moment_bits", "seed", "residual", "cast_out", "lazy_rows"),
     *("grad_multiplier", "zero_grads", "lr_scale", "backend", "maximize", "differentiable"),
     *("params", "param_names", "grads", "rule", "learning_rate", "mask", "accumulate_steps"),
     *("initial_lr", "foreach", "fused", "capturable"),
+    *("steps", "skipped_steps", "moments", "accumulate", "accumulated", "save", "load"),
 }
 # Stands for a hyper-parameter without a default, while `define` tries the function out.
 _ANY_NUMBER = 0.5
