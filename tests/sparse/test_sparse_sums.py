@@ -137,6 +137,12 @@ def test_a_step_from_an_accumulator_s_gradients_stays_lazy():
     [(clipped, _)] = fs.make_global_gradient_clipnorm_fn(0.1)([(total, None)])
     for grad in (total, total / accumulator.step, total.astype(np.float16), total.copy(), clipped):
         assert moved_rows(grad) == [2, 7]
+    other = fs.GradientAccumulator()
+    other([fs.IndexedSlices(0 * row, [9], SHAPE)])
+    (both,) = other.gradients
+    assert moved_rows(total + both) == [2, 7, 9]
+    both += total
+    assert moved_rows(both) == [2, 7, 9]
     total[4, 1] = 1
     assert moved_rows(total) == [2, 4, 7]
 

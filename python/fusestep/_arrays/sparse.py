@@ -1,5 +1,6 @@
 """Private: the kinds of sparse gradient, and how each gives rows. SciPy and PyTorch are never imported."""
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -51,9 +52,13 @@ class DenseWithRows(np.ndarray):
         )
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        if array.shape == self.shape:
-            return super().__array_wrap__(array, context, False)
-        return array[()] if return_scalar else array
+        if array.shape != self.shape:
+            return array[()] if return_scalar else array
+        result: Any = super().__array_wrap__(array, context, False)
+        operands = context[1] if context else ()
+        if rows := [x._rows for x in operands if remembers_rows(x) and x.shape == self.shape]:
+            result._rows = functools.reduce(np.union1d, rows)
+        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles hold a plain array, and so name no private class."""
