@@ -218,3 +218,12 @@ def test_a_refused_dense_term_leaves_a_sum_sparse():
     twin, expected = pending_optimizer()
     opt.step(), twin.step()
     assert_same_bits(params["table"], expected["table"])
+
+
+def test_a_sum_of_an_accumulators_gradients_keeps_their_rows():
+    inner, outer = fs.GradientAccumulator(), fs.GradientAccumulator()
+    inner([fs.IndexedSlices(np.ones((2, SHAPE[1]), F32), [3, 7], SHAPE)])
+    outer(inner.gradients)
+    table = np.ones(SHAPE, F32)
+    fs.AdamW([table], weight_decay=0.5, lazy_rows=True).step(outer.gradients)
+    assert np.flatnonzero((table != 1).any(axis=1)).tolist() == [3, 7]

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._arrays.sparse import is_sparse
+from .._arrays.sparse import is_sparse, remembers_rows, sparse_rows
 from .._arrays.structure import is_array
 from .._engine.engine import Engine
 from .._engine.locks import new_lock
@@ -16,6 +16,8 @@ from .sums import HostSums, ReplicaSums
 
 
 def _as_term(label: str, grad: Any, backend: str | None) -> Any:
+    if remembers_rows(grad):
+        grad = sparse_rows(label, grad)
     if isinstance(grad := with_float_rows(as_slices(label, grad)), IndexedSlices):
         values.as_gradient(label, grad.values)
     if grad is None or isinstance(grad, IndexedSlices):
