@@ -117,7 +117,7 @@ def test_after_an_interrupt_each_tensor_has_taken_one_whole_step_or_none(steps):
     assert position > 0
 
 
-def two_layers(use, reentrant):
+def two_layers(use, reentrant, checkpoint=checkpoint):
     """The first layer is checkpointed, and multiplies its result by `use(the second's weight)`."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(first := torch.nn.Linear(4, 4), last := torch.nn.Linear(4, 4))
@@ -140,6 +140,42 @@ def test_a_recomputation_with_a_weight_that_has_moved_raises(use, reentrant):
     optimizer.step()
     assert model[0].weight not in optimizer.state
     assert all(type(param) is torch.nn.Parameter for param in model.parameters())
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """As DeepSpeed and Megatron have."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, grad):
+        ctx.layer(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+def test_another_library_s_recomputation_with_its_own_class_of_parameter_raises():
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    model, optimizer, loss = two_layers(torch.detach, True, lambda f, x, **_: OwnCheckpoint.apply(f, x))
+    model[1].weight.__class__ = Tagged
+    optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match="recomputed"):
+        loss.backward()
+    optimizer.step()
+    assert type(model[1].weight) is Tagged
+
+
+def test_a_model_compiles_whole_between_backward_and_step():
+    model, optimizer, loss = two_layers(torch.ones_like, False)
+    optimizer.step_in_backward(model)
+    loss.backward()
+    x = torch.ones(4)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -5,6 +5,7 @@ versions of tensors that it saved, while a recomputation reads the weight afresh
 from its step until the optimizer's `step`, a parameter has a class that sees each read.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
@@ -13,11 +14,15 @@ from typing import Any
 import torch
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_recomputing() -> bool:
-    """Hooks may read a moved weight, even those of the backward pass that a reentrant checkpoint starts."""
+    """Hooks may read a moved weight, even those of the backward pass that a reentrant checkpoint starts.
+
+    Other libraries recompute in the `backward` of an `autograd.Function`.
+    """
     frame: FrameType | None = sys._getframe() if torch._C._current_graph_task_id() >= 0 else None
     while frame is not None and (module := frame.f_globals.get("__name__")) != "torch.autograd":
-        if module == "torch.utils.checkpoint":
+        if module == "torch.utils.checkpoint" or frame.f_code.co_qualname.startswith("BackwardCFunction."):
             return True
         frame = frame.f_back
     return False
@@ -34,13 +39,15 @@ def _reads_values(name: str, args: Sequence[Any], result: Any) -> bool:
 
 
 class _Moved(torch.nn.Parameter):
+    unmoved_class: type[torch.Tensor]
+
     @classmethod
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], _: object, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
-        if _reads_values(getattr(func, "__name__", ""), args, result) and _is_recomputing():
+        if _is_recomputing() and _reads_values(getattr(func, "__name__", ""), args, result):
             raise RuntimeError(
                 "a checkpointed layer is being recomputed with a weight that step_in_backward has stepped "
                 "already, so its gradients would be wrong. Call step() after each backward pass, checkpoint "
@@ -53,12 +60,21 @@ class _Moved(torch.nn.Parameter):
         return duplicate
 
 
+@functools.cache
+def _moved_class(kind: Any) -> Any:
+    """A class with operations of its own stays. FSDP2's layers compute with gathered copies in any case."""
+    if (
+        issubclass(kind, torch.nn.Parameter)
+        and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    ):
+        return type(f"Moved{kind.__name__}", (_Moved, kind), {"unmoved_class": kind})
+    return kind
+
+
 def mark(param: torch.Tensor) -> None:
-    """A subclass keeps its own class. FSDP2's layers compute with gathered copies in any case."""
-    if type(param) is torch.nn.Parameter:
-        param.__class__ = _Moved
+    param.__class__ = _moved_class(type(param))
 
 
 def unmark(param: torch.Tensor) -> None:
-    if type(param) is _Moved:
-        param.__class__ = torch.nn.Parameter  # type: ignore[assignment]
+    if isinstance(param, _Moved):
+        param.__class__ = param.unmoved_class
