@@ -31,7 +31,7 @@ def check_methods(trainer: Any) -> None:
     if unknown := unknown or [name for name in NORM_METHODS if name not in called]:
         raise TypeError(
             f"fuse does not recognise the Trainer of transformers {transformers.__version__}, whose loop "
-            f"does not call {unknown[0]}; use transformers 5.17 to 5.27, or {_BY_HAND}"
+            f"does not call {unknown[0]}; use transformers 5.27, or {_BY_HAND}"
         )
     kind = type(trainer)
     own = [name for name in NORM_METHODS if name in vars(trainer) or getattr(kind, name) != vars(base)[name]]
