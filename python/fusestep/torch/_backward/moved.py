@@ -39,10 +39,10 @@ def _reads_values(name: str, args: Sequence[Any], result: Any) -> bool:
 
 
 class _Moved(torch.nn.Parameter):
-    unmoved_class: type[torch.Tensor]
+    unmoved_class: Any
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], _: object, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
