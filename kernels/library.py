@@ -27,19 +27,8 @@ def damaged_install(error: OSError) -> str:
 
 
 @functools.cache
-def _library() -> Any:
-    """The library, or a string that says why there is none."""
+def load() -> Any:
     try:
         return ffi.dlopen(shared_library_path("fusestep"))
     except OSError as error:
-        return damaged_install(error)
-
-
-def why_unavailable() -> str | None:
-    return library if isinstance(library := _library(), str) else None
-
-
-def load() -> Any:
-    if isinstance(library := _library(), str):
-        raise RuntimeError(library)
-    return library
+        raise RuntimeError(damaged_install(error)) from None

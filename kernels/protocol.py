@@ -158,7 +158,7 @@ class Step:
         self._wants_norms = self.options.skip_nonfinite or self.options.clipping.max_norm is not None
 
     @property
-    def measures(self) -> bool:
+    def needs_measures(self) -> bool:
         """Whether the step needs each gradient's norm."""
         return self._wants_norms and self.known_norm is None
 

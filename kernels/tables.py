@@ -200,18 +200,11 @@ class TracedGroup(NamedTuple):
         return self.program.kept_slots
 
     def record(self, rate_address: int) -> tuple[Any, ...]:
-        """All but the address of the values."""
-        size, flags, *rest = Group(
-            0,
-            0,
-            self.eps,
-            self.weight_decay,
-            maximize=self.maximize,
-            seed=self.seed,
-            lazy_rows=self.lazy_rows,
-        ).record(rate_address)
+        """The fields of an fs_traced_group. The betas are unused, and `Groups` sets the values' address."""
+        flags = MAXIMIZE * self.maximize | LAZY_ROWS * self.lazy_rows
         flags |= sum(_FIRST_SLOT_FLAG << self.program.slots.index(slot) for slot in self.slots)
-        return size, flags, *rest, self.program.address, 0
+        common = GROUP.itemsize, flags, rate_address, 0, 0, self.eps, self.weight_decay, self.seed
+        return *common, self.program.address, 0
 
 
 AnyGroup = Group | TracedGroup
@@ -229,7 +222,7 @@ class Groups:
         traced = [group for group in groups if isinstance(group, TracedGroup)]
         self.are_traced = bool(traced)
         # The slots of the rule, in the order of a step's columns.
-        self.columns = traced[0].program.slots if traced else ADAMW_SLOTS
+        self.slots = traced[0].program.slots if traced else ADAMW_SLOTS
         first_rate = address_of(self.rates)
         self.records = np.array(
             [group.record(first_rate + 8 * i) for i, group in enumerate(groups)],

@@ -94,7 +94,7 @@ def adamw_args(step: Step) -> Any:
 
 def traced_args(step: Step) -> Any:
     describe_step((args := ffi.new("fs_traced_args *")).step, step)
-    args.slot_count = len(slots := step.rows.groups.columns)
+    args.slot_count = len(slots := step.rows.groups.slots)
     args.kinds = [constant(f"FS_{slot.kind.upper()}") for slot in slots]
     args.slots, args.scales = list(map(pointer, step.slots)), list(map(pointer, step.scales))
     return args

@@ -104,7 +104,7 @@ class NativeBackend:
         function, measures, tally = prepared.function, prepared.measures, step.tally
         if tally is None and step.reduce is None:
             self._call(context, function, step.params, prepared.struct, phases | MEASURE | DECIDE | APPLY)
-            squares = measures.sum_squares.tobytes() if step.measures else None
+            squares = measures.sum_squares.tobytes() if step.needs_measures else None
         else:
             if tally is not None and step.is_measured:
                 measures.both[...] = np.where(tally.terms, tally.both, 0)
@@ -113,7 +113,7 @@ class NativeBackend:
             if phases:
                 self._call(context, function, step.params, prepared.struct, phases)
             # The measures are copied now, since `reduce` changes them and deciding empties those of sums.
-            squares = measures.sum_squares.tobytes() if step.measures else None
+            squares = measures.sum_squares.tobytes() if step.needs_measures else None
             if step.reduce is not None and step.reduce(measures):
                 prepared.skip[0] = True
             self._call(context, function, step.params, prepared.struct, DECIDE | APPLY)

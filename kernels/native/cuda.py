@@ -172,9 +172,9 @@ class CudaBackend:
         args.result = _pointer("fusestep_result", device.address(result))
         phases = abi.plan_phase(context, step) | (0 if step.is_measured else abi.MEASURE)
         measured = None
-        if tally is None and (step.measures or step.reduce):
+        if tally is None and (step.needs_measures or step.reduce):
             args.sum_squares, args.largest = call.measures(measured := device.empty(16 * count, "uint8"))
-        if step.reduce or (tally and step.measures):
+        if step.reduce or (tally and step.needs_measures):
             if phases:
                 call.run(function, args, phases)
             phases = 0
@@ -192,7 +192,7 @@ class CudaBackend:
             tally.clear()
         context.planned = step
         own_result = result if twins is None else device.converted(result, "uint8")
-        return Receipt(device, own_result, measured if step.measures else None)
+        return Receipt(device, own_result, measured if step.needs_measures else None)
 
     def norm(self, context: Context, tensors: Tensors, measures: Measures | None) -> DeviceScalar:
         call = _Call(context, self._device, tensors)

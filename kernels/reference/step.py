@@ -168,7 +168,7 @@ def run(step: Step) -> bytes | None:
         if optional(step.grads, row) is not None and (step.tally is None or step.tally.terms[row])
     ]
     measures = _measures(step, rows)
-    squares = measures.sum_squares.tobytes() if step.measures else None
+    squares = measures.sum_squares.tobytes() if step.needs_measures else None
     norm, row_norms, objection = _norms(step, measures)
     has_norm = step.options.clipping.max_norm is not None
     skipped = step.skip or (has_norm and not math.isfinite(norm)) or objection

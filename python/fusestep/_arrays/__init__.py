@@ -1,6 +1,15 @@
 """Private: turns arrays into descriptors. Only this package knows what kinds of array there are."""
 
-from .columns import Column, blank_column, device_of, read, read_entries, read_optional, read_present
+from .columns import (
+    Column,
+    blank_column,
+    device_of,
+    read,
+    read_entries,
+    read_one,
+    read_optional,
+    read_present,
+)
 from .dtypes import float_dtype_code
 
 __all__ = [
@@ -10,6 +19,7 @@ __all__ = [
     "float_dtype_code",
     "read",
     "read_entries",
+    "read_one",
     "read_optional",
     "read_present",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 from ..kernels.devices import Device
 from ..kernels.tables import ABSENT, TENSOR, Descriptor, Tensors
 from . import cupy_arrays, dlpack, numpy_arrays, reader, torch_tensors
-from .errors import mixed_devices
+from .errors import missing, mixed_devices
 from .sparse import is_sparse
 from .structure import Structure, flatten
 from .torch_device import TorchDevice
@@ -43,6 +43,12 @@ class Column:
 
     def label(self, index: int) -> str:
         return self.structure.label(self.name, index)
+
+    def descriptor(self, row: int) -> Descriptor:
+        """The descriptor of a row that must have an array."""
+        if (descriptor := self.tensors[row]) is None:
+            raise missing(self.label(row))
+        return descriptor
 
     def shape(self, row: int) -> tuple[int, ...] | None:
         """That of the row's descriptor, which takes several times as long to get whole."""
@@ -163,6 +169,11 @@ def read_entries(
 def read(name: str, value: Any, like: Structure | None = None, *, none_is_empty: bool = False) -> Column:
     structure, arrays = flatten(name, value) if like is None else (like, like.match(name, value))
     return read_entries(name, structure, arrays, none_is_empty=none_is_empty)
+
+
+def read_one(name: str, array: Any) -> Column:
+    """Reads an argument that cannot be a collection."""
+    return read_entries(name, Structure(name, 1, single=True), (array,))
 
 
 def read_optional(name: str, value: Any, like: Structure) -> Column | None:

@@ -10,21 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..kernels.tables import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8, Descriptor
+from ..kernels.tables import DTYPE_CODES, Descriptor
 from .errors import unsupported_device, unsupported_dtype
 
 _HOST_DEVICES = {1, 3, 11}  # plain, and pinned for CUDA or ROCm
 _DEVICE_NAMES = {2: "cuda", 8: "metal", 10: "rocm", 13: "cuda"}
 _KIND_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_CODES = {
-    (2, 32): FLOAT32,
-    (2, 64): FLOAT64,
-    (2, 16): FLOAT16,
-    (4, 16): BFLOAT16,
-    (0, 16): INT16,
-    (0, 8): INT8,
-    (1, 8): UINT8,
-}
 _READ_ONLY, _COPIED = 1, 2
 # The arrays of these libraries must never change, which a capsule before DLPack 1.0 has no way to say.
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow", "pyarrow")
@@ -120,8 +111,9 @@ def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
     read_only = copied or bool(flags & (_READ_ONLY | _COPIED)) or _frees_immutable_memory(export.deleter)
 
     _check_device(label, tensor.device_type, tensor.device_id)
-    if tensor.lanes != 1 or (tensor.kind, tensor.bits) not in _CODES:
-        raise unsupported_dtype(label, f"{_KIND_NAMES.get(tensor.kind, 'other')}{tensor.bits}")
+    dtype = f"{_KIND_NAMES.get(tensor.kind, 'other')}{tensor.bits}"
+    if tensor.lanes != 1 or dtype not in DTYPE_CODES:
+        raise unsupported_dtype(label, dtype)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = (
         tensor.strides[: tensor.ndim]
@@ -129,6 +121,4 @@ def describe(array: Any, label: str, owners: list[object]) -> Descriptor:
         else [math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim)]
     )
     byte_strides = tuple(stride * tensor.bits // 8 for stride in strides)
-    return Descriptor(
-        _CODES[tensor.kind, tensor.bits], tensor.data + tensor.byte_offset, shape, byte_strides, read_only
-    )
+    return Descriptor(DTYPE_CODES[dtype], tensor.data + tensor.byte_offset, shape, byte_strides, read_only)

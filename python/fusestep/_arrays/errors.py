@@ -18,6 +18,10 @@ def mixed_devices(label: str, device: object, other_label: str, other_device: ob
     )
 
 
+def missing(label: str) -> TypeError:
+    return TypeError(f"{label} must be an array, not None")
+
+
 def read_only(label: str) -> ValueError:
     return ValueError(f"{label} is read-only, but is written in place")
 

@@ -6,18 +6,7 @@ from typing import Any
 from ..kernels.library import ffi
 from ..kernels.tables import DTYPE_NAMES
 
-_ACCESSORS = (
-    "layout",
-    "device_type",
-    "device_index",
-    "dtype",
-    "dim",
-    "sizes",
-    "strides",
-    "data_ptr",
-    "storage_offset",
-    "storage_size",
-)
+_ACCESSORS = [name for name, field in ffi.typeof("fs_torch_api").fields if field.type.kind == "function"]
 _SYMBOLS = {name: f"aoti_torch_get_{name}" for name in _ACCESSORS}
 # Neither the stable C functions nor DLPack report the negative bit. This is at::native::is_neg.
 _SYMBOLS["is_neg"] = "_ZN2at6native6is_negERKNS_6TensorE"

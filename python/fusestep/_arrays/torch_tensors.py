@@ -35,11 +35,7 @@ def is_dtype(value: object) -> bool:
 
 def tensors_among(arrays: Sequence[Any]) -> list[Any]:
     torch = loaded_torch()
-    return (
-        []
-        if torch is None
-        else [array for array in arrays if array is not None and isinstance(array, torch.Tensor)]
-    )
+    return [] if torch is None else [x for x in arrays if x is not None and isinstance(x, torch.Tensor)]
 
 
 def advance_versions(tensors: Sequence[Any]) -> None:

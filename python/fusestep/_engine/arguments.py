@@ -23,7 +23,7 @@ class Signature(Generic[T]):
 
     Args:
         optional: How many of the last arguments may be None as a whole.
-        structure: Is given if the first argument cannot be a collection.
+        single: Each argument is one array, and cannot be a collection.
         sparse: The place of the argument that may hold sparse gradients.
     """
 
@@ -32,11 +32,12 @@ class Signature(Generic[T]):
         *names: str,
         optional: int = 0,
         none_is_empty: bool = False,
-        structure: Structure | None = None,
+        single: bool = False,
         sparse: int | None = None,
     ) -> None:
         self.names, self.required = names, len(names) - optional
-        self.none_is_empty, self.structure, self.sparse = none_is_empty, structure, sparse
+        self.none_is_empty, self.sparse = none_is_empty, sparse
+        self.structure = Structure(names[0], 1, single=True) if single else None
 
     def read(
         self, backend: str | None, values: tuple[Any, ...], settings: object = None, lazy: bool = False
@@ -125,9 +126,7 @@ class RowSum:
     """One tensor's accumulated sum, for adding gradients as they arrive. `tally` is that sum's part."""
 
     def __init__(self, engine: Engine, name: str, total: Any, tally: Tally) -> None:
-        signature = Signature[None](
-            name, f"the gradient of {name}", structure=Structure(name, 1, single=True)
-        )
+        signature = Signature[None](name, f"the gradient of {name}", single=True)
         self._arguments, self._total, self._tally = KeptArguments(signature, engine), total, tally
 
     def add(self, grad: Any, scale: Scalar = 1.0) -> None:

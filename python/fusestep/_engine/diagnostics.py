@@ -6,7 +6,7 @@ from typing import Any
 
 from .._arrays import reader
 from ..kernels import why_numba_is_unavailable
-from ..kernels.library import ffi, load, package_path, shared_library_path, why_unavailable
+from ..kernels.library import ffi, load, package_path, shared_library_path
 from ..kernels.native import cuda
 from ..kernels.native.abi import new_struct, refusal
 from . import options as _options
@@ -56,7 +56,11 @@ def get_library_dir() -> str:
 
 
 def _describe_native(report: dict[str, Any]) -> Exception | None:
-    facts, problem = _native_info()
+    """Adds what the C library reports, and returns what stops it from running."""
+    try:
+        facts, problem = _native_info()
+    except RuntimeError as damaged:
+        return damaged
     names = {
         isa: ffi.string(load().fusestep_isa_name(isa)).decode()
         for isa in range(32)
@@ -82,7 +86,7 @@ def info() -> dict[str, Any]:
         report["version"] = metadata.version("fusestep")
     report["thread_limits"] = dict.fromkeys(("affinity", "cgroup_quota", "local_ranks"))
     # Every back end runs in the C library, or has its calls checked there.
-    problem = why_unavailable() or _describe_native(report)
+    problem = _describe_native(report)
     problems = {"c": problem, "numba": problem or why_numba_is_unavailable(), "reference": problem}
     report["backends"] = {name: _availability(problem) for name, problem in problems.items()}
     report["cuda"] = _availability(cuda.why_unavailable())

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Column, read_entries
+from .._arrays import Column, read_one
 from .._arrays.errors import mixed_devices
 from .._arrays.reader import GAVE_UP, UNCHANGED, visit
-from .._arrays.structure import Structure
 from .._arrays.torch_tensors import advance_versions
 from ..kernels import select_backend, select_for_traced_rule
 from ..kernels.devices import Twins
@@ -22,7 +21,6 @@ from .refusals import explain
 T = TypeVar("T")
 # A call's tensor arguments, under their names in fusestep.h.
 Columns = Mapping[str, Column | None]
-_ONE = Structure("values", 1, single=True)
 _COMPANIONS = ("source_masters", "target_masters", "source_scales", "target_scales")
 
 
@@ -90,8 +88,7 @@ class Engine:
                 if traced:
                     raise ValueError(
                         f"{column.name} is on {device}, where fusestep has kernels for AdamW alone; "
-                        "other rules "
-                        "run on the CPU, and through fusestep.jax.optimizer on any device"
+                        "other rules run on the CPU, and through fusestep.jax.optimizer on any device"
                     )
                 if self._name not in (None, "c"):
                     require_cpu(f"backend {self._name!r}", column)
@@ -142,7 +139,7 @@ class Engine:
         sums = np.empty(shape, np.float64 if values.itemsize == 8 else np.float32)
         try:
             if self._slices is None or not self.reread(self._slices, (values, sums)):
-                self._slices = read_entries(name, _ONE, (values,)), read_entries(name, _ONE, (sums,))
+                self._slices = read_one(name, values), read_one(name, sums)
             source, target = self._slices
             listed = self._backend.coalesce(
                 self._context, source.tensors, indices, target.tensors, keeps_repeats

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import Column
 from .._arrays.numpy_arrays import is_masked
-from ..kernels.tables import Array, Descriptor
+from ..kernels.tables import Array
 
 _INT64 = np.dtype(np.int64)
 
@@ -36,12 +36,11 @@ def read_indices(name: str, value: Any) -> Array:
     return np.array(given, np.int64, order="C")
 
 
-def sliceable(column: Column, row: int) -> Descriptor:
-    if (tensor := column.tensors[row]) is None:
-        raise TypeError(f"{column.label(row)} must be an array, not None")
-    if not tensor.shape:
-        raise ValueError(f"{column.label(row)} has no axis to index")
-    return tensor
+def sliceable_shape(column: Column) -> tuple[int, ...]:
+    """The shape of the column's one tensor, which must have an axis."""
+    if not (shape := column.descriptor(0).shape):
+        raise ValueError(f"{column.label(0)} has no axis to index")
+    return shape
 
 
 def check_range(label: str, indices: Array, shape: tuple[int, ...], axis: int = 0) -> None:
@@ -53,15 +52,12 @@ def check_range(label: str, indices: Array, shape: tuple[int, ...], axis: int = 
         )
 
 
-def check_slices(slices: Column, indices: Array, whole: Column, row: int = 0) -> None:
+def check_slices(slices: Column, indices: Array, whole: Column) -> None:
     """That there is a slice of `whole` for each index. A back end cannot see how many indices there are."""
-    shape = sliceable(whole, row).shape
-    expected = indices.shape + shape[1:]
-    if (tensor := slices.tensors[row]) is None:
-        raise TypeError(f"{slices.label(row)} must be an array, not None")
-    if tensor.shape != expected:
+    shape, given = sliceable_shape(whole), slices.descriptor(0).shape
+    if given != (expected := indices.shape + shape[1:]):
         raise ValueError(
-            f"{slices.label(row)} has shape {tensor.shape}, but indices of shape {indices.shape} into "
-            f"{whole.label(row)} need {expected}"
+            f"{slices.label(0)} has shape {given}, but indices of shape {indices.shape} into "
+            f"{whole.label(0)} need {expected}"
         )
-    check_range(whole.label(row), indices, shape)
+    check_range(whole.label(0), indices, shape)

@@ -4,20 +4,14 @@ import os
 from collections.abc import Mapping
 
 from .._arrays import Column
-from .._arrays.errors import read_only
+from .._arrays.errors import missing, read_only
 from ..kernels.protocol import Refusal, Status
-from ..kernels.tables import BFLOAT16, BLOCK, DTYPE_NAMES, Descriptor
-
-
-def _descriptor(column: Column, index: int) -> Descriptor:
-    descriptor = column.tensors[index]
-    assert descriptor is not None, "only a missing tensor is absent"
-    return descriptor
+from ..kernels.tables import BFLOAT16, BLOCK, DTYPE_NAMES
 
 
 def _explain_master(refusal: Refusal, params: Column) -> TypeError:
     param, residual = params.label(refusal.index), params.structure.label("residual", refusal.index)
-    dtype = _descriptor(params, refusal.index).dtype
+    dtype = params.descriptor(refusal.index).dtype
     if dtype == BFLOAT16:
         return TypeError(
             f"{param} is bfloat16, so {residual} must be an int16 array (zeros at first), or small updates "
@@ -32,15 +26,15 @@ def _explain_tensor(refusal: Refusal, columns: Mapping[str, Column | None], colu
     other_label = other.label(refusal.other_index) if refusal.other_field else label
     match refusal.status:
         case Status.MISSING_TENSOR:
-            return TypeError(f"{label} must be an array, not None")
+            return missing(label)
         case Status.BAD_DTYPE:
             allowed = " or ".join(name for code, name in DTYPE_NAMES.items() if refusal.dtypes >> code & 1)
             return TypeError(
-                f"{label} has dtype {DTYPE_NAMES[_descriptor(column, refusal.index).dtype]}, but must be "
+                f"{label} has dtype {DTYPE_NAMES[column.descriptor(refusal.index).dtype]}, but must be "
                 f"{allowed or 'None, since the rule keeps no such state here'}"
             )
         case Status.SHAPE_MISMATCH:
-            shape, expected = (_descriptor(c, refusal.index).shape for c in (column, other))
+            shape, expected = column.shape(refusal.index), other.shape(refusal.index)
             return ValueError(f"{label} has shape {shape}, but {other_label} has shape {expected}")
         case Status.BAD_VALUE if refusal.field == "updates":
             return ValueError(f"{label} holds a zero, which cannot be a divisor")
@@ -97,15 +91,11 @@ def explain_setting(refusal: Refusal) -> Exception:
 
 def explain(refusal: Refusal, columns: Mapping[str, Column | None]) -> Exception:
     """`columns` has the call's tensor arguments, under their names in fusestep.h."""
-    if refusal.field == "masters" and refusal.status in (Status.MISSING_TENSOR, Status.BAD_DTYPE):
-        assert columns["params"] is not None
-        return _explain_master(refusal, columns["params"])
-    if refusal.field == "lazy_rows":
-        assert columns["params"] is not None
-        label, shape = (
-            columns["params"].label(refusal.index),
-            _descriptor(columns["params"], refusal.index).shape,
-        )
+    params = columns.get("params")
+    if params and refusal.field == "masters" and refusal.status in (Status.MISSING_TENSOR, Status.BAD_DTYPE):
+        return _explain_master(refusal, params)
+    if params and refusal.field == "lazy_rows":
+        label, shape = params.label(refusal.index), params.shape(refusal.index)
         return ValueError(
             f"lazy_rows with moment_bits=8 needs rows whose length is a multiple of {BLOCK}, but {label} has "
             f"shape {shape}; use moment_bits=16, or pad the rows"

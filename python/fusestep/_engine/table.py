@@ -80,7 +80,7 @@ class BoundTable:
 
     def _bind(self, grads: Column) -> None:
         columns = {"params": self.params, "grads": grads, **self._state}
-        slots, traced = self.rows.groups.columns, self.rows.groups.are_traced
+        slots, traced = self.rows.groups.slots, self.rows.groups.are_traced
         backend = self._engine.backend_for(columns, traced)
         for k, slot in enumerate(slots if traced else ()):  # the C library knows these columns by number
             columns[f"slots[{k}]"], columns[f"scales[{k}]"] = map(

@@ -47,11 +47,7 @@ class Binding:
         self._expected = self.structure._replace(name="the optimizer")
         self.column = _arrays.read_entries("params", self.structure, arrays)
         self.device = self.column.tensors.device
-        self.descriptors: list[Descriptor] = []
-        for index in range(len(arrays)):
-            if (descriptor := self.column.tensors[index]) is None:
-                raise TypeError(f"{self.column.label(index)} must be an array, not None")
-            self.descriptors.append(descriptor)
+        self.descriptors = list(map(self.column.descriptor, range(len(arrays))))
 
     def refuse_read_only(self) -> None:
         for index, descriptor in enumerate(self.descriptors):

@@ -6,7 +6,7 @@ from typing import Any
 from ..kernels.protocol import Scalar
 from ..rules import adamw
 from ..rules._rule import Rule, checked_rule
-from .optimizer import BaseOptimizer
+from .optimizer import BaseOptimizer, Keywords
 
 
 class AdamW(BaseOptimizer):
@@ -61,20 +61,9 @@ class AdamW(BaseOptimizer):
             "amsgrad": amsgrad,
             "eps_style": eps_style,
         }
-        self._set_up(
-            params,
-            adamw,
-            lr,
-            hyper,
-            lr_scale=lr_scale,
-            clips=(clip_value, clip_tensor_norm, clip_global_norm),
-            skip_nonfinite=skip_nonfinite,
-            master_bits=master_bits,
-            moment_bits=moment_bits,
-            seed=seed,
-            lazy_rows=lazy_rows,
-            backend=backend,
-        )
+        clips, bits = (clip_value, clip_tensor_norm, clip_global_norm), (master_bits, moment_bits)
+        keywords = Keywords(adamw, hyper, lr_scale, clips, skip_nonfinite, bits, lazy_rows, backend)
+        self._set_up(params, lr, keywords, seed)
 
     @property
     def betas(self) -> tuple[float, float]:
@@ -141,23 +130,14 @@ class Optimizer(BaseOptimizer):
         backend: str | None = None,
         **hyper: Any,
     ) -> None:
-        self._set_up(
-            params,
-            checked_rule(rule),
-            lr,
-            hyper,
-            lr_scale=lr_scale,
-            clips=(clip_value, clip_tensor_norm, clip_global_norm),
-            skip_nonfinite=skip_nonfinite,
-            master_bits=master_bits,
-            moment_bits=moment_bits,
-            seed=seed,
-            lazy_rows=lazy_rows,
-            backend=backend,
+        clips, bits = (clip_value, clip_tensor_norm, clip_global_norm), (master_bits, moment_bits)
+        keywords = Keywords(
+            checked_rule(rule), hyper, lr_scale, clips, skip_nonfinite, bits, lazy_rows, backend
         )
+        self._set_up(params, lr, keywords, seed)
 
     def _is_hyper(self, name: str) -> bool:
-        return not hasattr(type(self), name) and name in getattr(self, "_keywords", {}).get("hyper", ())
+        return not hasattr(type(self), name) and hasattr(self, "_keywords") and name in self._keywords.hyper
 
     def __getattr__(self, name: str) -> Any:
         if not self._is_hyper(name):

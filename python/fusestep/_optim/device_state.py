@@ -25,12 +25,6 @@ def _relocated(column: _arrays.Column, twins: Twins) -> _arrays.Column:
     return dataclasses.replace(column, tensors=Tensors(rows, [column.tensors, twins], twins.device))
 
 
-def _twins_of(owned: OwnedArrays) -> Twins:
-    twins = owned.column.tensors.owners[1]
-    assert isinstance(twins, Twins), "the column is from _relocated"
-    return twins
-
-
 class DeviceState(HostState):
     """The host's arrays only give the layout, and are never touched.
 
@@ -42,7 +36,7 @@ class DeviceState(HostState):
         self, device: Device, binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits
     ) -> None:
         device.refuse_capture("making an optimizer allocates its state")
-        self._device = device
+        self._device: Device = device
         # Copies of the groupings' lr_scales. None is ever freed, since a captured graph may still read it.
         self._uploaded: dict[bytes, Vector] = {}
         super().__init__(binding, grouping, slots, seed, bits)
@@ -58,16 +52,14 @@ class DeviceState(HostState):
             self._uploaded[key] = self._device.written(grouping.lr_scales)
         super().regroup(grouping)
 
-    def _tally_device(self) -> Device:
-        return self._device
-
     @staticmethod
-    def _new_block(size: int) -> Array:
+    def _new_memory(size: int) -> Array:
         """Only addresses. Memory that could be written would count against the host's, touched or not."""
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
 
     def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
-        return OwnedArrays(arrays, _relocated(super()._own(name, arrays).column, Twins(self._device, arrays)))
+        twins = Twins(self._device, arrays)
+        return OwnedArrays(arrays, _relocated(super()._own(name, arrays).column, twins), twins)
 
     def new_sums(self) -> OwnedArrays:
         self._device.refuse_capture("the first accumulate() allocates the sums", "call it once before")
@@ -134,7 +126,7 @@ class DeviceState(HostState):
         return [
             (self.twins, [host.result, host.counts]),
             (self._tally_twins, [host.tally.words]),
-            *((_twins_of(ours), theirs.arrays) for ours, theirs in owned if ours and theirs),
+            *((ours.twins, theirs.arrays) for ours, theirs in owned if ours and ours.twins and theirs),
         ]
 
     def on_host(self) -> HostState:

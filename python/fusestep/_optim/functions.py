@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 
 from .. import _arrays
-from .._arrays.structure import Structure
 from .._engine import options as _options
 from .._engine.arguments import Signature
 from .._engine.engine import Engine
-from .._engine.indices import check_slices, read_indices, sliceable
+from .._engine.indices import check_slices, read_indices, sliceable_shape
 from .._engine.sparse import indices_of
 from ..kernels.protocol import Clipping, Scalar
 from ..kernels.tables import DTYPE_NAMES, numpy_dtype
 
-_ONE = Structure("x", 1, single=True)
 _NORM = Signature[None]("grads", none_is_empty=True, sparse=0)
 _CLIP = Signature[None]("grads", none_is_empty=True)
 _SUMS = Signature[None]("sums", "grads", sparse=1)
-_CAST = Signature[None]("x", "out", structure=_ONE)
+_CAST = Signature[None]("x", "out", single=True)
 
 
 def global_norm(grads: Any, *, backend: str | None = None) -> Scalar:
@@ -43,14 +41,8 @@ def accumulate(
     with _SUMS.read(backend, (sums, grads)) as call:
         totals, terms = call.columns
         scale = _options.multiplier("scale", scale, totals.tensors.device)
-        return call.engine.accumulate(
-            totals,
-            terms,
-            scale,
-            _options.flag("overwrite", overwrite),
-            None,
-            indices_of(call.sparse),
-        )
+        overwrite = _options.flag("overwrite", overwrite)
+        return call.engine.accumulate(totals, terms, scale, overwrite, None, indices_of(call.sparse))
 
 
 def _clip(grads: Any, kind: str, c: float | None, backend: str | None) -> Scalar:
@@ -80,7 +72,7 @@ def clip_by_global_norm_(grads: Any, c: float | None, *, backend: str | None = N
 def _require_numpy(x: Any) -> None:
     """Only then can a function make its own output."""
     if not isinstance(x, (np.ndarray, np.generic)):
-        _arrays.read_entries("x", _ONE, (x,))  # refuses what is no array at all
+        _arrays.read_one("x", x)  # refuses what is no array at all
         raise TypeError(f"x is a {type(x).__name__}, not a NumPy array, so out must be given")
 
 
@@ -115,16 +107,16 @@ def gather(x: Any, indices: Any, *, dtype: Any = None, out: Any = None, backend:
     `indices` are integers from 0, in any shape. `dtype` defaults to that of `out`, or else of `x`.
     Returns `out`, or else a new array; input that is not NumPy's needs `out`.
     """
-    engine, source = Engine(backend), _arrays.read_entries("x", _ONE, (x,))
-    indices, row_shape = read_indices("indices", indices), sliceable(source, 0).shape[1:]
+    engine, source = Engine(backend), _arrays.read_one("x", x)
+    indices, row_shape = read_indices("indices", indices), sliceable_shape(source)[1:]
     if dtype is None:
-        code = _dtype_code(source if out is None else _arrays.read_entries("out", _ONE, (out,)))
+        code = _dtype_code(source if out is None else _arrays.read_one("out", out))
     else:
         code = _arrays.float_dtype_code(dtype)
     if out is None:
         _require_numpy(x)
         out = np.empty(indices.shape + row_shape, numpy_dtype(code))
-    if _dtype_code(target := _arrays.read_entries("out", _ONE, (out,))) != code:
+    if _dtype_code(target := _arrays.read_one("out", out)) != code:
         raise _wrong_output(target, code)
     if indices.ndim == 1:
         engine.gather(source, indices, target)
@@ -135,10 +127,10 @@ def gather(x: Any, indices: Any, *, dtype: Any = None, out: Any = None, backend:
     assert view is not None, "it was checked"
     # The indices' axes become one, which other strides may allow only in a copy.
     dense = view if view.flags.c_contiguous else np.empty(view.shape, view.dtype)
-    rows = _arrays.read_entries("out", _ONE, (dense.reshape(indices.size, *row_shape),))
+    rows = _arrays.read_one("out", dense.reshape(indices.size, *row_shape))
     if dense is view:
         engine.gather(source, indices.ravel(), dataclasses.replace(target, tensors=rows.tensors))
     else:
         engine.gather(source, indices.ravel(), rows)
-        engine.cast(_arrays.read_entries("out", _ONE, (dense,)), target)
+        engine.cast(_arrays.read_one("out", dense), target)
     return out

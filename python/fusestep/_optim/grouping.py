@@ -12,9 +12,9 @@ from ..rules._rule import Rule
 
 
 def groups_for(
-    rule: Rule, hyper: Mapping[str, Any], rates: Sequence[Any], structure: Structure, **common: Any
+    rule: Rule, hyper: Mapping[str, Any], rates: Sequence[Any], structure: Structure, lazy_rows: bool
 ) -> tuple[Groups, Array]:
-    """The groups, and each one's entry of `rates`. `common` are fields that all the groups share."""
+    """The groups, and each one's entry of `rates`."""
     rule._check_names(hyper)
     varying = {
         name: _options.per_tensor(name, value, structure, rule._number_check(name))
@@ -23,7 +23,7 @@ def groups_for(
     }
 
     def group_for(values: tuple[Any, ...]) -> AnyGroup:
-        return rule._group({**hyper, **dict(zip(varying, values, strict=True))})._replace(**common)
+        return rule._group({**hyper, **dict(zip(varying, values, strict=True))})._replace(lazy_rows=lazy_rows)
 
     settings = list(zip(*varying.values(), strict=True)) or [()] * structure.length
     groups, group_rates = _options.make_groups(rates, settings, group_for)

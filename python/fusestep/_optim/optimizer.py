@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -25,6 +25,19 @@ from .binding import Binding
 from .device_state import new_state
 from .grouping import groups_for
 from .state import Grouping, HostState
+
+
+class Keywords(NamedTuple):
+    """An optimizer's settings, apart from the learning rate and the seed. Pickles hold these fields."""
+
+    rule: Rule
+    hyper: dict[str, Any]
+    lr_scale: Any
+    clips: tuple[float | None, ...]  # in the order of `Clipping`
+    skip_nonfinite: bool
+    bits: tuple[int | None, ...]  # of masters and of moments
+    lazy_rows: bool
+    backend: str | None
 
 
 def _checked(
@@ -63,53 +76,36 @@ class BaseOptimizer:
         "_terms",
     )
 
-    def _set_up(
-        self,
-        params: Any,
-        rule: Rule,
-        lr: Any,
-        hyper: Mapping[str, Any],
-        *,
-        lr_scale: Any,
-        clips: tuple[Any, Any, Any],
-        skip_nonfinite: bool,
-        master_bits: int | None,
-        moment_bits: int | None,
-        seed: int,
-        lazy_rows: bool,
-        backend: str | None,
-    ) -> None:
+    def _set_up(self, params: Any, lr: Any, given: Keywords, seed: int) -> None:
         if not (callable(lr) or _options.on_a_device(lr)):
             _options.non_negative("lr", lr)
-        clipping = _options.clipping(*clips)
+        clipping = _options.clipping(*given.clips)
         binding = Binding(params)
         binding.refuse_read_only()
         if any(param.dtype == FLOAT64 for param in binding.descriptors):
-            for name, value in (("master_bits", master_bits), ("moment_bits", moment_bits)):
+            for name, value in zip(("master_bits", "moment_bits"), given.bits, strict=True):
                 if value is not None:
                     raise ValueError(f"{name}={value} is not supported for float64 parameters; use None")
-        keywords = {
-            "rule": rule,
-            "hyper": _checked(rule, hyper, binding.structure, _options.non_negative),
-            "lr_scale": _options.structured("lr_scale", lr_scale, binding.structure),
-            "clips": tuple(clipping),
-            "skip_nonfinite": _options.flag("skip_nonfinite", skip_nonfinite),
-            "bits": tuple(read_bits(master_bits, moment_bits)),
-            "lazy_rows": _options.flag("lazy_rows", lazy_rows),
-            "backend": backend,
-        }
+        keywords = given._replace(
+            hyper=_checked(given.rule, given.hyper, binding.structure, _options.non_negative),
+            lr_scale=_options.structured("lr_scale", given.lr_scale, binding.structure),
+            clips=tuple(clipping),
+            skip_nonfinite=_options.flag("skip_nonfinite", given.skip_nonfinite),
+            bits=tuple(read_bits(*given.bits)),
+            lazy_rows=_options.flag("lazy_rows", given.lazy_rows),
+        )
         self._start(binding, lr, keywords, _options.seed(seed))
         self._new_table(self._state.rows).check()
 
-    def _start(self, binding: Binding, lr: Any, keywords: dict[str, Any], seed: int) -> None:
-        """`keywords` are the checked settings, in Python's own types, which pickles hold."""
+    def _start(self, binding: Binding, lr: Any, keywords: Keywords, seed: int) -> None:
+        """`keywords` have been checked, and hold only Python's own types."""
         self._lock = new_lock(self)
         self._binding, self._keywords, self.lr = binding, keywords, lr
-        self._engine, bits = Engine(keywords["backend"]), read_bits(*keywords["bits"])
+        self._engine, bits = Engine(keywords.backend), read_bits(*keywords.bits)
         for index, param in enumerate(binding.descriptors if bits.compact else ()):
             bits.check(param.dtype, binding.structure.label("params", index))
-        clipping = _options.clipping(*keywords["clips"])
-        self._options = StepOptions(clipping, keywords["skip_nonfinite"], compact=bits.compact)
+        clipping = _options.clipping(*keywords.clips)
+        self._options = StepOptions(clipping, keywords.skip_nonfinite, compact=bits.compact)
         grouping = self._grouping(keywords)
         self._state = new_state(binding, grouping, grouping.groups.groups[0].slots, seed, bits)
         self._engine.use_twins(self._state.twins)
@@ -118,12 +114,10 @@ class BaseOptimizer:
         self._tables: dict[str, BoundTable] = {}
         self._terms = _arrays.blank_column("grads", binding.structure, binding.device)
 
-    def _grouping(self, keywords: Mapping[str, Any]) -> Grouping:
-        structure, rule = self._binding.structure, keywords["rule"]
-        lr_scales = _options.per_tensor("lr_scale", keywords["lr_scale"], structure, _options.real)
-        grouping = Grouping(
-            *groups_for(rule, keywords["hyper"], lr_scales, structure, lazy_rows=keywords["lazy_rows"])
-        )
+    def _grouping(self, keywords: Keywords) -> Grouping:
+        structure, rule = self._binding.structure, keywords.rule
+        lr_scales = _options.per_tensor("lr_scale", keywords.lr_scale, structure, _options.real)
+        grouping = Grouping(*groups_for(rule, keywords.hyper, lr_scales, structure, keywords.lazy_rows))
         if len({group.slots for group in grouping.groups.groups}) > 1:
             raise ValueError(
                 f"with these hyper-parameters {rule.__name__} keeps different states for different "
@@ -133,17 +127,16 @@ class BaseOptimizer:
 
     def _get(self, name: str) -> Any:
         """A copy of a hyper-parameter, so that editing it cannot change the optimizer's own unseen."""
-        value = self._keywords["hyper"][name]
-        if not self._keywords["rule"]._takes_one_number(name):
+        value = self._keywords.hyper[name]
+        if not self._keywords.rule._takes_one_number(name):
             return value
         return _options.structured(name, value, self._binding.structure, lambda _, number: number)
 
     def _set(self, name: str, value: Any) -> None:
         with self._lock:
-            rule, hyper = self._keywords["rule"], self._keywords["hyper"] | {name: value}
-            keywords = self._keywords | {
-                "hyper": _checked(rule, hyper, self._binding.structure, _options.scheduled)
-            }
+            rule, hyper = self._keywords.rule, self._keywords.hyper | {name: value}
+            hyper = _checked(rule, hyper, self._binding.structure, _options.scheduled)
+            keywords = self._keywords._replace(hyper=hyper)
             grouping = self._grouping(keywords)
             if grouping.groups.groups[0].slots != self._state.slots:
                 raise ValueError(f"{name}={value!r} would change which states are kept; make a new optimizer")
@@ -271,7 +264,7 @@ class BaseOptimizer:
         A parameter's sum stays sparse until it gets a dense gradient.
         """
         with self._lock:
-            state, reading = self._state, Reading(self._keywords["lazy_rows"])
+            state, reading = self._state, Reading(self._keywords.lazy_rows)
             terms, sparse = read_grads(self._engine, self._terms, grads, self._binding.column, reading)
             self._terms, before = terms, state.sums
             try:
@@ -325,7 +318,13 @@ class BaseOptimizer:
     @property
     def _rule_name(self) -> str | None:
         """None for AdamW, whose checkpoints name no rule."""
-        return self._keywords["rule"]._stored_name if self._state.rows.groups.are_traced else None
+        return self._keywords.rule._stored_name if self._state.rows.groups.are_traced else None
+
+    def _entries(self) -> dict[str, Array]:
+        return _state_dict.export(self._state.on_host(), self._engine, self._rule_name)
+
+    def _restored(self, entries: Mapping[str, Any]) -> HostState:
+        return _state_dict.restore(self._state, self._rule_name, entries, self._engine)
 
     def _take(self, state: HostState) -> None:
         # The tables would keep the old state's memory.
@@ -335,12 +334,7 @@ class BaseOptimizer:
     def state_dict(self) -> dict[str, Array]:
         """Copies of the state, counts, seed and any pending sum; not the parameters or hyper-parameters."""
         with self._lock:
-            return {
-                key: array.copy()
-                for key, array in _state_dict.export(
-                    self._state.on_host(), self._engine, self._rule_name
-                ).items()
-            }
+            return {key: array.copy() for key, array in self._entries().items()}
 
     def load_state_dict(self, d: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, converting it to this optimizer's bits.
@@ -351,7 +345,7 @@ class BaseOptimizer:
             raise TypeError(f"the state must be a dict, not {type(d).__name__}")
         with self._lock:
             try:
-                state = _state_dict.restore(self._state, self._rule_name, d, self._engine)
+                state = self._restored(d)
             except ValueError as error:
                 raise ValueError(f"cannot load the state: {error}") from None
             self._take(state)
@@ -360,34 +354,23 @@ class BaseOptimizer:
         """Writes `state_dict()` as a safetensors file. A failure raises OSError and leaves any old file."""
         path = os.fsdecode(path)
         with self._lock, _checkpoint.errors_naming("save", path):
-            _checkpoint.write(
-                path,
-                _state_dict.export(self._state.on_host(), self._engine, self._rule_name),
-                _state_dict.format_of(self._rule_name),
-            )
+            _checkpoint.write(path, self._entries(), _state_dict.format_of(self._rule_name))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes up a file from `save`. A damaged or mismatched one raises ValueError and changes nothing."""
         path = os.fsdecode(path)
         with self._lock, _checkpoint.errors_naming("load", path):
-            state = _checkpoint.read(
-                path,
-                _state_dict.format_of(self._rule_name),
-                self._binding.structure.entry_names(),
-                lambda contents: _state_dict.restore(
-                    self._state, self._rule_name, contents.entries, self._engine
-                ),
-            )
-            self._take(state)
+            form, names = _state_dict.format_of(self._rule_name), self._binding.structure.entry_names()
+            self._take(_checkpoint.read(path, form, names, lambda contents: self._restored(contents.entries)))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            params = self._binding.to_pickle()
-            return {"params": params, "lr": self._lr, "keywords": self._keywords, "state": self.state_dict()}
+            params, keywords = self._binding.to_pickle(), self._keywords._asdict()
+            return {"params": params, "lr": self._lr, "keywords": keywords, "state": self.state_dict()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         # Parameters that were loaded read-only, as joblib maps them, are refused only by a step.
-        self._start(Binding(saved["params"]), saved["lr"], saved["keywords"], 0)
+        self._start(Binding(saved["params"]), saved["lr"], Keywords(**saved["keywords"]), 0)
         self.load_state_dict(saved["state"])
 
     def __copy__(self) -> NoReturn:

@@ -50,25 +50,22 @@ def _zero_bytes(size: int) -> Array:
 def zeros_in_one_block(
     params: Sequence[Descriptor],
     dtypes: Sequence[np.dtype[Any] | None],
-    in_c_order: Sequence[bool] = (),
-    new_block: Callable[[int], Array] = _zero_bytes,
+    in_c_order: Container[int] = (),
+    new_memory: Callable[[int], Array] = _zero_bytes,
 ) -> tuple[Array | None, ...]:
-    """All from one block, which gets huge pages where a small tensor alone would not."""
-    itemsizes = [0 if dtype is None else dtype.itemsize for dtype in dtypes]
+    """The arrays share one allocation, which gets huge pages where a small tensor alone would not."""
     sizes = [
-        -(-math.prod(param.shape) * itemsize // _CACHE_LINE) * _CACHE_LINE
-        for param, itemsize in zip(params, itemsizes, strict=True)
+        0 if dtype is None else -(-math.prod(param.shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        for param, dtype in zip(params, dtypes, strict=True)
     ]
-    block = new_block(sum(sizes) + _CACHE_LINE)
-    offset = -block.ctypes.data % _CACHE_LINE
-    arrays: list[Array | None] = []
-    in_c_order = in_c_order or [False] * len(params)
-    for param, dtype, itemsize, size, c_order in zip(
-        params, dtypes, itemsizes, sizes, in_c_order, strict=True
-    ):
-        strides = None if c_order else _strides_like(param, itemsize)
-        arrays.append(None if dtype is None else np.ndarray(param.shape, dtype, block, offset, strides))
-        offset += size
+    memory = new_memory(sum(sizes) + _CACHE_LINE)
+    offset = -memory.ctypes.data % _CACHE_LINE
+    arrays: list[Array | None] = [None] * len(params)
+    for row, (param, dtype) in enumerate(zip(params, dtypes, strict=True)):
+        if dtype is not None:
+            strides = None if row in in_c_order else _strides_like(param, dtype.itemsize)
+            arrays[row] = np.ndarray(param.shape, dtype, memory, offset, strides)
+        offset += sizes[row]
     return tuple(arrays)
 
 
@@ -77,6 +74,7 @@ class OwnedArrays(NamedTuple):
 
     arrays: tuple[Any, ...]
     column: _arrays.Column
+    twins: Twins | None = None  # on a GPU, the memory that `column` describes
 
 
 class Grouping(NamedTuple):
@@ -97,6 +95,7 @@ class HostState:
     """
 
     twins: Twins | None = None
+    _device: Device | None = None
     _rate: Scalar | None
 
     def __init__(self, binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> None:
@@ -110,26 +109,28 @@ class HostState:
                 kinds[kind.column][row] = kind
         self.owned = {name: self._allocate(name, rows) for name, rows in kinds.items()}
         self.sums: OwnedArrays | None = None
-        self.tally = Tally(len(params), self._tally_device())
+        self.tally = Tally(len(params), self._device)
         self.sparse_sums = SparseSums(self.tally)
         self.counts = np.zeros(len(params), np.int64)
         self.result = new_records(RESULT, 1)
         self.regroup(grouping)
 
     def _allocate(self, name: str, kinds: Sequence[StateArray | None]) -> OwnedArrays:
-        layouts, dtypes, in_c_order = [], [], []
-        for param, kind in zip(self.binding.descriptors, kinds, strict=True):
-            layouts.append(param._replace(shape=kind.shape(param.shape)) if kind else param)
-            dtypes.append(numpy_dtype(kind.dtype) if kind else None)
-            in_c_order.append(self.bits.rounds_at_random(param.dtype))
-        return self._own(name, zeros_in_one_block(layouts, dtypes, in_c_order, self._new_block))
+        params = self.binding.descriptors
+        layouts = [
+            p._replace(shape=kind.shape(p.shape)) if kind else p
+            for p, kind in zip(params, kinds, strict=True)
+        ]
+        dtypes = [numpy_dtype(kind.dtype) if kind else None for kind in kinds]
+        in_c_order = {row for row, param in enumerate(params) if self.bits.rounds_at_random(param.dtype)}
+        return self._own(name, zeros_in_one_block(layouts, dtypes, in_c_order, self._new_memory))
 
     def _zero_sums(self, rows: Container[int]) -> tuple[Array | None, ...]:
         params = self.binding.descriptors
         dtypes = [
             numpy_dtype(full_precision(p.dtype)) if row in rows else None for row, p in enumerate(params)
         ]
-        return zeros_in_one_block(params, dtypes, (), self._new_block)
+        return zeros_in_one_block(params, dtypes, (), self._new_memory)
 
     def new_sums(self) -> OwnedArrays:
         # To the user, a gradient of the wrong shape differs from its parameter.
@@ -174,10 +175,8 @@ class HostState:
 
     @property
     def nbytes(self) -> int:
-        owned = filter(None, self.everything_owned())
-        return self.sparse_sums.nbytes + sum(
-            array.nbytes for arrays, _ in owned for array in arrays if array is not None
-        )
+        arrays = (array for owned in self.everything_owned() if owned for array in owned.arrays)
+        return self.sparse_sums.nbytes + sum(array.nbytes for array in arrays if array is not None)
 
     def rows_for(self, grouping: Grouping) -> Rows:
         groups = grouping.groups
@@ -187,12 +186,7 @@ class HostState:
     def regroup(self, grouping: Grouping) -> None:
         self.grouping, self.rows, self._rate = grouping, self.rows_for(grouping), None
 
-    @staticmethod
-    def _new_block(size: int) -> Array:
-        return _zero_bytes(size)
-
-    def _tally_device(self) -> Device | None:
-        return None
+    _new_memory = staticmethod(_zero_bytes)
 
     def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
         return OwnedArrays(arrays, _arrays.read_entries(name, self.binding.structure, arrays))

@@ -13,7 +13,6 @@ from .._engine.engine import Engine
 from .._slots.bits import Bits, convert_moment, count_blocks, read_bits
 from .._slots.saved_values import check_loaded
 from .._slots.schema import StateArray, state_arrays
-from ..kernels.rules import Slot
 from ..kernels.tables import BFLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
 from .state import HostState
 
@@ -68,10 +67,8 @@ def export(state: HostState, engine: Engine, rule: str | None) -> dict[str, Arra
     sparse = state.sparse_sums.totals(engine)
     for row, name in enumerate(state.binding.structure.entry_names()):
         if row in sparse:
-            entries[f"sum_values/{name}"], entries[f"sum_indices/{name}"] = (
-                sparse[row].values,
-                sparse[row].indices,
-            )
+            entries[f"sum_values/{name}"] = sparse[row].values
+            entries[f"sum_indices/{name}"] = sparse[row].indices
         for kind in _kinds(state, row, state.bits, sparse):
             entries[f"{kind.name}/{name}"] = _live(state, kind.column, row).view(_stored_dtype(kind.dtype))
     return entries
@@ -94,21 +91,8 @@ def _copy_residual(saved: Array, target: Array | None) -> None:
 
 
 def _restore_moment(
-    state: HostState,
-    row: int,
-    slot: Slot,
-    name: str,
-    saved: Array,
-    entries: Mapping[str, Any],
-    engine: Engine,
+    engine: Engine, saved: Array, scales: Array | None, target: Array, target_scales: Any
 ) -> None:
-    kind = slot.name
-    label, scales = f"its {f'{kind}/{name}'!r}", None
-    if saved.itemsize == 1:
-        blocks = (count_blocks(saved.size),)
-        scales = np.ascontiguousarray(_read(entries, f"{kind}_scales/{name}", UINT8, blocks))
-    check_loaded(label, slot, saved, scales)
-    target, target_scales = _live(state, kind, row), _live(state, f"{kind}_scales", row)
     if saved.dtype != target.dtype:
         convert_moment(engine, saved, scales, target, target_scales)
         return
@@ -142,13 +126,20 @@ def _restore_row(
     for kind in _kinds(state, row, bits, sparse):
         if kind.is_scales:
             continue
-        saved = _read(entries, f"{kind.name}/{name}", kind.dtype, state.binding.descriptors[row].shape)
+        key, target = f"{kind.name}/{name}", _live(state, kind.column, row)
+        saved = _read(entries, key, kind.dtype, state.binding.descriptors[row].shape)
         if kind.slot is not None:
-            _restore_moment(state, row, kind.slot, name, saved, entries, engine)
+            column, scales = f"{kind.name}_scales", None
+            if saved.itemsize == 1:
+                scales = np.ascontiguousarray(
+                    _read(entries, f"{column}/{name}", UINT8, (count_blocks(saved.size),))
+                )
+            check_loaded(f"its {key!r}", kind.slot, saved, scales)
+            _restore_moment(engine, saved, scales, target, _live(state, column, row))
         elif kind.name == "residual":
-            _copy_residual(saved, _live(state, kind.column, row))
+            _copy_residual(saved, target)
         else:
-            _live(state, kind.column, row)[...] = saved
+            target[...] = saved
         del saved
 
 
@@ -183,8 +174,7 @@ def restore(like: HostState, rule: str | None, entries: Mapping[str, Any], engin
     if mismatch := describe_key_mismatch(expected, entries):
         raise ValueError(
             f"it {mismatch}; the parameters' names, number and dtypes, and the settings that add "
-            "state, such as "
-            "amsgrad, must be as when it was saved"
+            "state, such as amsgrad, must be as when it was saved"
         )
     for key, count in counts.items():
         count[...] = read_count(entries, key)

@@ -47,7 +47,7 @@ def _rows(
     rates = _options.per_tensor(
         "lr", lr, like, lambda name, x: _options.scalar(name, x, device, _options.scheduled)
     )
-    groups, group_rates = groups_for(rule, hyper, rates, like, lazy_rows=lazy_rows)
+    groups, group_rates = groups_for(rule, hyper, rates, like, lazy_rows)
     groups.set_rates(group_rates, device)
     if type(step) is int:
         return Rows(groups, np.array([_step_number("step", step) - 1]), np.zeros(like.length, np.int64))
