@@ -17,7 +17,7 @@ NATIVE = NativeBackend()
 
 @functools.cache
 def why_numba_is_unavailable() -> str | None:
-    """Imports Numba to find out, and compiles nothing."""
+    """The check imports Numba, and compiles nothing."""
     try:
         from numba import config
     except (ImportError, OSError) as error:
@@ -36,7 +36,7 @@ def _numba_backend(*, updates_only: bool = False) -> "NumbaBackend":
 
 
 def select_backend(name: str | None) -> Backend:
-    """None is C. Every back end needs the C library, which at the least checks its calls."""
+    """The name None selects C. Every back end needs the C library, which at the least checks its calls."""
     if name is not None and not (isinstance(name, str) and name in NAMES):
         raise ValueError(f"backend must be None or one of {list(NAMES)}, not {name!r}")
     library.load()

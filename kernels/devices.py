@@ -33,7 +33,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def empty(self, length: int, dtype: str) -> Vector:
-        """It may be dropped once its work is queued, even in a graph."""
+        """The new vector may be dropped once the work on it is queued, even in a graph."""
 
     @abc.abstractmethod
     def address(self, vector: Vector) -> int: ...
@@ -43,7 +43,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def converted(self, array: Any, dtype: str) -> Vector:
-        """A copy."""
+        """Returns a copy of `array` as a vector of `dtype`."""
 
     @abc.abstractmethod
     def product(self, a: Vector, b: Vector) -> Vector: ...
@@ -54,11 +54,11 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def download(self, vector: Vector, into: NDArray[Any]) -> None:
-        """Waits for the copy."""
+        """Copies `vector` to the host, and waits for the copy."""
 
     @abc.abstractmethod
     def upload(self, vector: Vector, values: NDArray[Any]) -> None:
-        """Waits until `values` has been read."""
+        """Copies `values` to the device, and waits until they have been read."""
 
     @abc.abstractmethod
     def download_later(self, vector: Vector) -> Callable[[], NDArray[Any] | None]:
@@ -75,7 +75,7 @@ class Device(abc.ABC):
             )
 
     def wait(self) -> None:
-        """For every stream, as a graph may have been replayed on any."""
+        """Waits for every stream, as a graph may have been replayed on any of them."""
         self.refuse_capture("this waits for the GPU")
         self.synchronize()
 
@@ -85,7 +85,7 @@ class Device(abc.ABC):
         return values
 
     def written(self, values: NDArray[Any]) -> Vector:
-        """A copy of a vector. It waits."""
+        """Returns a copy of `values` on the device, and waits until that copy is complete."""
         self.upload(vector := self.empty(len(values), values.dtype.name), values)
         self.wait()
         return vector
@@ -114,7 +114,7 @@ class DeviceScalar:
         return bool(float(self))
 
     def __eq__(self, other: object) -> bool:
-        """By identity, `norm == math.inf` and `norm != norm` would be false without a word."""
+        """Compares values. By identity, `norm == math.inf` and `norm != norm` would be silently false."""
         return (
             float(self) == float(other) if isinstance(other, numbers.Real | DeviceScalar) else NotImplemented
         )
@@ -133,12 +133,12 @@ class DeviceScalar:
 
 
 def _bytes_of(array: NDArray[Any]) -> NDArray[Any]:
-    """A view, for an array that is dense in any order of its axes."""
+    """A view of the bytes of an array, which must be dense in some order of its axes."""
     return array.ravel("K").view(np.uint8)
 
 
 class Twins:
-    """A place on the device for each of some dense host arrays, in one block, and at first zeros.
+    """A place on the device for each of some dense host arrays, in one allocation, and at first zeros.
 
     Calls write only the twins, so the host's arrays are stale until `pull`.
     """
@@ -149,19 +149,19 @@ class Twins:
         sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in self.arrays)
         *offsets, end = itertools.accumulate(sizes, initial=0)
         self._offsets = dict(zip(map(id, self.arrays), offsets, strict=True))
-        self._block = device.full(end, "uint8")
-        self._start = device.address(self._block)
+        self._memory = device.full(end, "uint8")
+        self._start = device.address(self._memory)
 
     def address(self, array: NDArray[Any]) -> int:
         return self._start + self._offsets[id(array)]
 
     def vector(self, array: NDArray[Any]) -> Vector:
-        """Its twin's bytes."""
+        """The bytes of the array's twin."""
         offset = self._offsets[id(array)]
-        return self._block[offset : offset + array.nbytes]
+        return self._memory[offset : offset + array.nbytes]
 
     def clear(self) -> None:
-        self.device.fill(self._block, 0)
+        self.device.fill(self._memory, 0)
 
     def _pairs(self, hosts: Sequence[NDArray[Any] | None] | None) -> list[tuple[Vector, NDArray[Any]]]:
         present = self.arrays if hosts is None else [host for host in hosts if host is not None]
@@ -170,13 +170,13 @@ class Twins:
         ]
 
     def pull(self, into: Sequence[NDArray[Any] | None] | None = None) -> None:
-        """Waits, and copies to the arrays, or to others that are laid out alike."""
+        """Waits, and copies the twins to their host arrays, or to others that are laid out alike."""
         self.device.wait()
         for vector, host in self._pairs(into):
             self.device.download(vector, host)
 
     def push(self, values: Sequence[NDArray[Any] | None] | None = None) -> None:
-        """The reverse."""
+        """Waits, and fills the twins from their host arrays, or from others that are laid out alike."""
         self.device.wait()
         for vector, host in self._pairs(values):
             self.device.upload(vector, host)

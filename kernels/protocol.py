@@ -140,7 +140,7 @@ class Step:
     rows: Rows
     result: Array
     options: StepOptions
-    # Given when `grads` are accumulated sums, whose measures it already holds.
+    # The tally is given when `grads` are accumulated sums, and already holds their measures.
     tally: Tally | None = None
 
     # The fields from here on may change from run to run.
@@ -192,7 +192,7 @@ class Backend(Protocol):
     def coalesce(
         self, context: Context, values: Tensors, indices: Array, sums: Tensors, keeps_repeats: bool
     ) -> Array:
-        """For columns of one row. Returns the indices of the sums, which fill the start of `sums`."""
+        """Each column has one row. Returns the indices of the sums, which fill the start of `sums`."""
 
     def clip(self, context: Context, tensors: Tensors, clipping: Clipping) -> float: ...
 

@@ -74,7 +74,7 @@ def new_records(dtype: np.dtype[np.void], count: int) -> Array:
 
 
 def address_of(array: Array) -> int:
-    """Of a dense array. `array.ctypes.data` takes three times as long."""
+    """The address of a dense array. `array.ctypes.data` takes three times as long."""
     return int(ffi.cast("uintptr_t", ffi.from_buffer(array)))
 
 
@@ -217,7 +217,7 @@ class Groups:
         self.groups = groups
         self.group_of_row = np.asarray(group_of_row, np.int32)
         self.rates = np.zeros(len(groups))
-        # On a GPU these may stand in for `rates`.
+        # On a GPU, scalars that lie there may stand in for `rates`.
         self.device_rates: Sequence[DeviceScalar] | None = None
         traced = [group for group in groups if isinstance(group, TracedGroup)]
         self.are_traced = bool(traced)
@@ -233,7 +233,7 @@ class Groups:
             self.records["values"] = list(map(address_of, self._values))
 
     def set_rates(self, rates: Sequence[Any] | Array, device: Device | None) -> None:
-        """With a device, any of them may be a `DeviceScalar`."""
+        """With a device, any of the rates may be a `DeviceScalar`."""
         self.device_rates = None
         if device is None or not any(isinstance(rate, DeviceScalar) for rate in rates):
             self.rates[:] = rates
@@ -267,7 +267,7 @@ class Rows:
             self.records["steps"] = address_of(counts) + counts.itemsize * self._count_of_row
 
     def restart(self, steps_taken: int, rate: float) -> None:
-        """For rows that share one count and one rate."""
+        """Sets the count and the learning rate, of a table whose rows all share both."""
         self.counts[0] = steps_taken  # type: ignore[index]
         self.groups.rates.fill(rate)
 

@@ -80,7 +80,7 @@ class NativeBackend:
         return self._lib.fusestep_adamw, abi.adamw_args(step)
 
     def _prepare(self, step: Step) -> _PreparedStep:
-        """Sets what changes from run to run."""
+        """Gives the step's struct, with the fields that change from run to run brought up to date."""
         prepared: _PreparedStep | None = step.prepared
         if prepared is None:
             prepared = step.prepared = _PreparedStep(step, *self._step_call(step))

@@ -35,7 +35,7 @@ def _library() -> Any:
 
 
 def why_unavailable() -> str | None:
-    """It starts the driver, if there is one."""
+    """Asking starts the CUDA driver, if there is one."""
     return library if isinstance(library := _library(), str) else None
 
 
@@ -59,7 +59,7 @@ def _pointer(ctype: str, address: int) -> Any:
 
 def _edited(records: Array, field: str, addresses: Sequence[int] | Array) -> Array:
     """A copy of some records, with one of their pointers changed."""
-    # As bytes, since NumPy copies records field by field.
+    # The copy is made as bytes, since NumPy copies records field by field.
     copy = records.view(np.uint8).copy().view(records.dtype)
     copy[field] = addresses
     return copy
@@ -71,7 +71,7 @@ class _Call:
     def __init__(self, context: Context, device: Device, first: Tensors) -> None:
         self.lib, self._context, self._device, self._first = load(), context, device, first
         size = self.lib.fusestep_device_workspace_bytes(first.pointer, len(first), TENSOR.itemsize)
-        # A new one each time, since only the framework knows when a stream or a graph is done with it.
+        # The workspace is always new: only the framework knows when a stream or a graph is done with it.
         self._kept: list[object] = [workspace := device.empty(size, "uint8")]
         self.struct = abi.new_struct(
             "fusestep_device",

@@ -107,7 +107,7 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
         return reference.flush(moment, param.dtype) if m_scales is None else moment
 
     def to_store(m: Array, v: Array) -> list[Array]:
-        """The step itself goes on with the moments as they were before this and before rounding."""
+        """Restarts the outliers of 8-bit moments. The weight's update uses the moments as they were."""
         return [m, v] if m_scales is None else reference_compact.without_outliers(m, v)
 
     stored_m, stored_v = required(step.slots[0], row), required(step.slots[1], row)
@@ -128,7 +128,7 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
 
 @contextlib.contextmanager
 def _only_listed_rows(step: Step, row: int) -> Iterator[None]:
-    """Goes around an update. With lazy rows, it undoes what that did outside the rows that are listed."""
+    """Wraps an update. With lazy rows, it restores the rows that the gradient does not list."""
     groups, param = step.rows.groups, required(step.params, row)
     indices = (step.grad_indices or {}).get(row)
     if indices is None or not groups.groups[groups.group_of_row[row]].lazy_rows or not param.size:

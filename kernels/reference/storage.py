@@ -39,7 +39,7 @@ def load(x: Array, master: Array | None = None, scales: Array | None = None) -> 
 def store_state(
     target: Array, value: Array, noise: Array | None, master: Array | None = None, scales: Array | None = None
 ) -> None:
-    """Without `noise`, it rounds to nearest."""
+    """Without `noise`, the value is rounded to nearest."""
     words = reference_compact.NO_NOISE if noise is None else noise
     if scales is not None:
         target[...], scales[...] = reference_compact.encode(value, words, target.dtype)

@@ -51,7 +51,7 @@ class Column:
         return descriptor
 
     def shape(self, row: int) -> tuple[int, ...] | None:
-        """That of the row's descriptor, which takes several times as long to get whole."""
+        """The row's shape. Getting its whole descriptor takes several times as long."""
         tensor = self.tensors.pointer[row]
         return None if tensor.dtype == ABSENT else tuple(tensor.shape[0 : tensor.ndim])
 
@@ -95,7 +95,7 @@ class Column:
 
 
 def device_of(value: object) -> Device | None:
-    """None for all but the CUDA arrays that can be used."""
+    """The GPU of a PyTorch or CuPy array on CUDA, and None for any other value."""
     return torch_tensors.device_of(value) or cupy_arrays.device_of(value)
 
 

@@ -25,7 +25,7 @@ def device_of(value: object) -> Device | None:
 
 
 def describe(array: Any, label: str) -> Descriptor:
-    """By its attributes: exporting it through DLPack would make another stream wait for it."""
+    """Reads the array's attributes, since an export through DLPack would make another stream wait."""
     if (code := DTYPE_CODES.get(array.dtype.name)) is None:
         raise unsupported_dtype(label, array.dtype)
     return Descriptor(code, array.data.ptr, array.shape, array.strides, False)

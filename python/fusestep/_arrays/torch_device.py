@@ -31,7 +31,7 @@ class TorchDevice(Device):
         return int(vector.data_ptr())
 
     def fill(self, vector: Vector, value: float) -> None:
-        # Only this mode may write a tensor whichever mode made it.
+        # Only inference mode may write both ordinary tensors and those made in inference mode.
         with _torch().inference_mode():
             vector.fill_(value)
 

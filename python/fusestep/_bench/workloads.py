@@ -37,8 +37,8 @@ def gpt2_shapes(
     layer_norm: list[Shape] = [(width,), (width,)]
     attention = linear(width, 3 * width) + linear(width, width)
     feed_forward = linear(width, 4 * width) + linear(4 * width, width)
-    block = layer_norm + attention + layer_norm + feed_forward
-    return ((vocabulary, width), (context, width), *block * layers, *layer_norm)
+    layer = layer_norm + attention + layer_norm + feed_forward
+    return ((vocabulary, width), (context, width), *layer * layers, *layer_norm)
 
 
 def small_shapes(count: int = 1000) -> tuple[Shape, ...]:

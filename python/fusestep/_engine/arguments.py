@@ -42,7 +42,7 @@ class Signature(Generic[T]):
     def read(
         self, backend: str | None, values: tuple[Any, ...], settings: object = None, lazy: bool = False
     ) -> "KeptArguments[T]":
-        """For a `with` block. Their `bound` is kept if `settings` are the same as at the last call."""
+        """Returns the arguments, for a `with` statement. Their `bound` is kept while `settings` repeat."""
         arguments = idle.pop(self, None)
         if arguments is None or not same((backend, settings), arguments.key):
             arguments = KeptArguments(self, Engine(backend), (backend, settings))

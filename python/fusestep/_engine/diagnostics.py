@@ -46,7 +46,7 @@ def get_num_threads() -> int:
 
 def get_include() -> str:
     """The directory that holds fusestep.h."""
-    # By way of a file, since an editable install has paths for files only.
+    # The path comes from a file, since an editable install has paths for files only.
     return os.path.dirname(package_path("include", "fusestep.h"))
 
 

@@ -126,7 +126,7 @@ class Engine:
         columns = {"sums": sums, "grads": grads}
         written = sums.versioned(None if overwrite else grads.present_rows()) if sums.from_torch else ()
         call = self.backend_for(columns).accumulate
-        sparse = (grad_indices,) if grad_indices else ()  # which CUDA never gets
+        sparse = (grad_indices,) if grad_indices else ()  # CUDA's method has no such argument
         return self.run(call, columns, written, sums.tensors, grads.tensors, scale, overwrite, tally, *sparse)
 
     def coalesce(self, name: str, values: Any, indices: Array, keeps_repeats: bool) -> tuple[Array, Array]:

@@ -44,7 +44,7 @@ def sliceable_shape(column: Column) -> tuple[int, ...]:
 
 
 def check_range(label: str, indices: Array, shape: tuple[int, ...], axis: int = 0) -> None:
-    """That `indices` all lie along `axis` of the tensor `label`. A negative one does not wrap around."""
+    """Checks that `indices` lie along `axis` of the tensor `label`. A negative one does not wrap around."""
     if indices.size and (indices.min() < 0 or indices.max() >= shape[axis]):
         index = indices[(indices < 0) | (indices >= shape[axis])][0]
         raise IndexError(
@@ -53,7 +53,7 @@ def check_range(label: str, indices: Array, shape: tuple[int, ...], axis: int = 
 
 
 def check_slices(slices: Column, indices: Array, whole: Column) -> None:
-    """That there is a slice of `whole` for each index. A back end cannot see how many indices there are."""
+    """Checks that `slices` has a slice of `whole` for each index. A back end cannot count the indices."""
     shape, given = sliceable_shape(whole), slices.descriptor(0).shape
     if given != (expected := indices.shape + shape[1:]):
         raise ValueError(

@@ -21,13 +21,13 @@ class _Abandoned(AbstractContextManager[Any]):
 
 
 def new_lock(owner: object) -> AbstractContextManager[Any]:
-    """For `owner._lock`. It is reentrant, because a schedule or a hook may read the optimizer."""
+    """Makes `owner._lock`, which is reentrant because a schedule or a hook may read the optimizer."""
     _owners.add(owner)
     return threading.RLock()
 
 
 def _abandon_held_locks() -> None:
-    """The threads that hold them do not exist in the child, which would wait for ever."""
+    """The thread that holds a lock does not exist in a forked child, which would wait for it for ever."""
     for owner in list(_owners):
         if not hasattr(getattr(owner, "_lock", None), "acquire"):
             continue

@@ -96,7 +96,7 @@ def on_a_device(value: Any) -> bool:
 
 
 def scalar(name: str, value: Any, device: Device | None, check: Callable[[str, Any], float]) -> Scalar:
-    """For a call on `device`, where a number that is already there stays, and is checked by the kernel."""
+    """Checks a number for a call on `device`. One that already lies there is left to the kernel to check."""
     if type(value) is float or not on_a_device(value):
         return check(name, value)
     if not isinstance(value, DeviceScalar) and (math.prod(value.shape) != 1 or "complex" in str(value.dtype)):
@@ -155,7 +155,7 @@ def seed(value: Any) -> int:
 
 
 def _norm(name: str, value: Any) -> float:
-    """Infinity and NaN are allowed: they make the step skip."""
+    """A norm may be infinite or NaN, which makes the step skip."""
     if (number := real(name, value)) < 0:
         raise ValueError(f"{name} must not be negative, not {number}")
     return number

@@ -57,7 +57,7 @@ class StepResult:
 
         A tensor with no gradient has 0.0. It is None if the step measured no norm.
         """
-        # A result from an older pickle has neither attribute.
+        # A result from an older pickle has neither `_squares` nor `_tensor_norms`.
         if measured := getattr(self, "_squares", None):
             squares, factor, pack = measured
             with np.errstate(all="ignore"):
@@ -120,15 +120,15 @@ def warn_of_skips(stacklevel: int) -> None:
 
 
 def warn_of_endless_skips(record: Array, stacklevel: int) -> None:
-    """Call it after a skipped step on the CPU. It warns once in a run of them."""
+    """Warns once in a long run of skipped steps. Call it after each skipped step on the CPU."""
     if record["skips_in_a_row"][0] == SKIPS_BEFORE_WARNING:
         warn_of_skips(stacklevel + 1)
 
 
 class SkipWatch:
-    """Gives that warning for any step, and raises if a GPU found a bad scalar whose result nobody read.
+    """Warns of endless skips on any device, and raises if a GPU refused a scalar in an unread step.
 
-    On a GPU it samples results without waiting, so both come some steps late.
+    On a GPU it samples results without waiting, so the warning and the error come some steps late.
     """
 
     def __init__(self) -> None:

@@ -55,7 +55,7 @@ class Binding:
                 raise read_only(self.column.label(index))
 
     def current(self) -> _arrays.Column:
-        """The same column each time, unless a parameter has changed in a way that does no harm."""
+        """Returns the bound column, or a new one after a harmless change. Any other change raises."""
         bound = self.column
         if bound.structure.keys is None and visit((bound,), (self._container,), False, None) == UNCHANGED:
             return bound

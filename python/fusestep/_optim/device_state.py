@@ -37,7 +37,7 @@ class DeviceState(HostState):
     ) -> None:
         device.refuse_capture("making an optimizer allocates its state")
         self._device: Device = device
-        # Copies of the groupings' lr_scales. None is ever freed, since a captured graph may still read it.
+        # The groupings' lr_scales, on the device. They are never freed, as a captured graph may read them.
         self._uploaded: dict[bytes, Vector] = {}
         super().__init__(binding, grouping, slots, seed, bits)
         self.twins: Twins = Twins(device, [self.result, self.counts])
@@ -54,7 +54,7 @@ class DeviceState(HostState):
 
     @staticmethod
     def _new_memory(size: int) -> Array:
-        """Only addresses. Memory that could be written would count against the host's, touched or not."""
+        """Reserves addresses only. Writable memory would count against the host's limit, even untouched."""
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
 
     def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
@@ -137,7 +137,7 @@ class DeviceState(HostState):
         return host
 
     def replaced_by(self, host: HostState) -> HostState:
-        """In place, so that captured graphs stay valid and the device never holds two states."""
+        """Loads in place, so that captured graphs stay valid and the device never holds two states."""
         self._device.wait()
         if host.sums and not self.sums:
             self.sums = self.new_sums()
@@ -157,7 +157,7 @@ class DeviceState(HostState):
 
 
 def new_state(binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> HostState:
-    """Where the parameters are."""
+    """Makes the state on the device that holds the parameters."""
     if binding.device is None:
         return HostState(binding, grouping, slots, seed, bits)
     return DeviceState(binding.device, binding, grouping, slots, seed, bits)

@@ -70,7 +70,7 @@ def clip_by_global_norm_(grads: Any, c: float | None, *, backend: str | None = N
 
 
 def _require_numpy(x: Any) -> None:
-    """Only then can a function make its own output."""
+    """A function can allocate its own output only for NumPy input."""
     if not isinstance(x, (np.ndarray, np.generic)):
         _arrays.read_one("x", x)  # refuses what is no array at all
         raise TypeError(f"x is a {type(x).__name__}, not a NumPy array, so out must be given")

@@ -317,7 +317,7 @@ class BaseOptimizer:
 
     @property
     def _rule_name(self) -> str | None:
-        """None for AdamW, whose checkpoints name no rule."""
+        """The rule's name in a checkpoint. It is None for AdamW, whose checkpoints name no rule."""
         return self._keywords.rule._stored_name if self._state.rows.groups.are_traced else None
 
     def _entries(self) -> dict[str, Array]:

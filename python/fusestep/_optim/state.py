@@ -35,7 +35,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 def _strides_like(param: Descriptor, itemsize: int) -> list[int]:
-    """Dense, with the axes in the parameter's order, so that a transposed one is walked as fast as any."""
+    """Dense strides in the parameter's order of axes, so that a transposed one is walked as fast as any."""
     strides = [0] * len(param.shape)
     for axis in sorted(range(len(strides)), key=lambda axis: (abs(param.strides[axis]), -axis)):
         strides[axis] = itemsize
@@ -85,9 +85,10 @@ class Grouping(NamedTuple):
 
 
 class HostState:
-    """Starts as zeros. Loading builds a new one, so that it takes effect in one assignment or not at all.
+    """An optimizer's state in host memory, which starts as zeros.
 
-    This is the state in host memory. The methods from `regroup` on are what a GPU's does differently.
+    A load builds a new state, and so takes effect in one assignment or not at all. `DeviceState` overrides
+    the methods from `regroup` on.
 
     Attributes:
         owned: The state's arrays, under the names of their columns.
@@ -137,7 +138,7 @@ class HostState:
         return self._own("params", self._zero_sums(range(len(self.counts))))
 
     def dense_sums(self, rows: Sequence[int]) -> tuple[Array | None, ...]:
-        """The memory of the dense sums, with what `rows` lacked. It is for a state on the host."""
+        """Returns the dense sums, having allocated those that `rows` lacked. It works on the host only."""
         old = self.sums.arrays if self.sums else (None,) * len(self.counts)
         if (lacking := {row for row in rows if old[row] is None}) or self.sums is None:
             new = self._zero_sums(lacking)
@@ -204,22 +205,22 @@ class HostState:
         return self.tally.batches.item()
 
     def adding(self, grads: _arrays.Column) -> contextlib.AbstractContextManager[None]:
-        """Goes around the call that adds `grads` to the sum."""
+        """Wraps the call that adds `grads` to the sum."""
         return _NOTHING
 
     def using_the_sum(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around the call that empties it."""
+        """Wraps the step that empties the sum."""
         return _NOTHING
 
     def clear_sum(self) -> None:
         self.tally.clear()
 
     def receiving(self, column: _arrays.Column) -> contextlib.AbstractContextManager[_arrays.Column]:
-        """What a call should write, for its results to end up in `column`, of dense NumPy arrays."""
+        """Gives the column that a call must write for its results to reach the dense NumPy `column`."""
         return contextlib.nullcontext(column)
 
     def within_reach(self, column: _arrays.Column) -> _arrays.Column:
-        """Its values, where a call can read them."""
+        """Gives the values of `column` on the state's own device, where a call can read them."""
         return column
 
     def on_host(self) -> "HostState":

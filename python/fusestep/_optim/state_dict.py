@@ -28,7 +28,7 @@ def format_of(rule: str | None) -> Format:
 
 
 def _counts(state: HostState) -> dict[str, Array]:
-    """Views, through which they are loaded as well."""
+    """Views of the state's counts. A save reads them, and a load writes through them."""
     entries = {name: state.result[name].reshape(()) for name in _TOTALS}
     entries["accumulated"] = state.tally.batches.reshape(())
     for row, name in enumerate(state.binding.structure.entry_names()):
@@ -50,7 +50,7 @@ def _stored_dtype(dtype: int) -> np.dtype[Any]:
 
 
 def _live(state: HostState, column: str, row: int) -> Any:
-    """None where this state has no such array."""
+    """The state's own array, or None where it has no such array."""
     owned = state.sums if column == "sum" else state.owned.get(column)
     return owned and owned.arrays[row]
 

@@ -22,7 +22,7 @@ class Bits(NamedTuple):
         return self != FULL
 
     def rounds_at_random(self, param: int) -> bool:
-        """If so, the step goes through the parameter in C order."""
+        """A step that rounds at random goes through the parameter in C order."""
         return self.moment < 32 or (self.master < 32 and param == BFLOAT16)
 
     def master_dtype(self, param: int) -> int | None:
@@ -32,7 +32,7 @@ class Bits(NamedTuple):
         return FLOAT64 if param == FLOAT64 else _MOMENTS[self.moment][second]
 
     def check(self, param: int, label: str) -> None:
-        """A float32 parameter is its own master, so `master_bits` passes it by."""
+        """A float32 parameter is its own master, so `master_bits` does not apply to it."""
         for name, bits, unfit in (
             ("master_bits", self.master, (FLOAT16, FLOAT64)),
             ("moment_bits", self.moment, (FLOAT64,)),

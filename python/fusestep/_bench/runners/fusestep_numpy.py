@@ -41,8 +41,8 @@ class FusestepStep(StepRunner[Any]):
         return self._state_nbytes / self.workload.elements
 
     def state(self) -> State:
-        groups = (self._params, self._optimizer.master_weights(), *self._optimizer.moments())
-        return State(*([self.copy_out(tensor) for tensor in group] for group in groups))
+        columns = (self._params, self._optimizer.master_weights(), *self._optimizer.moments())
+        return State(*([self.copy_out(tensor) for tensor in column] for column in columns))
 
 
 class FusestepCast(CastRunner):

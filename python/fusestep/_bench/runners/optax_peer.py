@@ -81,8 +81,8 @@ class OptaxStep(StepRunner[jax.Array]):
 
     def state(self) -> State:
         moments = (optax.tree.get(self._state, key) for key in ("mu", "nu"))
-        groups = (self._narrow_params or self._masters, self._masters, *moments)
-        return State(*([np.array(leaf) for leaf in jax.tree.leaves(group)] for group in groups))
+        columns = (self._narrow_params or self._masters, self._masters, *moments)
+        return State(*([np.array(leaf) for leaf in jax.tree.leaves(column)] for column in columns))
 
     def state_bytes(self) -> float:
         held = jax.tree.leaves([self._state, self._masters if self.workload.mixed else []])

@@ -58,7 +58,7 @@ class TorchStep(OptimizerStep):
                 torch._foreach_copy_(self.params, self._masters)
 
     def state(self) -> State:
-        params, masters = ([to_array(tensor) for tensor in group] for group in (self.params, self._masters))
+        params, masters = ([to_array(tensor) for tensor in column] for column in (self.params, self._masters))
         return State(params, masters, self.state_arrays("exp_avg"), self.state_arrays("exp_avg_sq"))
 
     def _grads(self) -> list[torch.Tensor]:
