@@ -76,12 +76,13 @@ def test_bfloat16_may_be_met_after_the_first_step(make):
 
 
 def test_the_pytorch_adapter_loads_on_first_use():
-    assert output_of("print(fs.torch.__all__)") == "['AdamW', 'clip_grad_norm_']"
+    assert output_of("print(*fs.torch.__all__)") == "SGD Adam AdamW Optimizer clip_grad_norm_"
 
 
 def test_only_the_listed_names_are_public():
-    lazy = {"distribute", "jax", "numba", "testing", "torch"}
-    assert {name for name in vars(fs) if not name.startswith("_")} - lazy == {*fs.__all__, "kernels"}
+    lazy = {"distribute", "flax", "jax", "keras", "numba", "testing", "torch", "transformers"}
+    public = {name for name in vars(fs) if not name.startswith("_")}
+    assert public - lazy == {*fs.__all__, "kernels", "rules"}
 
 
 @pytest.mark.parametrize("isa", ISAS)
