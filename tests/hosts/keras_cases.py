@@ -198,17 +198,22 @@ def test_bad_input_is_refused_before_anything_is_written():
         AdamW().exclude_from_weight_decay(var_names="bias")
     with pytest.raises(ValueError, match="empty pattern"):
         AdamW().exclude_from_weight_decay(var_names=[""])
+    with pytest.raises(ValueError, match="used up"):
+        AdamW().exclude_from_weight_decay(iter([]))
     variables, ones = variables_of([np.ones(2, np.float32)] * 2), ops.ones(2)
+    narrow = variables_of([np.ones(2, np.float16)])
     for optimizer, grads, targets, words in [
         (AdamW(), [ones, ops.ones(1)], variables, "x1 has shape"),
         (AdamW(), [ones, ones], variables[:1] * 2, "twice"),
         (AdamW(-0.1), [ones, ones], variables, "learning_rate"),
         (AdamW(epsilon=1e-20), [ones, ones], variables, "eps"),
-        (AdamW(master_bits=24), [ones], variables_of([np.ones(2, np.float16)]), "master_bits=24"),
+        (AdamW(master_bits=24), [ones], narrow, "master_bits=24"),
+        (AdamW(use_ema=True, ema_overwrite_frequency=4), [ones], narrow, "ema_overwrite_frequency"),
+        (AdamW(gradient_accumulation_steps=2), iter([]), variables, "used up"),
     ]:
         with pytest.raises(ValueError, match=words):
             optimizer.apply(grads, targets)
-    assert (np.array(numpy(variables)) == 1).all()
+    assert (np.array(numpy(variables + narrow)) == 1).all()
 
 
 def test_a_call_in_an_autocast_scope_is_refused():
@@ -237,6 +242,31 @@ def test_state_in_another_format_is_refused(tmp_path):
         compiled().optimizer.set_weights(saved.optimizer.variables)
     with pytest.raises(ValueError, match="negative"):
         saved.optimizer.set_weights([-np.ones_like(x) for x in numpy(saved.optimizer.variables)])
+
+
+@pytest.mark.parametrize("compact", [{"moment_bits": 8}, {"master_bits": 24}], ids=str)
+def test_a_state_tree_in_another_format_is_refused(compact):
+    """Keras restores its Orbax checkpoints in this way."""
+
+    def compiled(**options):
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(2, dtype="bfloat16", name="a")], name="b")
+        model.compile(AdamW(name="c", **options), "mse")
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    for saved, other in (compact, {}), ({}, compact):
+        tree = compiled(**saved).get_state_tree()
+        compiled(**saved).set_state_tree(tree)
+        with pytest.raises(ValueError, match="master_bits and moment_bits"):
+            compiled(**other).set_state_tree(tree)
+
+
+def test_a_state_tree_does_not_leave_a_count_without_its_moments():
+    model = new_model()
+    model.compile(AdamW(name="adamw"), "mse")
+    model.set_state_tree({"optimizer_variables": {"adamw": {"iteration": np.int32(5)}}})
+    with pytest.raises(RuntimeError, match="moments were dropped"):
+        fit(model)
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")

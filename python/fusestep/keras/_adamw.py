@@ -6,13 +6,14 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from .._arrays.structure import refuse_used_up
 from .._engine import options as _options
 from .._slots.bits import Bits, read_bits
 from ..kernels.protocol import Clipping, StepOptions
 from ..kernels.tables import Group
 from . import _state
 from ._exclusions import Exclusions
-from ._hooks import get_autocast_scope
+from ._hooks import get_autocast_scope, in_stateless_scope
 from ._request import Request
 
 _BACKEND = keras.config.backend()
@@ -33,6 +34,11 @@ def _widened(value: Any) -> Any:
     return ops.cast(value, "float32") if _is_one_of(value, _state.NARROW) else value
 
 
+def _listed(name: str, entries: Any) -> list[Any]:
+    refuse_used_up(name, entries, listed := [] if entries is None else list(entries))
+    return listed
+
+
 def _gradient(grad: Any, variable: Any) -> Any:
     """As a tensor. The kernels widen a 16-bit one as they read it."""
     dtype = None if _is_one_of(grad, _state.NARROW) else _state.wide_dtype(variable)
@@ -40,6 +46,15 @@ def _gradient(grad: Any, variable: Any) -> Any:
     if tuple(grad.shape) != tuple(variable.shape):
         raise ValueError(f"{variable.path} has shape {variable.shape}, but its gradient {tuple(grad.shape)}")
     return grad
+
+
+def _refuse_overwriting(variables: Sequence[Any]) -> None:
+    """Keras averages and overwrites the rounded weights, which undoes the small updates in their masters."""
+    if narrow := [x for x in variables if x.dtype in _state.NARROW]:
+        raise ValueError(
+            f"ema_overwrite_frequency would stall the {narrow[0].dtype} variable {narrow[0].path}: leave it "
+            'out, or keep the variables in float32, as the policy "mixed_bfloat16" does'
+        )
 
 
 @keras.saving.register_keras_serializable(package="fusestep")
@@ -104,7 +119,7 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
             raise TypeError(
                 f"var_names must be a list, such as [{var_names!r}]: each letter would be a pattern"
             )
-        var_list, var_names = list(var_list or ()), list(var_names or ())
+        var_list, var_names = _listed("var_list", var_list), _listed("var_names", var_names)
         if "" in var_names:
             raise ValueError("var_names holds an empty pattern, which would exclude every variable")
         super().exclude_from_weight_decay(var_list, var_names)
@@ -122,6 +137,12 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         """Makes Keras's own variables in Keras's order, and after them any scales and masters."""
         if self.built:
             return
+        # A state tree, as of an Orbax checkpoint, gives an unbuilt optimizer the count without the moments.
+        if _IS_FUSED and not in_stateless_scope() and self._iterations.numpy():
+            raise RuntimeError(
+                "iterations was set before this optimizer was built, so any saved moments were dropped. Make "
+                "a new optimizer, and call its build(model.trainable_variables) before you load or set it"
+            )
         variables = list(var_list)
         needed = list(map(self._arrays_of, variables))
         if self._excluded is None:
@@ -140,6 +161,9 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
             }
             for index, (variable, arrays) in enumerate(zip(variables, needed, strict=True))
         ]
+        for row in self._rows:
+            for variable in row.values():
+                _state.guard_format(variable)
 
     def _refuse_unfused(self, variables: Sequence[Any]) -> None:
         options = {
@@ -171,7 +195,7 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         if not _IS_FUSED:
             self._refuse_unfused(self._trainable_variables if variables is None else variables)
         elif self.gradient_accumulation_steps or self.loss_scale_factor:
-            grads = list(map(_widened, grads))  # Keras would add and divide them in 16 bits
+            grads = list(map(_widened, _listed("grads", grads)))  # Keras would add and divide in 16 bits
         try:
             super().apply(grads, variables)
             if self._skipped is not None and self._skipped is not False:
@@ -195,6 +219,8 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         positions = list(map(self._get_variable_index, trainable_variables))
         if len(set(positions)) < len(positions):
             raise ValueError("a variable is listed twice: add up its gradients, and list it once")
+        if self.use_ema and self.ema_overwrite_frequency:
+            _refuse_overwriting(trainable_variables)
         request = Request(
             [{"params": x, **self._rows[i]} for x, i in zip(trainable_variables, positions, strict=True)],
             [_gradient(*pair) for pair in zip(grads, trainable_variables, strict=True)],

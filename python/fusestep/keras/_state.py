@@ -1,5 +1,6 @@
 """Private: the Keras variables that hold the optimizer's state, in the formats of `_slots.schema`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,16 +57,30 @@ def reference(variable: Any, array: StateArray | None) -> Reference:
     return Reference(variable.path, shape, numpy_dtype(array.dtype).name, layout)
 
 
+def _check_format(variable: Any, value: Any) -> None:
+    found = str(getattr(value, "dtype", variable.dtype)).removeprefix("torch.")
+    if found != variable.dtype and "int" in found + variable.dtype:
+        raise ValueError(
+            f"{variable.path} is {variable.dtype}, but was stored as {found}: give the optimizer the "
+            "master_bits and moment_bits that it was saved with"
+        )
+
+
+def _assign_checked(variable: Any, value: Any) -> Any:
+    _check_format(variable, value)
+    return type(variable).assign(variable, value)
+
+
+def guard_format(variable: Any) -> None:
+    """`set_state_tree` and Orbax checkpoints bypass the optimizer, and would cast 8-bit codes to moments."""
+    variable.assign = functools.partial(_assign_checked, variable)
+
+
 def check_stored(row: dict[str, Any], arrays: dict[str, StateArray], stored: Callable[[Any], Any]) -> None:
     """`stored` gives the value for a variable in `row`, which Keras would cast from any dtype."""
     values = {array.column: np.asarray(stored(row[array.column])) for array in arrays.values()}
     for array in arrays.values():
-        variable, found = row[array.column], values[array.column].dtype
-        if found.name != variable.dtype and "int" in found.name + variable.dtype:
-            raise ValueError(
-                f"{variable.path} is {variable.dtype}, but was stored as {found}: give the optimizer the "
-                "master_bits and moment_bits that it was saved with"
-            )
+        _check_format(row[array.column], values[array.column])
     for array in arrays.values():
         if array.slot is not None:
             scales = values.get(f"{array.column}_scales")
