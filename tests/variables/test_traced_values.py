@@ -73,6 +73,31 @@ def test_a_write_that_jit_would_make_only_once_is_refused(write):
         jax.make_jaxpr(lambda: write(w))()
 
 
+def test_a_use_of_host_state_that_jit_would_make_only_once_is_refused(tmp_path):
+    accumulator, optimizer = fs.GradientAccumulator(), fs.AdamWeightDecay()
+    accumulator([np.ones(1)])
+    optimizer.save(tmp_path / "state", [])
+    for use in (
+        lambda: accumulator.gradients,
+        lambda: accumulator.step,
+        accumulator.reset,
+        lambda: optimizer.load(tmp_path / "state", []),
+    ):
+        with pytest.raises(RuntimeError, match="only while JAX traces"):
+            jax.make_jaxpr(use)()
+    assert accumulator.step == 1
+
+
+def test_jax_does_not_carry_a_rounded_read_into_the_storage():
+    w = fs.create_autocast_variable(fs.Variable([1.003]))
+    with fs.enable_auto_cast_variables("bfloat16"):
+        with refused(ValueError, "round", "outside the scope", unchanged=w):
+            w.assign(w.value() - jnp.zeros(1))
+        w.assign_sub(jnp.zeros(1))
+    w.assign(w.value() - jnp.zeros(1))
+    assert w.numpy() == np.float32(1.003)
+
+
 @pytest.mark.parametrize("scopes", [("bfloat16", None, "float16"), (None, "bfloat16", None)])
 def test_a_jitted_function_follows_the_autocast_scope_of_each_call(scopes):
     weight = fs.create_autocast_variable(fs.Variable(np.float32(1.001)))

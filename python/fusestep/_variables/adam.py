@@ -14,7 +14,7 @@ from .._engine.engine import Engine
 from .._engine.locks import new_lock
 from .._engine.results import StepResult, warn_of_endless_skips
 from ..kernels.tables import RESULT, new_records
-from . import locks, rates, replicas, saving, schedules
+from . import jitted, locks, rates, replicas, saving, schedules
 from .gradients import Pair, as_pairs, filter_empty_gradients
 from .schedules import Schedule
 from .settings import DEFAULT_EPSILON, read_settings
@@ -327,6 +327,7 @@ class AdamWeightDecay:
 
     def _transfer(self, transfer: Callable[..., None], path: Any, variables: Iterable[Variable]) -> None:
         replicas.refuse_in_run("a checkpoint cannot be saved or loaded inside run()")
+        jitted.refuse_if_compiling("a save or a load")
         listed, count = distinct(variables), self._iterations
         with self._lock:
             locks.holding([*listed, count], lambda: transfer(os.fsdecode(path), listed, self._slots, count))

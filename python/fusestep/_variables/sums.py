@@ -83,6 +83,7 @@ class HostSums:
         return dense if total.flags.writeable else DenseWithRows.of(dense, np.empty(0, np.int64))
 
     def read(self) -> list[Any]:
+        jitted.refuse_if_compiling("reading an accumulator")
         sparse = self._sparse.totals(self._engine)
         return [
             None
@@ -92,9 +93,11 @@ class HostSums:
         ]
 
     def count(self) -> Any:
+        jitted.refuse_if_compiling("reading an accumulator")
         return self._tally.batches[0]
 
     def clear(self) -> None:
+        jitted.refuse_if_compiling("resetting an accumulator")
         self._used_before_reset |= self._tally.terms > 0
         self._tally.clear()
 

@@ -28,6 +28,11 @@ def is_traced(value: object) -> bool:
     return jax is not None and isinstance(value, jax.core.Tracer)
 
 
+def is_from_jax(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
 def namespace(value: Any) -> Any:
     """The module whose functions suit `value`."""
     return value.__array_namespace__() if is_traced(value) else np

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import narrow, values
+from . import narrow, replicas, values
 from .reads import Reads, read_if_variable
 from .replicas import Write
 from .slices import IndexedSlices, check_sparse_delta, entries_in
@@ -32,7 +32,8 @@ class Writes(Reads):
             raise TypeError(f"{self._label} is {self._dtype}, for which {op!r} is not defined")
         label = f"the value for {self._label}"
         array, read_dtype = values.as_array(label, read_if_variable(value)), self._read_dtype
-        if array.dtype == read_dtype != self._dtype and read_dtype.itemsize <= self._dtype.itemsize:
+        reads_round = read_dtype != self._dtype and read_dtype.itemsize <= self._dtype.itemsize
+        if reads_round and array.dtype == read_dtype:
             raise ValueError(
                 f"{label} is {read_dtype}, as reads are in this scope, and would round its {self._dtype} "
                 f"storage; compute it outside the scope, or convert it to {self._dtype}"
@@ -41,6 +42,13 @@ class Writes(Reads):
             raise ValueError(
                 f"{label} was computed from its autocast read, and would round its {self._dtype} storage; "
                 "compute it outside the scope or from numpy(), or write the change with assign_sub"
+            )
+        # Inside `run` the traced program shows where a value came from. Outside, JAX keeps no record.
+        if op == "update" and reads_round and values.is_from_jax(value) and replicas.replica() is None:
+            raise ValueError(
+                f"{label} is a JAX array, which may hold its autocast read and would then round its "
+                f"{self._dtype} storage; compute and assign it outside the scope, or write the change with "
+                "assign_sub"
             )
         return values.convert(label, array, self._dtype, self._backend)
 
