@@ -112,8 +112,8 @@ class DeviceStepResult(StepResult):
 
 def warn_of_skips(stacklevel: int) -> None:
     warnings.warn(
-        f"AdamW skipped {SKIPS_BEFORE_WARNING} steps in a row: the gradients are not finite, and nothing is "
-        "being learned",
+        f"the optimizer skipped {SKIPS_BEFORE_WARNING} steps in a row: the gradients are not finite, and "
+        "nothing is being learned",
         RuntimeWarning,
         stacklevel=stacklevel + 1,
     )

@@ -47,7 +47,7 @@ def _zero_bytes(size: int) -> Array:
     return np.zeros(size, np.uint8)
 
 
-def zeros_in_one_block(
+def zeros_in_one_allocation(
     params: Sequence[Descriptor],
     dtypes: Sequence[np.dtype[Any] | None],
     in_c_order: Container[int] = (),
@@ -124,14 +124,14 @@ class HostState:
         ]
         dtypes = [numpy_dtype(kind.dtype) if kind else None for kind in kinds]
         in_c_order = {row for row, param in enumerate(params) if self.bits.rounds_at_random(param.dtype)}
-        return self._own(name, zeros_in_one_block(layouts, dtypes, in_c_order, self._new_memory))
+        return self._own(name, zeros_in_one_allocation(layouts, dtypes, in_c_order, self._new_memory))
 
     def _zero_sums(self, rows: Container[int]) -> tuple[Array | None, ...]:
         params = self.binding.descriptors
         dtypes = [
             numpy_dtype(full_precision(p.dtype)) if row in rows else None for row, p in enumerate(params)
         ]
-        return zeros_in_one_block(params, dtypes, (), self._new_memory)
+        return zeros_in_one_allocation(params, dtypes, (), self._new_memory)
 
     def new_sums(self) -> OwnedArrays:
         # To the user, a gradient of the wrong shape differs from its parameter.

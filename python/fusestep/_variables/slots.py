@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._optim.state import zeros_in_one_block
+from .._optim.state import zeros_in_one_allocation
 from .._slots.schema import StateArray, state_arrays
 from ..kernels.rules import adamw_slots
 from ..kernels.tables import DTYPE_CODES, Descriptor, numpy_dtype
@@ -73,7 +73,7 @@ class SlotStore:
                     slots[name] = variable._placement.new_state(label, variable.shape, dtype)
         for name, wanted in on_host.items():
             layouts = [Descriptor(0, 0, v.shape, v._array.strides, False) for v, _, _ in wanted]
-            arrays = zeros_in_one_block(layouts, [dtype for _, _, dtype in wanted])
+            arrays = zeros_in_one_allocation(layouts, [dtype for _, _, dtype in wanted])
             for (variable, slots, _), array in zip(wanted, arrays, strict=True):
                 assert array is not None, "each has a dtype"
                 slots[name] = Variable._over(array, f"{variable.name}/{name}", variable._backend)
