@@ -82,7 +82,7 @@ FS_INLINE uint8_t dither_block(bool is_signed, vw16 *highs, const wide *x, const
         vw16 magnitude = is_signed ? fs_high_magnitude(highs[n]) : highs[n];
         largest = n ? w16_max(largest, magnitude) : magnitude;
     }
-    return fs_block_scale(w16_largest(largest), is_signed ? FS_SIGNED_SPAN : FS_UNSIGNED_SPAN);
+    return fs_block_scale(w16_largest(largest), is_signed ? FS_SIGNED_REACH : FS_UNSIGNED_REACH);
 }
 
 /* Stores the block that starts at element i, as float32 or bfloat16. Of codes it stores only the scale, which

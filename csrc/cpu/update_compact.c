@@ -91,7 +91,8 @@ FS_INLINE void advance_moments(const fs_span *span, const fs_compact_args *args,
 
 /* Whether a block of second moments with this scale may hold one of FS_HUGE_MOMENT or more. */
 FS_INLINE bool may_hold_outliers(uint8_t scale) {
-    return __builtin_expect(scale >= fs_block_scale(0x4F80 /* the high half of 2^32 */, FS_UNSIGNED_SPAN), 0);
+    return __builtin_expect(scale >= fs_block_scale(0x4F80 /* the high half of 2^32 */, FS_UNSIGNED_REACH),
+                            0);
 }
 
 /* Dithers the block at wide `n` of the tile again, without its outliers. `m_highs` may be NULL. */

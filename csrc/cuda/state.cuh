@@ -117,7 +117,7 @@ FS_DEVICE void deposit_codes(const fs_device_tensor &tensor, place at, const val
         const uint32_t other = __shfl_xor_sync(~0u, largest, distance);
         if (other > largest) largest = other;
     }
-    const uint8_t scale = fs_block_scale(largest, is_signed ? FS_SIGNED_SPAN : FS_UNSIGNED_SPAN);
+    const uint8_t scale = fs_block_scale(largest, is_signed ? FS_SIGNED_REACH : FS_UNSIGNED_REACH);
     const vw16 base = fs_block_base(scale);
     const auto encode = [&](vw16 high) {
         return is_signed ? fs_encode_signed(high, base) : fs_encode_unsigned(high, base);

@@ -5,8 +5,8 @@
 #include "math/formats.h"
 
 enum {
-    FS_SIGNED_SPAN = 16,  /* the exponents that a block of int8 codes reaches */
-    FS_UNSIGNED_SPAN = 32 /* and of uint8 codes */
+    FS_SIGNED_REACH = 16,  /* the exponents that a block of int8 codes reaches */
+    FS_UNSIGNED_REACH = 32 /* and of uint8 codes */
 };
 
 #define FS_INFINITY_BITS 0x7F800000u
@@ -35,9 +35,9 @@ FS_INLINE vu32 fs_dither_unsigned(vf32 v, vu32 noise) {
 FS_INLINE vw16 fs_high_magnitude(vw16 high) { return (vw16)(high & 0x7FFF); }
 
 /* An exponent, so that a change of scale rounds nothing again. */
-FS_INLINE uint8_t fs_block_scale(uint32_t largest_magnitude, uint32_t span) {
+FS_INLINE uint8_t fs_block_scale(uint32_t largest_magnitude, uint32_t reach) {
     uint32_t exponent = largest_magnitude >> 7;
-    return (uint8_t)(exponent > span ? exponent - span : 0);
+    return (uint8_t)(exponent > reach ? exponent - reach : 0);
 }
 
 /* The high half that codes count up from. It is never subnormal, so encoding also does fs_flush's work. */

@@ -13,7 +13,7 @@ from .vector import Vector
 
 NO_NOISE = 0x80000000  # in place of a random word, this rounds to nearest
 _INFINITY_BITS = 0x7F800000
-_SIGNED_SPAN, _UNSIGNED_SPAN = 16, 32  # the exponents that a block of codes reaches
+_SIGNED_REACH, _UNSIGNED_REACH = 16, 32  # the exponents that a block of codes reaches
 _BELOW_ANY_CODE = 0x008F
 _SMALLEST_NORMAL, _HUGE = 2.0**-126, 2.0**32
 
@@ -64,7 +64,7 @@ def encode(x: Vector, noise: Vector, *, signed: bool) -> tuple[Vector, Vector]:
     high = ((bits + (noise >> 12)) >> 16).to(I16)
     magnitude = high & 0x7FFF if signed else high
     scale = (magnitude.largest() >> 7).apply(
-        "usub.sat", high.like(_SIGNED_SPAN if signed else _UNSIGNED_SPAN)
+        "usub.sat", high.like(_SIGNED_REACH if signed else _UNSIGNED_REACH)
     )
     code = magnitude.apply("usub.sat", _base(scale)) >> 4
     if signed:
