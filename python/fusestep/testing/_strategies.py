@@ -18,7 +18,7 @@ from ._floats import F64, FLOATS, edges, float_dtype, limits, values, wide
 from ._layouts import NAMED, Layout
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
-dtypes = st.sampled_from(FLOATS)
+dtypes: st.SearchStrategy[DType] = st.sampled_from(FLOATS)
 flavours = st.sampled_from(_choices.LIKELY_FLAVOURS)
 
 rates = st.sampled_from(_choices.RATES) | st.floats(1e-9, 10)
@@ -125,11 +125,11 @@ def tensors(
     range of the dtype `within`, for a kernel that narrows its input. With a `min_value` or a `max_value`,
     all values are finite and within that range.
     """
-    if dtype is not None and not isinstance(dtype, st.SearchStrategy):
-        dtype = st.just(float_dtype("dtype", dtype))
-    kinds: st.SearchStrategy[DType] = (
-        dtypes if dtype is None else dtype.map(lambda each: float_dtype("dtype", each))
-    )
+    kinds: st.SearchStrategy[DType]
+    if isinstance(dtype, st.SearchStrategy):
+        kinds = dtype.map(lambda each: float_dtype("dtype", each))
+    else:
+        kinds = dtypes if dtype is None else st.just(float_dtype("dtype", dtype))
     narrow = None if within is None else float_dtype("within", within)
 
     def make(rng: np.random.Generator, shape: Any, kind: DType, flavour: str) -> Array:
