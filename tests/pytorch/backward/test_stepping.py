@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import math
+import pickle
 
 import pytest
 import torch
@@ -168,6 +169,71 @@ def test_another_library_s_recomputation_with_its_own_class_of_parameter_raises(
         loss.backward()
     optimizer.step()
     assert type(model[1].weight) is Tagged
+
+
+class Doubled(torch.nn.Parameter):
+    """A class with an operation of its own, which it applies only to tensors of exactly that class."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return 2 * result if func is torch.sum and type(args[0]) is Doubled else result
+
+
+def test_a_class_with_operations_of_its_own_keeps_them_and_is_checked_too():
+    model, optimizer, loss = two_layers(torch.detach, False)
+    model[1].weight.__class__ = Doubled
+    optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match="recomputed"):
+        loss.backward()
+    assert torch.sum(model[1].weight) == 2 * model[1].weight.sum()
+    optimizer.step()
+    assert type(model[1].weight) is Doubled
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("made_in_step", [0, 2])
+@pytest.mark.parametrize(
+    "make_alias",
+    [torch.detach, lambda w: w.data[1], lambda w: torch.nn.Parameter(w.detach(), requires_grad=False)],
+    ids=["detach", "row", "frozen"],
+)
+def test_a_recomputation_with_an_alias_from_outside_raises(make_alias, made_in_step, reentrant):
+    model = torch.nn.Sequential(first := torch.nn.Linear(4, 4), last := torch.nn.Linear(4, 4))
+    optimizer = AdamW(model.parameters(), clip_value=1)
+    optimizer.step_in_backward(model)
+    x, alias = torch.ones(4, 4, requires_grad=True), last.weight.detach()
+    for _ in range(made_in_step):
+        model(x).sum().backward()
+        optimizer.step()
+    kind = type(alias := make_alias(last.weight))  # the storage has as many users as before
+    loss = last(checkpoint(lambda x: (first(x) * alias).tanh(), x, use_reentrant=reentrant)).sum()
+    with pytest.raises(RuntimeError, match="recomputed"):
+        loss.backward()
+    optimizer.step()
+    assert type(alias) is kind
+
+
+def test_neighbours_in_one_buffer_may_be_recomputed_and_a_held_state_dict_is_looked_for_once(monkeypatch):
+    def run(in_backward):
+        flat = torch.linspace(-1, 1, 48)
+        first, constant, last = flat.view(3, 4, 4).unbind()
+        model = torch.nn.ParameterList([first, last])
+        optimizer, held = AdamW(model, clip_value=1), model.state_dict()
+        in_backward and optimizer.step_in_backward(model)
+        for _ in range(3):
+            hidden = checkpoint(lambda: (model[0] @ constant).tanh(), use_reentrant=False)
+            (hidden @ model[1]).sum().backward()
+            copies = [copy.deepcopy(held), pickle.loads(pickle.dumps(held))]
+            assert all(type(tensor) is torch.Tensor for each in copies for tensor in each.values())
+            optimizer.step()
+            optimizer.zero_grad()
+        return contents([optimizer, held])
+
+    searches, get_objects = [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
+    assert run(True) == run(False) and len(searches) == 1
 
 
 def test_a_model_compiles_whole_between_backward_and_step():

@@ -1,6 +1,7 @@
 """The backward modes under DDP and FSDP2, and with ranks whose gradients nobody reduces."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -9,8 +10,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import fusestep as fs
 from fusestep.torch import AdamW
@@ -127,6 +131,49 @@ def test_ranks_with_tensors_of_their_own_say_so(norm_group, norm):
     (model[0] * own).sum().backward()
     optimizer.step()
     assert optimizer.last_step.grad_norm == (norm or own)
+
+
+@pytest.mark.parametrize("use", ["detach", "local", "alias"])
+@on_ranks(2)
+def test_a_recomputation_with_a_dtensor_that_has_moved_raises(use):
+    mesh = init_device_mesh("cpu", (2,))
+    model = nn.ParameterList([distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]) for _ in range(2)])
+    optimizer = AdamW(model, clip_value=1.0)
+    optimizer.step_in_backward(model)
+    alias = model[1].detach() if use == "alias" else None
+
+    def layer():
+        if use == "local":
+            with torch.no_grad():
+                factor = model[1].to_local().sum().item()
+        else:
+            factor = model[1].detach() if alias is None else alias
+        return (model[0] * factor).tanh()
+
+    loss = (checkpoint(layer, use_reentrant=False) * model[1]).to_local().sum()
+    with pytest.raises(RuntimeError, match="recomputed"):
+        loss.backward()
+    optimizer.step()
+    assert all(type(param) is DTensor for param in model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_fsdp2_steps_checkpointed_layers_in_backward(reentrant):
+    def run(in_backward):
+        model = twins.network()
+        for layer in model:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=reentrant)
+        model.register_forward_pre_hook(lambda _, args: args[0].clone().requires_grad_())
+        optimizer = AdamW(twins.sharded(model).parameters(), clip_value=1.0)
+        in_backward and optimizer.step_in_backward(model)
+        for step in range(3):
+            twins.loss(model, step, dist.get_rank()).backward()
+            optimizer.step()
+            model.zero_grad()
+        return contents([param.to_local() for param in model.parameters()])
+
+    assert run(True) == run(False)
 
 
 def sharded_run(mode, steps, folder=None, policy=None, **options):

@@ -2,16 +2,21 @@
 
 Autograd waits for every use of a weight that leads to a gradient, but not for a detached one. It checks the
 versions of tensors that it saved, while a recomputation reads the weight afresh and would notice nothing. So
-from its step until the optimizer's `step`, a parameter has a class that sees each read.
+from its step until the optimizer's `step`, a parameter and its aliases have a class that sees each read.
 """
 
+import contextlib
+import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+from .aliases import Aliases, innermost
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -38,15 +43,21 @@ def _reads_values(name: str, args: Sequence[Any], result: Any) -> bool:
     return name in ("item", "tolist", "numpy") or any(isinstance(part, torch.Tensor) for part in parts)
 
 
-class _Moved(torch.nn.Parameter):
+class _Moved(torch.Tensor):
     unmoved_class: Any
+    is_ordinary: bool
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], _: object, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
+        # The compiler cannot follow a change of class, and an ordinary tensor needs none.
+        if cls.is_ordinary and torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **(kwargs or {}))
+        else:
+            with _in_their_own_classes(tree_leaves((args, kwargs))):
+                result = func(*args, **(kwargs or {}))
         if _is_recomputing() and _reads_values(getattr(func, "__name__", ""), args, result):
             raise RuntimeError(
                 "a checkpointed layer is being recomputed with a weight that step_in_backward has stepped "
@@ -56,25 +67,53 @@ class _Moved(torch.nn.Parameter):
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        unmark(duplicate := super().__deepcopy__(memo))  # type: ignore[no-untyped-call]
-        return duplicate
+        with _in_their_own_classes([self]):
+            return copy.deepcopy(self, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _in_their_own_classes([self]):
+            return self.__reduce_ex__(protocol)
 
 
 @functools.cache
 def _moved_class(kind: Any) -> Any:
-    """A class with operations of its own stays. FSDP2's layers compute with gathered copies in any case."""
-    if (
-        issubclass(kind, torch.nn.Parameter)
-        and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
-    ):
-        return type(f"Moved{kind.__name__}", (_Moved, kind), {"unmoved_class": kind})
-    return kind
+    if issubclass(kind, _Moved):
+        return kind
+    is_ordinary = kind is torch.Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    return type(f"Moved{kind.__name__}", (_Moved, kind), {"unmoved_class": kind, "is_ordinary": is_ordinary})
 
 
-def mark(param: torch.Tensor) -> None:
-    param.__class__ = _moved_class(type(param))
+@contextlib.contextmanager
+def _in_their_own_classes(values: Sequence[Any]) -> Iterator[None]:
+    """A subclass with operations of its own must meet its tensors as it made them."""
+    marked = [(value, type(value)) for value in values if isinstance(value, _Moved)]
+    try:
+        for tensor, kind in marked:
+            tensor.__class__ = kind.unmoved_class
+        yield
+    finally:
+        for tensor, kind in marked:
+            tensor.__class__ = kind
 
 
-def unmark(param: torch.Tensor) -> None:
-    if isinstance(param, _Moved):
-        param.__class__ = param.unmoved_class
+class Marks:
+    """The tensors that show the weights which have moved in the open step."""
+
+    def __init__(self) -> None:
+        self._marked: list[torch.Tensor] = []
+        self._aliases = Aliases()
+
+    def add(self, param: torch.Tensor, params: Collection[torch.Tensor]) -> None:
+        """Marks `param`, which is one of `params`, with its aliases and any tensor that it wraps."""
+        inner = param if type(param) is torch.nn.Parameter else innermost(param)
+        showing = [param, inner, *self._aliases.of(param, inner.untyped_storage(), params)]
+        self._marked += showing
+        for tensor in showing:
+            tensor.__class__ = _moved_class(type(tensor))
+
+    def clear(self) -> None:
+        for tensor in self._marked:
+            if isinstance(tensor, _Moved):
+                tensor.__class__ = tensor.unmoved_class
+        self._marked = []
+        self._aliases.end_step()

@@ -52,6 +52,7 @@ class Stepping(Mode):
         # Autograd's number for the backward pass in which the groups were last read.
         self._prepared_in: int | None = None
         self._settings: Settings
+        self._marks = moved.Marks()
         self._skips_in_a_row, self._watch = 0, SkipWatch()
 
     @property
@@ -120,28 +121,24 @@ class Stepping(Mode):
             self._prepared_in = task
         if param in self.names:
             self._step_tensor(param, grad)
-            moved.mark(param)
+            self._marks.add(param, self.listed)
         else:
             param.grad = grad  # the parameter has left the optimizer
 
-    def _unmark(self) -> None:
-        for param in self._parts:
-            moved.unmark(param)
-
     def __del__(self) -> None:
         """An optimizer may be dropped in the middle of a step."""
-        self._unmark()
+        self._marks.clear()
 
     def unhook(self) -> None:
-        self._unmark()
+        self._marks.clear()
         super().unhook()
 
     def forget(self) -> None:
-        self._unmark()
+        self._marks.clear()
         self._parts, self._prepared_in = {}, None
 
     def step(self, grad_multiplier: Any, known_norm: Any) -> StepResult:
-        self._unmark()
+        self._marks.clear()
         if known_norm is not None or _settings.number(grad_multiplier) != 1:
             raise ValueError(
                 "step_in_backward has stepped the tensors already, so grad_multiplier and known_norm come "
