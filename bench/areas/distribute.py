@@ -28,8 +28,9 @@ TARGETS = {
 Shapes = tuple[tuple[int, ...], ...]
 
 _REPLICAS = 4
-# Too small to matter, since Keras and optax add it at different points.
-_EPS = 1e-15
+_EPS = 1e-8
+# Keras adds epsilon before the bias correction, and optax after. With this one their first steps are alike.
+_OPTAX_EPS = _EPS / math.sqrt(1 - BETAS[1])
 _AXIS = "replica"
 
 
@@ -92,7 +93,9 @@ class _Direct(Runner):
         self._step = jax.jit(mapped, donate_argnums=(0, 2))
 
     def optimizer(self) -> Any:
-        return fusestep.jax.adamw(LR, *BETAS, _EPS, weight_decay=WEIGHT_DECAY, clip_global_norm=MAX_NORM)
+        return fusestep.jax.adamw(
+            LR, *BETAS, _OPTAX_EPS, weight_decay=WEIGHT_DECAY, clip_global_norm=MAX_NORM
+        )
 
     def update(self, params: Any, grads: Any, state: Any) -> Any:
         return self.tx.step(params, grads, state)
@@ -107,7 +110,7 @@ class _Direct(Runner):
 
 class _Optax(_Direct):
     def optimizer(self) -> Any:
-        adamw = optax.adamw(LR, *BETAS, _EPS, weight_decay=WEIGHT_DECAY)
+        adamw = optax.adamw(LR, *BETAS, _OPTAX_EPS, weight_decay=WEIGHT_DECAY)
         return optax.chain(optax.clip_by_global_norm(MAX_NORM), adamw)
 
     def update(self, params: Any, grads: Any, state: Any) -> Any:

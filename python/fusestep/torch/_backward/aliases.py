@@ -25,7 +25,7 @@ def innermost(tensor: Any) -> Any:
 
 
 def _storage_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:

@@ -109,7 +109,7 @@ class Marks:
         showing = [param, inner, *self._aliases.of(param, inner.untyped_storage(), params)]
         self._marked += showing
         for tensor in showing:
-            tensor.__class__ = _moved_class(type(tensor))
+            tensor.__class__ = _moved_class(type(tensor))  # type: ignore[arg-type]
 
     def clear(self) -> None:
         for tensor in self._marked:
