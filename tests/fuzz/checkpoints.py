@@ -82,10 +82,8 @@ def check_usable(rng, subject, twin, path):
     entries = subject.entries()
     assert snapshot(twin.entries()) == snapshot(entries), "saving and loading again changed the state"
     subject.step(outlier=rng.choice([None, 3e38, -np.inf, np.nan]))
-    # Whatever a step writes must load, but for a count that has reached the end of int64.
-    if not any(
-        entry.dtype == np.int64 and (entry == 2**63 - 1).any() for entry in subject.entries().values()
-    ):
+    # Whatever a step writes must load, but for a count that the step takes to the end of int64.
+    if not any(entry.dtype == np.int64 and (entry == 2**63 - 2).any() for entry in entries.values()):
         subject.save(path)
         twin.load(path)
 
