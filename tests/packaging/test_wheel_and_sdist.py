@@ -8,6 +8,7 @@ import tarfile
 import tomllib
 import zipfile
 
+import abi3info
 import pytest
 from manual import INSTALL_COMMANDS, STEP_OUTPUT, STEP_SOURCE
 from user import ROOT, User
@@ -102,13 +103,16 @@ def test_the_wheel_names_no_build_path(builder, wheel):
         assert [name for name in archive.namelist() if folder in archive.read(name)] == []
 
 
-def test_the_libraries_load_from_their_own_folder_and_use_no_python_abi(user):
+def test_the_libraries_load_from_their_own_folder_and_use_only_the_stable_abi_of_python_3_11(user):
+    stable = {symbol.name for symbol, about in abi3info.FUNCTIONS.items() if about.added.minor <= 11}
     libraries = list(user.venv.glob("lib/*/site-packages/fusestep/lib/*"))
     assert len(libraries) == len(LIBRARIES)
     for library in libraries:
         dynamic = user.run("readelf", "--dynamic", "--dyn-syms", "--wide", library)
         assert set(re.findall(r"PATH\).*\[(.*)\]", dynamic)) <= {"$ORIGIN"}, library.name
-        assert not re.search(r"libpython| _?Py[A-Z_]", dynamic), library.name
+        used = set(re.findall(r" (_?Py[A-Z_]\w*)", dynamic))
+        assert "libpython" not in dynamic and used <= stable, library.name
+        assert bool(used) == (library.name == "libfusestep_reader.so")
         user.run("python", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", library)
 
 
