@@ -130,8 +130,13 @@ def two_layers(use, reentrant, checkpoint=checkpoint):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
     "use",
-    [lambda w: w.detach(), lambda w: w.data, torch.no_grad()(lambda w: w * 2)],
-    ids=["detach", "data", "no_grad"],
+    [
+        lambda w: w.detach(),
+        lambda w: w.data,
+        torch.no_grad()(lambda w: w * 2),
+        copy.deepcopy,
+    ],
+    ids=["detach", "data", "no_grad", "deepcopy"],
 )
 def test_a_recomputation_with_a_weight_that_has_moved_raises(use, reentrant):
     model, optimizer, loss = two_layers(use, reentrant)
@@ -213,6 +218,37 @@ def test_a_recomputation_with_an_alias_from_outside_raises(make_alias, made_in_s
         loss.backward()
     optimizer.step()
     assert type(alias) is kind
+
+
+@pytest.mark.parametrize("use", [torch.matmul, torch.nn.functional.linear])
+def test_a_moved_weight_that_was_saved_through_its_data_raises(use):
+    model = torch.nn.Sequential(first := torch.nn.Linear(4, 4), last := torch.nn.Linear(4, 4))
+    optimizer = AdamW(model.parameters(), clip_value=1)
+    optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        last(use(first(torch.ones(4, 4)), last.weight.data)).sum().backward()
+
+
+def test_a_loss_whose_class_would_hide_the_reads_is_refused_and_the_cure_works():
+    class Tagged(torch.Tensor):
+        pass
+
+    model, optimizer, loss = two_layers(torch.ones_like, False)
+    optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match="as_subclass"):
+        (loss := loss.as_subclass(Tagged)).backward(retain_graph=True)
+    assert not optimizer.state
+    loss.as_subclass(torch.Tensor).backward()
+    assert counts(optimizer, model) == [1] * 4
+
+
+def test_a_read_that_is_under_way_as_the_step_closes_leaves_no_mark():
+    model, optimizer, loss = two_layers(torch.ones_like, False)
+    optimizer.step_in_backward(model)
+    loss.backward()
+    weight = model[1].weight
+    type(weight).__torch_function__(lambda _: optimizer.step(), (), (weight,))
+    assert type(weight) is torch.nn.Parameter
 
 
 def test_neighbours_in_one_buffer_may_be_recomputed_and_a_held_state_dict_is_looked_for_once(monkeypatch):

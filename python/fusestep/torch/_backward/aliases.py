@@ -25,7 +25,8 @@ def innermost(tensor: Any) -> Any:
 
 
 def _storage_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+    is_strided = torch._C._has_storage(tensor) and not tensor.is_nested
+    return torch._C._storage_address(tensor) if is_strided else 0  # type: ignore[attr-defined]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -62,7 +63,10 @@ class Aliases:
         """The aliases of `param`, whose values are in `storage`. One search serves all of `params`."""
         if (users := torch._C._storage_Use_Count(storage._cdata)) <= _USERS_WITHOUT_ALIASES:
             return []
-        changed = users != self._users.get(param) or any(ref() is None for ref in self._found.get(param, ()))
+        changed = users != self._users.get(param) or any(
+            (alias := ref()) is None or _storage_of(innermost(alias)) != storage._cdata
+            for ref in self._found.get(param, ())
+        )
         if changed and not self._searched_in_this_step:
             with torch._C.DisableTorchFunction():
                 self._found = _search(params)

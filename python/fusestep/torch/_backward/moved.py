@@ -11,12 +11,17 @@ import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from .aliases import Aliases, innermost
+
+_READS_WITHOUT_A_TENSOR_RESULT = {
+    *("item", "tolist", "numpy", "equal", "allclose", "__array__", "__dlpack__", "__setitem__"),
+    *("__bool__", "__complex__", "__float__", "__int__"),
+}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -35,12 +40,12 @@ def _is_recomputing() -> bool:
 
 def _reads_values(name: str, args: Sequence[Any], result: Any) -> bool:
     """A layer may well take only the shape, the dtype or the device from another layer's weight."""
-    if name in ("to", "type_as"):
+    if name == "to" or name.endswith("_as"):
         return isinstance(args[0], _Moved)
-    if name.startswith("new_") or name.endswith("_like"):
+    if name == "new" or name.startswith("new_") or name.endswith("_like"):
         return False
     parts = result if isinstance(result, tuple | list) else [result]
-    return name in ("item", "tolist", "numpy") or any(isinstance(part, torch.Tensor) for part in parts)
+    return name in _READS_WITHOUT_A_TENSOR_RESULT or any(isinstance(part, torch.Tensor) for part in parts)
 
 
 class _Moved(torch.Tensor):
@@ -67,8 +72,7 @@ class _Moved(torch.Tensor):
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with _in_their_own_classes([self]):
-            return copy.deepcopy(self, memo)
+        return self.__torch_function__(functools.partial(copy.deepcopy, memo=memo), (), (self,))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _in_their_own_classes([self]):
@@ -94,10 +98,23 @@ def _in_their_own_classes(values: Sequence[Any]) -> Iterator[None]:
     finally:
         for tensor, kind in marked:
             tensor.__class__ = kind
+            if id(tensor) not in Marks.all_ids:  # another thread has closed the step meanwhile
+                tensor.__class__ = kind.unmoved_class
+
+
+def require_visible_reads() -> None:
+    """A tensor subclass runs `backward()` with the operations of all subclasses turned off, ours included."""
+    if not torch._C._is_torch_function_enabled():
+        raise RuntimeError(
+            "step_in_backward cannot check that no layer reads a weight that has moved, because the loss is "
+            "a tensor subclass; call loss.as_subclass(torch.Tensor).backward()"
+        )
 
 
 class Marks:
     """The tensors that show the weights which have moved in the open step."""
+
+    all_ids: ClassVar[set[int]] = set()  # of the tensors that any optimizer has marked
 
     def __init__(self) -> None:
         self._marked: list[torch.Tensor] = []
@@ -106,14 +123,18 @@ class Marks:
     def add(self, param: torch.Tensor, params: Collection[torch.Tensor]) -> None:
         """Marks `param`, which is one of `params`, with its aliases and any tensor that it wraps."""
         inner = param if type(param) is torch.nn.Parameter else innermost(param)
-        showing = [param, inner, *self._aliases.of(param, inner.untyped_storage(), params)]
-        self._marked += showing
+        if aliases := self._aliases.of(param, inner.untyped_storage(), params):
+            # What `.data` gives has a version of its own, by which autograd sees that a saved tensor changed.
+            torch.autograd.graph.increment_version(aliases)
+        self._marked += (showing := [param, inner, *aliases])
+        self.all_ids.update(map(id, showing))
         for tensor in showing:
             tensor.__class__ = _moved_class(type(tensor))  # type: ignore[arg-type]
 
     def clear(self) -> None:
+        """Uses no globals, since it may run as the interpreter exits."""
+        self.all_ids.difference_update(map(id, self._marked))
         for tensor in self._marked:
-            if isinstance(tensor, _Moved):
-                tensor.__class__ = tensor.unmoved_class
+            tensor.__class__ = getattr(type(tensor), "unmoved_class", type(tensor))
         self._marked = []
         self._aliases.end_step()

@@ -117,6 +117,7 @@ class Stepping(Mode):
             raise self._second_gradient(param)
         # Outside a backward pass the number is -1.
         if (task := torch._C._current_graph_task_id()) != self._prepared_in or task < 0:
+            moved.require_visible_reads()
             self._prepare()
             self._prepared_in = task
         if param in self.names:
