@@ -82,16 +82,25 @@ bool fs_sight(const fs_known_objects *known, PyObject *object, fs_sighting *foun
     return is_one_of(known, object, known->ndarray_types) && sight_numpy(known, object, found);
 }
 
-/* The objects lie all over the heap, and the last step has pushed them out of the cache. The second stage
- * fetches what the objects of the first point to. */
+static const char *const *torch_body_of(const fs_known_objects *known, const PyObject *tensor) {
+    return *(const char *const *const *)((const char *)tensor + known->torch.handle_offset);
+}
+
+/* The objects lie all over the heap, and the last step has pushed them out of the cache. Each stage fetches
+ * what the objects of the one before point to. */
 void fs_prefetch_ahead(const fs_known_objects *known, PyObject *objects, Py_ssize_t index, Py_ssize_t count) {
-    if (index + 32 >= count) return;
-    __builtin_prefetch(PyTuple_GetItem(objects, index + 32));
-    const PyObject *sooner = PyTuple_GetItem(objects, index + 16);
-    if (is_one_of(known, sooner, known->ndarray_types)) {
+    if (index + 36 >= count) return;
+    __builtin_prefetch(PyTuple_GetItem(objects, index + 36));
+    const PyObject *sooner = PyTuple_GetItem(objects, index + 24),
+                   *soonest = PyTuple_GetItem(objects, index + 12);
+    if (is_one_of(known, sooner, known->ndarray_types))
         __builtin_prefetch(((const numpy_array *)body_of(known, sooner))->shape);
-    } else if (is_one_of(known, sooner, known->tensor_types)) {
-        const char *body = *(const char *const *)((const char *)sooner + known->torch.handle_offset);
-        for (int line = 0; line < 4; line++) __builtin_prefetch(body + 64 * line);
-    }
+    else if (is_one_of(known, sooner, known->tensor_types))
+        for (int line = 0; line < 4; line++) __builtin_prefetch(torch_body_of(known, sooner) + 8 * line);
+    /* Among a tensor's first words are pointers to its storage and its gradient. A wrong guess is harmless.
+     */
+    if (is_one_of(known, soonest, known->tensor_types))
+        for (int word = 2; word < 4; word++)
+            for (int line = 0; line < 2; line++)
+                __builtin_prefetch(torch_body_of(known, soonest)[word] + 64 * line);
 }
