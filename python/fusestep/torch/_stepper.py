@@ -154,9 +154,10 @@ class Stepper:
         assert prepared is not None, "prepare comes first"
         table = prepared.tables.get(key)
         try:
-            if table is not None and (waking := table.follow(state, grads)) == []:
+            waking = table.waking(grads) if table is not None and table.follow(state) else None
+            if table is not None and waking == []:
                 return self._bound(prepared, table, False, grads, None).step()
-            table, bound = self._set_up(prepared, state, key, grads, None, table and waking)  # type: ignore[arg-type]
+            table, bound = self._set_up(prepared, state, key, grads, None, waking)
             return bound.step()
         finally:
             if table is not None:
@@ -176,19 +177,22 @@ class Stepper:
         Their tally, if given, has a row for each place too. The step then measures nothing, and empties it.
         """
         prepared = self.prepare(param_groups, defaults)
-        grads, tally = (
-            (tuple(sums[0]), sums[1]) if sums else (tuple(map(_GRAD, prepared.roster.params)), None)
-        )
         table = prepared.tables.get(None)
         try:
-            if table is not None and (waking := table.follow(state, grads)) == []:
+            # Following comes first, because its prefetches make `.grad` cheaper to read.
+            is_current = table is not None and table.follow(state)
+            grads, tally = (
+                (tuple(sums[0]), sums[1]) if sums else (tuple(map(_GRAD, prepared.roster.params)), None)
+            )
+            waking = table.waking(grads) if table is not None and is_current else None
+            if table is not None and waking == []:
                 bound = self._bound(prepared, table, True, grads, tally)
             else:
                 if table is not None and waking is None:
                     # A parameter may have become a shard in place.
                     self._prepared = None
                     prepared = self.prepare(param_groups, defaults)
-                table, bound = self._set_up(prepared, state, None, grads, tally, table and waking)  # type: ignore[arg-type]
+                table, bound = self._set_up(prepared, state, None, grads, tally, waking)
             return self._step_whole(prepared, bound, grad_multiplier, known_norm)
         finally:
             if table is not None:

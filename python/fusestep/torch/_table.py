@@ -174,10 +174,12 @@ class ParameterTable:
         self._param_column, self._bound = new, None
         return True
 
-    def follow(self, state: State, grads: Sequence[Any]) -> list[int] | None:
-        """Takes hold of the state. Returns the idle rows with a gradient, or None if the table is stale."""
-        if not (self._follow_params() and self._state_columns.hold(self._entries(state))):
-            return None
+    def follow(self, state: State) -> bool:
+        """Takes hold of the state. Returns False if the table is stale."""
+        return self._follow_params() and self._state_columns.hold(self._entries(state))
+
+    def waking(self, grads: Sequence[Any]) -> list[int]:
+        """The idle rows that have a gradient."""
         return [row for row in self._blanks if grads[row] is not None] if self._blanks else []
 
     def release(self) -> None:
