@@ -85,12 +85,18 @@ def format_bounds(target: Target) -> str:
     )
 
 
+def format_measured(target: Target, value: float) -> str:
+    """A miss gets a third decimal if two would show the target as met."""
+    hides_a_miss = target.is_met_by(round(value, 2)) and not target.is_met_by(value)
+    return f"{value:.{2 + hides_a_miss}f}{target.unit}"
+
+
 def format_verdicts(verdicts: Sequence[Verdict]) -> str:
     """Return a table with a line for each target and a column for each runner."""
     runners = list(dict.fromkeys(verdict.runner for verdict in verdicts))
     cells: dict[Target, dict[str, str]] = {}
     for verdict in verdicts:
-        cell = f"{verdict.measured:.2f}{verdict.target.unit}{_OUTCOMES[verdict.met]}"
+        cell = format_measured(verdict.target, verdict.measured) + _OUTCOMES[verdict.met]
         cells.setdefault(verdict.target, {})[verdict.runner] = cell
     body = [
         [target.description, format_bounds(target), *(by_runner.get(runner, "") for runner in runners)]

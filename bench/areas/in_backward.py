@@ -179,6 +179,7 @@ def _growth(name: str) -> float:
 def measure(rounds: int) -> dict[str, float]:
     rows: dict[str, float] = {}
     for case in _CASES:
-        rows |= _speeds(case, rounds)
+        # A cost is a small difference between two noisy times, so it gets more rounds.
+        rows |= _speeds(case, 3 * rounds)
         gc.collect()
     return rows | {name: _growth(name) for name in _MEMORY}

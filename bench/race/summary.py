@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.areas import AREAS
 from bench.race.headline import draw_headline
-from bench.targets import Target, format_bounds
+from bench.targets import Target, format_bounds, format_measured
 from fusestep._bench.report import format_table
 
 
@@ -22,7 +22,7 @@ def _format(records: dict[str, Any], titles: dict[str, str]) -> str:
             target = Target(**verdict["target"])
             runner = f" ({verdict['runner']})" if name == "cpu" else ""
             if not verdict["met"]:
-                measured = f"{verdict['measured']:.2f}{target.unit}"
+                measured = format_measured(target, verdict["measured"])
                 missed.append([name, target.description + runner, format_bounds(target), measured])
     sections = [
         "# Results",
