@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..._arrays.torch_tensors import advance_versions
 from .aliases import Aliases, innermost
 
 _READS_WITHOUT_A_TENSOR_RESULT = {
@@ -125,7 +126,7 @@ class Marks:
         inner = param if type(param) is torch.nn.Parameter else innermost(param)
         if aliases := self._aliases.of(param, inner.untyped_storage(), params):
             # What `.data` gives has a version of its own, by which autograd sees that a saved tensor changed.
-            torch.autograd.graph.increment_version(aliases)
+            advance_versions(aliases)
         self._marked += (showing := [param, inner, *aliases])
         self.all_ids.update(map(id, showing))
         for tensor in showing:
