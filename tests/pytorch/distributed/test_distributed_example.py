@@ -29,7 +29,7 @@ def losses(output):
 
 def resume(folder, highest_loss):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(ROOT / "examples" / EXAMPLE)["train"](50, folder)
+        runpy.run_path(str(ROOT / "examples" / EXAMPLE))["train"](50, folder)
     assert "resumed after step 40" in printed.getvalue()
     assert losses(printed.getvalue()).keys() == {50}
     assert losses(printed.getvalue())[50] < highest_loss
