@@ -176,7 +176,7 @@ class ParameterTable:
 
     def follow(self, state: State) -> bool:
         """Takes hold of the state. Returns False if the table is stale."""
-        return self._follow_params() and self._state_columns.hold(self._entries(state))
+        return self._state_columns.hold(self._entries(state)) and self._follow_params()
 
     def waking(self, grads: Sequence[Any]) -> list[int]:
         """The idle rows that have a gradient."""
