@@ -46,6 +46,10 @@ def test_a_report_gives_the_element_the_expected_value_and_the_bound():
     assert "step=1, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01" in report
 
 
+def test_a_finding_spells_an_infinity_without_numpys_prefix():
+    assert "became -inf;" in report_on(planted.then(lambda p, g, m, v: m.fill(-np.inf))())
+
+
 @pytest.mark.parametrize("setting", ["flushing", "rounding"])
 def test_a_kernel_that_leaves_another_floating_point_mode_is_caught(setting):
     # FE_UPWARD, and 0 for the default.
@@ -175,21 +179,23 @@ def test_the_bounds_hold_for_every_arrangement_on_awkward_values(dtype):
         for _ in range(10 * SEEDS):
             case = cases.make((4096,), *rng.choice([*FINITE_FLAVOURS, "zero"], 3))
             case = case.with_scalars(**{name: rng.choice(each).item() for name, each in CHOICES.items()})
-            expected = adamw_bounds(*case.arrays.values(), **case.keywords())
+            options = case.subject.keywords(case.scalars)
+            expected = adamw_bounds(*case.arrays.values(), **options)
             for name, update in CORRECT.items():
                 p, g, m, v = (x.copy() for x in case.arrays.values())
-                update(p, g, m, v, **case.keywords())
+                update(p, g, m, v, **options)
                 for label, actual, bounded in zip("pmv", (p, m, v), expected, strict=True):
-                    assert_within(actual, bounded, f"{label} from {name} at {case.keywords()}")
+                    assert_within(actual, bounded, f"{label} from {name} at {options}")
 
 
 @pytest.mark.parametrize("dtype", WIDE, ids=str)
 def test_the_bounds_are_a_few_times_the_errors_that_correct_kernels_make(dtype):
     case = Cases(AdamWSubject(dtype, dtype), seed=0).make((10**4,))
+    options = case.subject.keywords(case.scalars)
     expected, used = case.expected(), dict.fromkeys("pmv", 0)
     for update in (arrangement(average, "folded", False) for average in AVERAGES.values()):
         arrays = {name: x.copy() for name, x in case.arrays.items()}
-        update(*arrays.values(), **case.keywords())
+        update(*arrays.values(), **options)
         for name, (value, error) in expected.items():
             used[name] = max(used[name], np.max(abs(arrays[name] - value) / error))
     assert min(used.values()) > 1 / 8, used

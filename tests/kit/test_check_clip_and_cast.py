@@ -104,6 +104,11 @@ def writing(x):
     return x.astype(BF16)
 
 
+def writing_beside(x):
+    np.lib.stride_tricks.as_strided(x, (x.size + 1,), (4,))[-1] = 0
+    return x.astype(BF16)
+
+
 ROUNDED, TINY = "rounded once", float(np.finfo(F16).tiny)
 CAST_FAULTS = {
     "cut off": (from_bits(lambda bits: bits), BF16, ROUNDED, "cut off"),
@@ -123,6 +128,8 @@ CAST_FAULTS = {
     "order": (after(lambda x: x.ravel("K").reshape(x.shape)), BF16, ROUNDED, "contiguous"),
     "other dtype": (after(np.array, F16), BF16, "target's dtype", None),
     "writes": (writing, BF16, "must not be written", None),
+    "overrun": (writing_beside, BF16, "nothing outside", None),
+    "no 0-d": (after(lambda x: x[:]), BF16, "must not raise", None),
 }
 
 
@@ -131,6 +138,14 @@ def test_a_planted_fault_of_a_cast_is_named_and_reproduced_in_a_small_case(fault
     wrong, target, broken, mistake = CAST_FAULTS[fault]
     report = report_of(check_cast, wrong, F32, target)
     assert assert_report(report, broken, mistake, "cast", after(np.array, target), wrong)["x"].size <= 9
+
+
+def test_a_cast_must_not_write_even_the_payload_of_a_nan():
+    def cast(x):
+        x[np.isnan(x)] = np.nan
+        return x.astype(BF16)
+
+    assert "must not be written" in report_of(check_cast, cast, F32, BF16)
 
 
 @pytest.mark.parametrize(

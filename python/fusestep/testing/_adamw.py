@@ -30,7 +30,7 @@ from .._engine import options as _options
 from ..kernels import reference
 from ..kernels.tables import Array, Group
 from ._bounds import LIBRARY_ROUNDINGS, Arithmetic, Bounded, exact, gamma, roundoff, stored_as
-from ._floats import F64, arithmetic_of, checked_arrays, limits, wide
+from ._floats import F64, checked_arrays, limits, wide
 
 
 def bounded_update(ops: Arithmetic, m: Bounded, v: Bounded, step_size: Bounded, eps: Bounded) -> Bounded:
@@ -115,7 +115,7 @@ def _values(arrays: list[Array], step: int, lr: float, group: Group) -> tuple[Ar
 @np.errstate(all="ignore")
 def bounded_step(arrays: list[Array], step: int, lr: float, group: Group) -> tuple[Bounded, Bounded, Bounded]:
     """`adamw_bounds` for p, g, m and v, without its checks."""
-    ops = Arithmetic(arithmetic_of(arrays[0].dtype), flush_subnormals=True)
+    ops = Arithmetic(reference.arithmetic_dtype(arrays[0].dtype), flush_subnormals=True)
     p, g, m, v = map(wide, arrays)
     new_p, new_m, new_v = _values(arrays, step, lr, group)
     first = _moment(ops, new_m, m, exact(g), 4)

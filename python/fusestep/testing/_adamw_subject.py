@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from ..kernels.tables import Group
 from . import _choices
 from ._adamw import bounded_step
 from ._bounds import Bounded
-from ._cases import Case, Cases
+from ._cases import Cases, StepSubject
 from ._floats import wide
+from ._trial import Case
 from ._wrong_inputs import Guess, wrong_inputs
 
 _NO_CORRECTION = 10**9
@@ -27,38 +28,24 @@ CHOICES: dict[str, Sequence[Any]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class AdamWSubject:
-    """A `Subject`."""
+class AdamWSubject(StepSubject):
+    choices = CHOICES
 
-    dtype: DType
-    param_dtype: DType
-    eps_style: str = "torch"
-
-    state: ClassVar = {"m": "signed", "v": "positive"}
-    arguments: ClassVar = ("p", "g", "m", "v")
-    choices: ClassVar = CHOICES
-    revealing: ClassVar = {
-        "step": 3,
-        "lr": 0.1,
-        "beta1": 0.8,
-        "beta2": 0.93,
-        "eps": 0.03,
-        "weight_decay": 0.7,
-    }
+    def __init__(self, dtype: DType, param_dtype: DType, eps_style: str = "torch") -> None:
+        super().__init__(dtype, param_dtype, {"m": "signed", "v": "positive"})
+        self.eps_style = eps_style
+        self.revealing = {"step": 3, "lr": 0.1, "beta1": 0.8, "beta2": 0.93, "eps": 0.03, "weight_decay": 0.7}
+        style = ', eps_style="keras"' * (eps_style == "keras")
+        self.bounds_call = f"testing.adamw_bounds(p, g, m, v, **options{style})"
 
     def keywords(self, scalars: Mapping[str, Any]) -> dict[str, Any]:
         step, lr, beta1, beta2, eps, weight_decay = (scalars[name] for name in CHOICES)
         return {"step": step, "lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
 
-    def expected(self, case: Case) -> Sequence[Bounded]:
+    def bounds(self, case: Case) -> Sequence[Bounded]:
         step, lr, *rest = (case.scalars[name] for name in CHOICES)
         group = Group(*rest)._replace(keras_eps=self.eps_style == "keras")
         return bounded_step(list(case.arrays.values()), step, lr, group)
-
-    def bounds_call(self) -> str:
-        style = ', eps_style="keras"' * (self.eps_style == "keras")
-        return f"testing.adamw_bounds(p, g, m, v, **options{style})"
 
     def own_cases(self, cases: Cases) -> Iterator[Case]:
         # Only under a beta this close to 1 does a late step's number still matter.
@@ -104,7 +91,7 @@ class AdamWSubject:
         other, side = ("torch", "after") if self.eps_style == "keras" else ("keras", "before")
         yield (
             f"eps is added {side} the bias correction of v. If that is meant, pass eps_style={other!r}",
-            dataclasses.replace(case, subject=dataclasses.replace(self, eps_style=other)),
+            dataclasses.replace(case, subject=AdamWSubject(self.dtype, self.param_dtype, other)),
         )
         without_eps, new_v = case.with_scalars(eps=0.0), beta2 * v + (1 - beta2) * g * g
         for inside in (eps, eps * second):

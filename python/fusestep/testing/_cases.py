@@ -1,14 +1,13 @@
-"""Private module: the inputs that `check_adamw` and `check_rule` try.
+"""Private module: what the subjects of `check_adamw` and `check_rule` share, and the inputs that they try.
 
 What is known to break kernels is enumerated, so that no seed misses it; random mixtures follow. Shapes come
 from a short list, since some kernels compile once for each.
 """
 
-import dataclasses
 import itertools
-import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,8 +15,11 @@ from ..kernels.reference import DType
 from ..kernels.tables import Array
 from . import _choices
 from ._bounds import Bounded
+from ._compare import different_bits
 from ._floats import FINITE_FLAVOURS, FLAVOURS, values
 from ._layouts import DENSE, Layout, checked_layout
+from ._report import listed
+from ._trial import Arrays, Case, Failure, Function, Property, Source, Subject
 
 T = TypeVar("T")
 
@@ -31,108 +33,69 @@ _LONG = (2**17 + 3,)
 _LARGE = (129, 257)
 # A shape that leaves no remainder after any block or tile, as in a real model.
 _ROUND = (32, 768)
-# Guard bytes: more than an unmasked block of 1,024 GPU threads could overrun by.
-_MARGIN = 2**14
 
 
-class Subject(Protocol):
-    """The update rule that a kernel is checked against."""
+class StepSubject(Subject):
+    """An update rule. Its `dtype` is that of the state, and `param_dtype` that of `p` and `g`."""
 
-    @property
-    def dtype(self) -> DType:
-        """Of the state and the arithmetic."""
+    function_name = "update"
+    # Scalars under which every term is far above rounding, and no two mistakes look alike.
+    revealing: Mapping[str, Any]
+    # Source that gives `bounds` from the arrays and from `options`, which holds the keywords.
+    bounds_call: str
 
-    @property
-    def param_dtype(self) -> DType:
-        """Of `p` and `g`."""
+    def __init__(self, dtype: DType, param_dtype: DType, state: Mapping[str, str]) -> None:
+        self.dtype, self.param_dtype, self.state = dtype, param_dtype, state
+        # The kernel's positional arguments. A name that is not an array's stands for None.
+        self.arguments = ["p", "g", *state]
+        self.promise = f"{listed(['p', *state])} must be within rounding error of the float64 reference"
 
-    @property
-    def state(self) -> Mapping[str, str]:
-        """The kind of each state array, by name."""
-
-    @property
-    def arguments(self) -> Sequence[str]:
-        """The kernel's positional arguments. A name that is not an array's stands for None."""
-
-    @property
-    def choices(self) -> Mapping[str, Sequence[Any]]:
-        """The values to try for each scalar, with the usual one first."""
-
-    @property
-    def revealing(self) -> dict[str, Any]:
-        """Scalars under which every term is far above rounding, and no two mistakes look alike."""
-
+    @abstractmethod
     def keywords(self, scalars: Mapping[str, Any]) -> dict[str, Any]: ...
 
-    def expected(self, case: "Case") -> Sequence[Bounded]: ...
+    @abstractmethod
+    def bounds(self, case: Case) -> Sequence[Bounded]:
+        """The new weight, and then the states."""
 
-    def bounds_call(self) -> str:
-        """Source that gives `expected` from the arrays and from `options`, which holds the keywords."""
+    @abstractmethod
+    def own_cases(self, cases: "Cases") -> Iterator[Case]: ...
 
-    def own_cases(self, cases: "Cases") -> Iterator["Case"]: ...
-
+    @abstractmethod
     def random_scalars(self, rng: np.random.Generator) -> dict[str, Any]: ...
 
-    def guesses(self, case: "Case") -> Iterator[tuple[str, "Case"]]:
+    @abstractmethod
+    def guesses(self, case: Case) -> Iterator[tuple[str, Case]]:
         """Mistakes in the formula, in the same order for any case. _wrong_inputs.py explains their form."""
 
+    def call(self, function: Function, arrays: Arrays, scalars: Mapping[str, Any]) -> Arrays:
+        function(*map(arrays.get, self.arguments), **self.keywords(scalars))
+        return arrays
 
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One call: dense arrays and the layouts that they are passed in, both by name, and the scalars."""
+    def expected(self, case: Case) -> dict[str, Bounded]:
+        """The states come first, since a wrong one also makes the weight wrong."""
+        p, *state = self.bounds(case)
+        return dict(zip(self.state, state, strict=True), p=p)
 
-    arrays: dict[str, Array]
-    layouts: dict[str, Layout]
-    scalars: dict[str, Any]
-    subject: Subject
+    def judge(self, case: Case, passed: Arrays, after: Arrays) -> Failure | None:
+        if (written := different_bits(passed["g"], case.arrays["g"])).any():
+            return Failure(case, Property.GRADIENT, passed, "g", {"g": written})
+        return super().judge(case, passed, after)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.arrays["p"].shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.subject.dtype
-
-    @property
-    def outputs(self) -> list[str]:
-        return ["p", *self.subject.state]
-
-    @property
-    def margin(self) -> int:
-        """Guard bytes enough for a kernel that walks an array backwards, or with another's strides."""
-        cycles = (itertools.cycle(layout.steps) for layout in self.layouts.values())
-        spread = max(abs(math.prod(itertools.islice(steps, len(self.shape)))) for steps in cycles)
-        return _MARGIN + spread * self.arrays["p"].size * self.dtype.itemsize
-
-    def keywords(self) -> dict[str, Any]:
-        return self.subject.keywords(self.scalars)
-
-    def usual_scalars(self) -> dict[str, Any]:
-        return {name: choices[0] for name, choices in self.subject.choices.items()}
-
-    def expected(self) -> dict[str, Bounded]:
-        return dict(zip(self.outputs, self.subject.expected(self), strict=True))
-
-    def with_scalars(self, **scalars: Any) -> Self:
-        return dataclasses.replace(self, scalars=self.scalars | scalars)
-
-    def with_layouts(self, **layouts: Layout) -> Self:
-        return dataclasses.replace(self, layouts=self.layouts | layouts)
-
-    def with_gradient(self, g: Array) -> Self:
-        """For the reference alone, which takes the gradient unrounded."""
-        return dataclasses.replace(self, arrays=self.arrays | {"g": g})
-
-    def with_arrays(self, **arrays: Any) -> Self:
-        converted = {name: np.array(x).astype(self.arrays[name].dtype) for name, x in arrays.items()}
-        return dataclasses.replace(self, arrays=self.arrays | converted)
+    def source(self, case: Case, name: str) -> Source:
+        keywords = ", ".join(f"{key}={x!r}" for key, x in self.keywords(case.scalars).items())
+        index = list(self.state).index(name) + 1 if name in self.state else 0
+        return Source(
+            [f"options = dict({keywords})".replace("=inf", "=np.inf")],
+            f"update({', '.join(x if x in case.arrays else 'None' for x in self.arguments)}, **options)",
+            self.bounds_call,
+            f'testing.assert_within({name}, expected[{index}], "{name}")',
+        )
 
 
 class Cases:
     """Makes the cases of one check from its own generator, so that a seed always gives the same ones."""
 
-    def __init__(self, subject: Subject, seed: int) -> None:
+    def __init__(self, subject: StepSubject, seed: int) -> None:
         self._subject, self._rng = subject, np.random.default_rng(seed)
         self._inputs = ("p", "g", *subject.state)
 
@@ -150,12 +113,12 @@ class Cases:
     ) -> Case:
         """A dense case, with the given flavours of values."""
         arrays = {name: self._array(name, shape, {"p": p, "g": g}.get(name, state)) for name in self._inputs}
-        return Case(arrays, dict.fromkeys(arrays, DENSE), self._subject.revealing, self._subject)
+        return Case(arrays, dict.fromkeys(arrays, DENSE), dict(self._subject.revealing), self._subject)
 
     def enumerated(self, layouts: Sequence[Layout], *, finite: bool) -> Iterator[Case]:
         # The usual scalars come first, so that a kernel which keeps those of its first call is recognised.
         first, inputs = self.make((1,)), self._inputs
-        usual = first.usual_scalars()
+        usual = self._subject.usual_scalars()
         yield first.with_scalars(**usual)
         yield from map(self.make, _SHAPES)
         for name, choices in self._subject.choices.items():

@@ -15,14 +15,14 @@ from ..kernels.reference import DType
 from ..rules._rule import Rule, checked_rule
 from ._adamw import make_group
 from ._adamw_subject import AdamWSubject
-from ._cases import Cases, Subject, chosen_layouts
+from ._cases import Cases, StepSubject, chosen_layouts
 from ._floats import F32, NARROW, WIDE, float_dtype, float_mode
 from ._layouts import Layout
 from ._mistakes import likely_mistake
 from ._report import CHANGED_MODE, describe
 from ._rule_subject import RuleSubject
-from ._shrink import shrink
-from ._trial import Update, repeats, run
+from ._shrink import shrink, smaller_alike
+from ._trial import Function, repeats, require_function, run
 
 _UNREPEATABLE = (
     "state is kept between calls, such as a step count or moments; threads race; "
@@ -30,9 +30,8 @@ _UNREPEATABLE = (
 )
 
 
-def _signature(update: Update) -> inspect.Signature | None:
-    if not callable(update):
-        raise TypeError(f"update must be a function, not {type(update).__name__}")
+def _signature(update: Function) -> inspect.Signature | None:
+    require_function("update", update)
     if inspect.iscoroutinefunction(update):
         raise TypeError("update must finish before it returns, so it cannot be an `async def`")
     try:
@@ -41,7 +40,7 @@ def _signature(update: Update) -> inspect.Signature | None:
         return None  # A compiled function may have no signature.
 
 
-def _misfit(signature: inspect.Signature | None, subject: Subject) -> TypeError | None:
+def _misfit(signature: inspect.Signature | None, subject: StepSubject) -> TypeError | None:
     keywords = subject.keywords(subject.revealing)
     try:
         if signature:
@@ -58,7 +57,7 @@ def _dtypes(dtype: DTypeLike, param_dtype: DTypeLike | None) -> tuple[DType, DTy
 
 
 def _check(
-    update: Update, subject: Subject, layouts: str | Sequence[Layout], finite: bool, examples: int, seed: int
+    update: Function, subject: StepSubject, layouts: object, finite: bool, examples: int, seed: int
 ) -> None:
     __tracebackhide__ = True  # makes pytest point at the caller
     if misfit := _misfit(_signature(update), subject):
@@ -74,13 +73,13 @@ def _check(
             raise AssertionError(CHANGED_MODE)
         if failure:
             repeatable = repeats(update, failure)
-            failure = shrink(update, failure)
-            mistake = likely_mistake(update, failure) if repeatable else _UNREPEATABLE
+            failure = shrink(update, failure, smaller_alike)
+            mistake = likely_mistake(update, subject, failure) if repeatable else _UNREPEATABLE
             raise AssertionError(describe(failure, mistake, repeatable=repeatable)) from failure.raised
 
 
 def check_adamw(
-    update: Update,
+    update: Function,
     *,
     dtype: DTypeLike = np.float32,
     param_dtype: DTypeLike | None = None,
@@ -113,7 +112,7 @@ def check_adamw(
 
 
 def check_rule(
-    update: Update,
+    update: Function,
     rule: Rule,
     *,
     hyper: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
@@ -147,7 +146,7 @@ def check_rule(
         subject = RuleSubject(rule, rule._hyper(given), {*given, *taken}, *dtypes)
         # A kernel that has a place for a state which these hyper-parameters make needless gets None there.
         if misfit := _misfit(signature, subject):
-            subject.arguments = ("p", "g", *(slot.name for slot in rule._slots))
+            subject.arguments = ["p", "g", *(slot.name for slot in rule._slots)]
             if _misfit(signature, subject):
                 raise misfit
         _check(update, subject, layouts, finite, examples, seed)

@@ -1,55 +1,91 @@
 """Private module: `check_cast`."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..kernels.reference import DType, round_to
+from ..kernels.reference import DType, arithmetic_dtype, round_to
 from ..kernels.tables import Array
-from ._compare import different_bits, first_index
-from ._floats import BF16, F16, F32, FLOATS, bits, edges, float_dtype, limits, values, wide
-from ._layouts import DENSE, Layout, first_overrun, place
-from ._shrink import shorter
-from ._words import array_source, dtype_source, number, placed_source, report
+from ._bounds import Bounded
+from ._compare import different_bits
+from ._floats import (
+    BF16,
+    F16,
+    F32,
+    FLOATS,
+    bits,
+    edges,
+    every_pattern,
+    float_dtype,
+    limits,
+    spacing,
+    values,
+    wide,
+)
+from ._layouts import DENSE, Layout
+from ._report import array_source, describe
+from ._shrink import shrink, smaller_alike
+from ._trial import (
+    Arrays,
+    Case,
+    Failure,
+    Function,
+    Property,
+    Source,
+    Subject,
+    first_failure,
+    require_function,
+)
 
 Cast = Callable[[Array], object]
 
 _DTYPES = (*FLOATS, np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
 _SAMPLE = 2**16
-_RETURNS, _KIND = (
-    "valid input must not raise",
-    "the result must have the target's dtype and the input's shape",
-)
-_INPUT = "the input, and the memory around it, must not be written"
-_VALUES = "each value must be rounded once, to the nearest and with ties to even"
 
 
-class _CastFailure(NamedTuple):
-    x: Array
-    layout: Layout
-    broken: str
-    finding: str
-    wrong: Array | None = None
-    raised: Exception | None = None
+class _CastSubject(Subject):
+    """The input and the result are both called `x`."""
+
+    function_name = "cast"
+    promise = "each value must be rounded once, to the nearest and with ties to even"
+
+    def __init__(self, source: DType, target: DType) -> None:
+        self.dtype, self._target = arithmetic_dtype(source), target
+
+    def call(self, function: Function, arrays: Arrays, scalars: Mapping[str, Any]) -> Arrays:
+        return {"x": np.asarray(function(arrays["x"]))}
+
+    def expected(self, case: Case) -> dict[str, Bounded]:
+        return {"x": Bounded(round_to(wide(case.arrays["x"]), self._target), np.zeros(case.shape))}
+
+    def judge(self, case: Case, passed: Arrays, after: Arrays) -> Failure | None:
+        """It compares bits, since a bound would not tell the zeros apart."""
+        if (written := np.asarray(bits(passed["x"]) != bits(case.arrays["x"]))).any():
+            return Failure(case, Property.INPUT, passed, "x", {"x": written})
+        result, expected = after["x"], self.expected(case)
+        if (result.dtype, result.shape) != (self._target, case.shape):
+            return Failure(case, Property.KIND, after, "x", expected=expected)
+        if (wrong := different_bits(result, expected["x"].value)).any():
+            return Failure(case, Property.VALUES, after, "x", {"x": wrong}, expected)
+        return None
+
+    def source(self, case: Case, name: str) -> Source:
+        expected = array_source(self.expected(case)["x"].value)
+        return Source([], "result = cast(x)", expected, "testing.assert_same_bits(result, expected)")
 
 
 def _patterns(rng: np.random.Generator, dtype: DType) -> Array:
     """Every bit pattern of a narrow dtype, or a sample of a wide one's."""
-    unsigned, count = np.dtype(f"u{dtype.itemsize}"), 256**dtype.itemsize
-    words = np.arange(count) if count <= _SAMPLE else rng.integers(count, size=_SAMPLE, dtype=unsigned)
-    return words.astype(unsigned).view(dtype)
+    if (count := 256**dtype.itemsize) <= _SAMPLE:
+        return every_pattern(dtype)
+    return rng.integers(count, size=_SAMPLE, dtype=np.dtype(f"u{dtype.itemsize}")).view(dtype)
 
 
 def _with_neighbours(x: Array) -> Array:
     return np.concatenate([bits(x), bits(x) + 1, bits(x) - 1]).view(x.dtype)
-
-
-def _spacing(x: Array, dtype: DType) -> Array:
-    info = limits(dtype)
-    return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant))
 
 
 def _hard_values(source: DType, target: DType) -> Array:
@@ -59,12 +95,12 @@ def _hard_values(source: DType, target: DType) -> Array:
     """
     rng = np.random.default_rng(0)
     numbers = np.concatenate([wide(_patterns(rng, target)), edges(target), edges(source), [np.inf]])
-    ties = numbers + np.copysign(_spacing(numbers, target) / 2, numbers)
+    ties = numbers + np.copysign(spacing(numbers, target) / 2, numbers)
     near = round_to(np.concatenate([numbers, -numbers[-20:], ties, -ties[-20:]]), source)
     return np.concatenate([_with_neighbours(near), _patterns(rng, source)])
 
 
-def _cases(source: DType, target: DType) -> Iterator[tuple[Array, Layout]]:
+def _inputs(source: DType, target: DType) -> Iterator[tuple[Array, Layout]]:
     rng = np.random.default_rng(1)
     lengths = (*range(34), *(block + rest for block in (64, 256, 1024) for rest in (-1, 0, 1)))
     for shape in (*((n,) for n in lengths), (), (5, 7), (3, 0, 2), (2, 3, 4)):
@@ -74,52 +110,19 @@ def _cases(source: DType, target: DType) -> Iterator[tuple[Array, Layout]]:
         yield values(rng, (5, 37), source), layout
 
 
-def _run(cast: Cast, x: Array, layout: Layout, target: DType) -> _CastFailure | None:
-    placed = place(x, layout)
-    try:
-        result = np.asarray(cast(placed))
-    except Exception as error:
-        return _CastFailure(x, layout, _RETURNS, f"cast raised {type(error).__name__}: {error}", raised=error)
-    if first_overrun(placed) is not None or (bits(placed) != bits(x)).any():
-        return _CastFailure(x, layout, _INPUT, "They differ after the call.")
-    if (result.dtype, result.shape) != (target, x.shape):
-        finding = f"The result is {result.dtype}{result.shape}, not {target}{x.shape}."
-        return _CastFailure(x, layout, _KIND, finding)
-    expected = round_to(wide(x), target)
-    if not (wrong := different_bits(result, expected)).any():
-        return None
-    index = first_index(wrong)
-    was, got, right = (number(wide(each[index])[()]).replace("np.", "") for each in (x, result, expected))
-    finding = f"x[{', '.join(map(str, index)) or '()'}] is {was} and became {got}; expected {right}."
-    return _CastFailure(x, layout, _VALUES, f"{finding} Wrong: {wrong.sum()} of {x.size} elements.", wrong)
-
-
-def _simpler(failure: _CastFailure) -> Iterator[tuple[Array, Layout]]:
-    x, layout = failure.x, failure.layout
-    if layout != DENSE:
-        yield x, DENSE
-    if failure.wrong is not None and x.size > 1:
+def _smaller(failure: Failure) -> Iterator[Case]:
+    x = failure.case.arrays["x"]
+    if failure.wrong and x.size > 1:
         # Of the elements that fail, the one nearest to 1 is the easiest to read.
-        wrong = x[failure.wrong]
-        yield wrong[np.argsort(abs(np.log2(abs(wide(wrong)))))[:1]], layout
-    for axis, length in enumerate(x.shape):
-        yield from ((x[(*[slice(None)] * axis, slice(kept))], layout) for kept in shorter(length))
-
-
-def _shrink(cast: Cast, failure: _CastFailure, target: DType) -> _CastFailure:
-    def first(cases: Iterator[tuple[Array, Layout]]) -> _CastFailure | None:
-        failures = filter(None, (_run(cast, *case, target) for case in cases))
-        return next((each for each in failures if each.broken == failure.broken), None)
-
-    while simpler := first(_simpler(failure)):
-        failure = simpler
-    return first(iter([(np.ones_like(failure.x), failure.layout)])) or failure
+        wrong = x[failure.wrong["x"]]
+        yield failure.case.with_arrays(x=wrong[np.argsort(abs(np.log2(abs(wide(wrong)))))[:1]])
+    yield from smaller_alike(failure)
 
 
 def _guesses(x: Array, target: DType) -> Iterator[tuple[str, Array]]:
     """Each usual mistake, and what a cast that makes it gives, in float64."""
     exact, info = wide(x), limits(target)
-    right, spacing, largest = wide(round_to(exact, target)), _spacing(exact, target), float(info.max)
+    right, gap, largest = wide(round_to(exact, target)), spacing(exact, target), float(info.max)
     roundings: dict[str, Callable[[Array], Array]] = {
         "the low bits are cut off, and not rounded": np.trunc,
         "ties are rounded away from zero": lambda n: np.trunc(n + np.copysign(0.5, n)),
@@ -128,7 +131,7 @@ def _guesses(x: Array, target: DType) -> Iterator[tuple[str, Array]]:
         "values are rounded down": np.floor,
     }
     for words, rounding in roundings.items():
-        rounded = np.copysign(rounding(exact / spacing) * spacing, exact)
+        rounded = np.copysign(rounding(exact / gap) * gap, exact)
         # What such a cast does past the largest number, or with NaN, is another question.
         yield words, np.where(abs(exact) <= largest, rounded, np.nan)
     for dtype in (F32, BF16, F16):
@@ -149,42 +152,29 @@ def _guesses(x: Array, target: DType) -> Iterator[tuple[str, Array]]:
     yield "the sign of zero is lost", right + 0.0
 
 
-def _likely_mistake(cast: Cast, failure: _CastFailure, target: DType) -> str | None:
-    if failure.layout != DENSE:
+def _likely_mistake(cast: Cast, failure: Failure, target: DType) -> str | None:
+    x = failure.case.arrays["x"]
+    if failure.case.layouts["x"] != DENSE:
         return "the input is taken to be contiguous and aligned, and such input passes"
-    if failure.wrong is None:
+    if failure.broken is not Property.VALUES:
         return None
-    if (done := int(np.argmax(failure.wrong))) and failure.wrong.flat[done:].all():
-        return f"the tail is skipped: of {failure.x.size} elements, only the first {done} are converted"
-    probe = np.concatenate([failure.x.ravel(), _hard_values(failure.x.dtype, target)])
+    if (done := int(np.argmax(failure.wrong["x"]))) and failure.wrong["x"].flat[done:].all():
+        return f"the tail is skipped: of {x.size} elements, only the first {done} are converted"
+    probe = np.concatenate([x.ravel(), _hard_values(x.dtype, target)])
     try:
         got = wide(np.reshape(np.asarray(cast(probe.copy())), probe.shape))
     except Exception:
         return None
     wrong, is_nan = different_bits(got, wide(round_to(wide(probe), target))), np.isnan(wide(probe))
-    if not wrong[: failure.x.size].any():
-        return (
-            "this length is at fault, as when a tail is skipped: a longer array gets these "
-            f"{failure.x.size} right"
-        )
+    if not wrong[: x.size].any():
+        return f"this length is at fault, as when a tail is skipped: a longer array gets these {x.size} right"
     if not (wrong & ~is_nan).any():
         return "NaN becomes a number or infinity, as when its payload is rounded like a fraction"
     for words, guess in _guesses(probe, target):
         judged = ~np.isnan(guess)
-        if judged[: failure.x.size].all() and not different_bits(got, guess)[judged].any():
+        if judged[: x.size].all() and not different_bits(got, guess)[judged].any():
             return words
     return None
-
-
-def _program(failure: _CastFailure, target: DType) -> list[str]:
-    x = failure.x
-    # Digits cannot give the payload of a NaN.
-    by_bits = f"np.array({bits(x).tolist()}, np.{bits(x).dtype}).view({dtype_source(x.dtype)})"
-    lines = [f"x = {placed_source(by_bits if np.isnan(wide(x)).any() else array_source(x), failure.layout)}"]
-    if failure.broken == _INPUT:
-        checks = ["testing.assert_same_bits(x, before)", "testing.assert_guards_intact(x)"]
-        return [*lines, "before = x.copy()", "cast(x)", *checks]
-    return [*lines, f"testing.assert_same_bits(cast(x), {array_source(round_to(wide(x), target))})"]
 
 
 def check_cast(cast: Cast, source: DTypeLike, target: DTypeLike) -> None:
@@ -195,13 +185,12 @@ def check_cast(cast: Cast, source: DTypeLike, target: DTypeLike) -> None:
     element, the likely mistake and a program that reproduces it.
     """
     __tracebackhide__ = True  # makes pytest point at the caller
-    if not callable(cast):
-        raise TypeError(f"cast must be a function, not {type(cast).__name__}")
+    require_function("cast", cast)
     source, target = float_dtype("source", source, _DTYPES), float_dtype("target", target, _DTYPES)
+    subject = _CastSubject(source, target)
+    cases = (Case({"x": x}, {"x": layout}, {}, subject) for x, layout in _inputs(source, target))
     with np.errstate(all="ignore"):
-        failures = filter(None, (_run(cast, *case, target) for case in _cases(source, target)))
-        if failure := next(failures, None):
-            failure = _shrink(cast, failure, target)
-            mistake, names = _likely_mistake(cast, failure, target), "your function as `cast`"
-            text = report(failure.broken, failure.finding, mistake, names, _program(failure, target))
-            raise AssertionError(text) from failure.raised
+        if failure := first_failure(cast, cases):
+            failure = shrink(cast, failure, _smaller)
+            mistake = _likely_mistake(cast, failure, target)
+            raise AssertionError(describe(failure, mistake)) from failure.raised

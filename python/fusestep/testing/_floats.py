@@ -40,10 +40,6 @@ def checked_arrays(named: Mapping[str, ArrayLike]) -> list[Array]:
     return arrays
 
 
-def arithmetic_of(dtype: DType) -> DType:
-    return F64 if dtype == F64 else F32
-
-
 def ramp(shape: tuple[int, ...]) -> Array:
     return np.arange(1, math.prod(shape) + 1).reshape(shape)
 
@@ -68,7 +64,13 @@ def float_mode() -> bytes:
 
 
 def every_pattern(dtype: DType) -> Array:
-    return np.arange(2**16, dtype=np.uint16).view(dtype)
+    return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+
+
+def spacing(x: ArrayLike, dtype: DType) -> Array:
+    """The distance between the numbers of `dtype` around each `x`."""
+    info = limits(dtype)
+    return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant))
 
 
 def edges(dtype: DTypeLike) -> list[float]:

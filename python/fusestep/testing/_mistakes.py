@@ -1,4 +1,4 @@
-"""Private module: works out the likely mistake behind a shrunk failure.
+"""Private module: works out the likely mistake behind a step's shrunk failure.
 
 A mistake in the formula is named only if the reference, once it makes that mistake, gives the kernel's
 results for thousands of elements: ordinary ones, tiny ones and large ones, at two step numbers.
@@ -10,12 +10,12 @@ import numpy as np
 
 from ..kernels.reference import round_to
 from ._bounds import Bounded, gamma
-from ._cases import Case, Cases
+from ._cases import Cases, StepSubject
 from ._compare import out_of_bounds
 from ._floats import BF16, F16, F32, WIDE, limits, wide
 from ._layouts import DENSE
-from ._trial import Failure, Property, Update, run
-from ._words import are, listed
+from ._report import are, listed
+from ._trial import Arrays, Case, Failure, Function, Property, results_on, run
 
 # This length leaves a tail after blocks of any power of two up to 1,024.
 _PROBE_LENGTH = 1027
@@ -33,21 +33,16 @@ def _other_probes(probe: Case) -> Iterator[Case]:
 
 
 @np.errstate(all="ignore")
-def _formula(update: Update, probe: Failure) -> str | None:
-    cases, results = [probe.case], [probe.after]
-    for case in _other_probes(probe.case):
-        arrays = {name: x.copy() for name, x in case.arrays.items()}
-        try:
-            update(*map(arrays.get, case.subject.arguments), **case.keywords())
-        except Exception:
-            return None
-        cases.append(case)
-        results.append(arrays)
+def _formula(update: Function, subject: StepSubject, probe: Failure) -> str | None:
+    cases = [probe.case, *_other_probes(probe.case)]
+    if not (others := results_on(update, cases[1:])):
+        return None
+    results = [probe.after, *others]
 
-    def explains(guess: Case, after: dict[str, np.ndarray], judged: list[str]) -> bool:
+    def explains(guess: Case, after: Arrays, judged: list[str]) -> bool:
         for name, (value, error) in guess.expected().items():
             # The kernel may round elsewhere than the changed input was rounded.
-            slack = gamma(4, guess.dtype) * abs(wide(guess.arrays[name]))
+            slack = gamma(4, subject.dtype) * abs(wide(guess.arrays[name]))
             # An infinite bound fits any result, and so explains none.
             if name in judged and (
                 np.isinf(error).mean() > 0.75
@@ -59,8 +54,8 @@ def _formula(update: Update, probe: Failure) -> str | None:
     # A mistake may reach the states and not the weight's own terms. Then it is named with what it explains.
     states = [name for name in probe.wrong if name != "p"]
     partly = f", which explains {listed(states or ['p'])} but not all the results"
-    attempts = [(probe.case.outputs, ""), (states, partly)] if states else [(["p"], "")]
-    guesses = list(zip(*(case.subject.guesses(case) for case in cases), strict=True))
+    attempts = [(list(probe.expected), ""), (states, partly)] if states else [(["p"], "")]
+    guesses = list(zip(*map(subject.guesses, cases), strict=True))
     for judged, caveat in attempts:
         for each in guesses:
             if all(explains(guess, after, judged) for (_, guess), after in zip(each, results, strict=True)):
@@ -99,7 +94,7 @@ def _precision(probe: Failure) -> str | None:
 
 
 def _not_in_place(probe: Failure) -> str | None:
-    if names := [name for name in probe.case.outputs if probe.untouched(name).all()]:
+    if names := [name for name in ("p", *probe.case.subject.state) if probe.untouched(name).all()]:
         return f"{are(names)} not updated in place by the time that update returns; its result is ignored"
     return None
 
@@ -141,7 +136,7 @@ def _layout(failure: Failure) -> str | None:
         words = f"a contiguous copy of {failure.name} is updated, as from reshape or ravel"
     else:
         words = f"the strides of {listed(strided)} are ignored; contiguous arrays pass"
-    if any(min(x.steps) < 0 or x.misalignment % failure.case.dtype.itemsize for x in needed.values()):
+    if any(min(x.steps) < 0 or x.misalignment % failure.case.subject.dtype.itemsize for x in needed.values()):
         option = '"strided"'
     else:
         option = '"contiguous"' if strided else "[Layout()]"
@@ -166,14 +161,14 @@ def _special_values(failure: Failure) -> str | None:
     if case.scalars["lr"] == 0:
         return by_rate
     for name in (name for name, kind in case.subject.state.items() if kind == "positive"):
-        if 0 < failure.expected[name].value[failure.index] < limits(case.dtype).smallest_normal:
+        if 0 < failure.expected[name].value[failure.index] < limits(case.subject.dtype).smallest_normal:
             return f"the root of a subnormal {name} is not finite, as from fast-math's reciprocal root"
     if case.arrays["g"][failure.index] == 0:
         return "a zero gradient gives 0/0; eps is lost, or something else divides by g or by a state"
     return None
 
 
-def _first_step(update: Update, cases: Cases) -> str | None:
+def _first_step(update: Function, cases: Cases) -> str | None:
     """For a kernel that is right at a later step."""
     probe = run(update, cases.make((_PROBE_LENGTH,)).with_scalars(step=1))
     if probe and probe.broken is Property.VALUES:
@@ -181,14 +176,14 @@ def _first_step(update: Update, cases: Cases) -> str | None:
     return None
 
 
-def likely_mistake(update: Update, failure: Failure) -> str | None:
+def likely_mistake(update: Function, subject: StepSubject, failure: Failure) -> str | None:
     if words := _layout(failure):
         return words
     if failure.broken is Property.GUARDS:
         if failure.overrun_byte < 0:
             return "the loop starts before the first element"
         return "the loop runs past the end, as when the last vector or block is not masked"
-    cases = Cases(failure.case.subject, seed=0)
+    cases = Cases(subject, seed=0)
     if failure.broken is Property.GRADIENT:
         return _gradient(run(update, cases.make((_PROBE_LENGTH,))) or failure)
     for probe in (run(update, cases.make(shape)) for shape in [(_PROBE_LENGTH,), (5, 7)]):
@@ -197,7 +192,7 @@ def likely_mistake(update: Update, failure: Failure) -> str | None:
             return (
                 _not_in_place(probe)
                 or skipped
-                or _formula(update, probe)
+                or _formula(update, subject, probe)
                 or _precision(probe)
                 or _rounding(probe)
             )

@@ -25,13 +25,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._engine import options as _options
-from ..kernels.reference import DType, round_to
+from ..kernels.reference import DType, arithmetic_dtype, round_to
 from ..kernels.tables import Array
 from ..kernels.tracing.graph import COMPARISONS, FLOAT64_OPERATIONS, constant
 from ..kernels.tracing.program import Operations, Program
 from ..rules._rule import Rule, checked_rule
 from ._bounds import LIBRARY_ROUNDINGS, Arithmetic, Bounded, roundoff, stored_as
-from ._floats import arithmetic_of, checked_arrays, limits, wide
+from ._floats import checked_arrays, limits, wide
 
 # Dividing a square by a bias correction of 2^-24 must not overflow either.
 _ROOM_ABOVE_INPUTS = 2.0**12
@@ -190,7 +190,7 @@ def bounded_rule(
     program: Program, values: tuple[float, ...], arrays: Sequence[Array], step: int, lr: float
 ) -> tuple[Bounded, ...]:
     """`rule_bounds` for p, g and the states that the program keeps, without its checks."""
-    dtype = arithmetic_of(arrays[0].dtype)
+    dtype = arithmetic_dtype(arrays[0].dtype)
     walk, inputs = _Walk(dtype), list(map(wide, arrays))
     p, g, *state = (_value(x, np.float64(0)) for x in inputs)
     kept = dict(zip(program.kept_slots, state, strict=True))

@@ -5,14 +5,13 @@ case itself, so it can keep just the failing element, and copes with a kernel th
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ._cases import Case
 from ._floats import ramp, wide
 from ._layouts import DENSE
-from ._trial import Failure, Property, Update, run
+from ._trial import Case, Failure, Function, Property, run
 
 # One simplification can allow another, but more rounds than these seldom find anything.
 _ROUNDS = 3
@@ -31,16 +30,7 @@ def _excess(failure: Failure) -> float:
 
 
 def _identity(case: Case) -> object:
-    return case.shape, case.layouts, case.scalars, [x.tobytes() for x in case.arrays.values()]
-
-
-def _indexed(case: Case, index: object) -> Case:
-    return case.with_arrays(**{name: x[index] for name, x in case.arrays.items()})  # type: ignore[call-overload]
-
-
-def _reshaped(case: Case, shape: tuple[int, ...]) -> Case:
-    """The case in another shape, filled with its first elements, which repeat if there are too few."""
-    return case.with_arrays(**{name: np.resize(x, shape) for name, x in case.arrays.items()})
+    return case.layouts, case.scalars, [(x.shape, x.tobytes()) for x in case.arrays.values()]
 
 
 def shorter(length: int) -> list[int]:
@@ -49,17 +39,27 @@ def shorter(length: int) -> list[int]:
     return sorted({*range(1, min(length, 10)), *cuts})
 
 
-def _smaller(failure: Failure) -> Iterator[Case]:
-    case, shape = failure.case, failure.case.shape
-    if failure.wrong and math.prod(shape) > 1:
-        yield _reshaped(_indexed(case, failure.index), (1,))
+def cuts(case: Case, names: list[str]) -> Iterator[Case]:
+    """The case with fewer axes or shorter ones in the arrays `names`, which have one shape."""
+
+    def indexed(axis: int, part: int | slice) -> Case:
+        return case.with_arrays(**{name: case.arrays[name][(*[slice(None)] * axis, part)] for name in names})
+
+    shape = case.arrays[names[0]].shape
     if len(shape) > 1:
-        yield _reshaped(case, (math.prod(shape),))
-        yield from (_indexed(case, (*[slice(None)] * axis, 0)) for axis, n in enumerate(shape) if n)
+        yield case.with_arrays(**{name: case.arrays[name].ravel() for name in names})
+        yield from (indexed(axis, 0) for axis, length in enumerate(shape) if length)
     for axis, length in enumerate(shape):
         for kept in shorter(length):
-            for part in (slice(kept), slice(-kept, None)):
-                yield _indexed(case, (*[slice(None)] * axis, part))
+            yield from (indexed(axis, part) for part in (slice(kept), slice(-kept, None)))
+
+
+def smaller_alike(failure: Failure) -> Iterator[Case]:
+    """For a function of single elements, whose arrays all have one shape."""
+    case = failure.case
+    if failure.wrong and math.prod(case.shape) > 1:
+        yield case.with_arrays(**{name: [x[failure.index]] for name, x in case.arrays.items()})
+    yield from cuts(case, list(case.arrays))
 
 
 def _plainer_layouts(case: Case) -> Iterator[Case]:
@@ -74,45 +74,38 @@ def _plainer_layouts(case: Case) -> Iterator[Case]:
 @np.errstate(all="ignore")
 def _plainer_values(failure: Failure, name: str) -> list[Case]:
     case, x = failure.case, wide(failure.case.arrays[name])
-    fills = [1, 0] if name in ("p", "g") else [0, 1]
-    rounded = np.array([float(f"{element:.0e}") for element in x.flat] if x.size < 100 else x).reshape(
-        x.shape
-    )
+    fills = [0, 1] if name in case.subject.state else [1, 0]
+    if x.size < 100:
+        rounded = np.array([float(f"{element:.0e}") for element in x.flat]).reshape(x.shape)
+    else:
+        rounded = np.where(abs(x) == abs(x).max(), x, 0)  # only the largest element stays
     options = [*(np.full(x.shape, fill) for fill in fills), ramp(x.shape)]
-    if failure.wrong:
+    if failure.wrong and x.shape == failure.wrong[failure.name].shape:
         options += [np.full(x.shape, each[failure.index]) for each in (rounded, x)]
     return [case.with_arrays(**{name: option}) for option in (*options, rounded)]
 
 
-class _Shrinker:
-    def __init__(self, update: Update, failure: Failure) -> None:
-        self._update, self.best = update, failure
-
-    def take_first(self, candidates: Iterable[Case]) -> bool:
+def shrink(function: Function, failure: Failure, smaller: Callable[[Failure], Iterable[Case]]) -> Failure:
+    def take_first(candidates: Iterable[Case]) -> bool:
         """Candidates come simplest first, so none after the present case is of interest."""
+        nonlocal failure
         for case in candidates:
-            if _identity(case) == _identity(self.best.case):
+            if _identity(case) == _identity(failure.case):
                 break
-            failure = run(self._update, case)
-            if failure and failure.broken is self.best.broken and _excess(failure) >= _excess(self.best):
-                self.best = failure
+            found = run(function, case)
+            if found and found.broken is failure.broken and _excess(found) >= _excess(failure):
+                failure = found
                 return True
         return False
 
-    def round(self) -> None:
-        while self.take_first(_plainer_layouts(self.best.case)) or self.take_first(_smaller(self.best)):
-            pass
-        for name, choices in self.best.case.subject.choices.items():
-            self.take_first(self.best.case.with_scalars(**{name: choice}) for choice in choices)
-        for name in reversed(self.best.case.arrays):
-            self.take_first(_plainer_values(self.best, name))
-
-
-def shrink(update: Update, failure: Failure) -> Failure:
-    shrinker = _Shrinker(update, failure)
     for _ in range(_ROUNDS):
-        before = shrinker.best
-        shrinker.round()
-        if shrinker.best is before:
+        before = failure
+        while take_first(_plainer_layouts(failure.case)) or take_first(smaller(failure)):
+            pass
+        for name, choices in failure.case.subject.choices.items():
+            take_first(failure.case.with_scalars(**{name: choice}) for choice in choices)
+        for name in reversed(failure.case.arrays):
+            take_first(_plainer_values(failure, name))
+        if failure is before:
             break
-    return shrinker.best
+    return failure

@@ -14,7 +14,7 @@ from .._engine.options import beta, integer, non_negative, real
 from ..kernels.reference import DType, round_to
 from ..kernels.tables import Array
 from . import _choices
-from ._floats import F64, FLOATS, edges, float_dtype, limits, values, wide
+from ._floats import F64, FLOATS, edges, float_dtype, limits, spacing, values, wide
 from ._layouts import NAMED, Layout
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
@@ -54,8 +54,8 @@ def _ends(dtype: DType, min_value: float | None, max_value: float | None) -> tup
     high = float(info.max) if max_value is None else min(real("max_value", max_value), float(info.max))
 
     def ceiling(x: float) -> float:
-        spacing = math.ldexp(1, max(math.frexp(x)[1] - 1, info.minexp) - info.nmant)
-        return math.ceil(x / spacing) * spacing
+        gap = float(spacing(x, dtype))
+        return math.ceil(x / gap) * gap
 
     if not (low <= high and ceiling(low) <= high):
         raise ValueError(f"no finite {dtype} lies from min_value={min_value} to max_value={max_value}")

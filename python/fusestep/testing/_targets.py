@@ -11,7 +11,7 @@ from ..kernels import NATIVE
 from ..kernels.library import load
 from ..kernels.tables import Array
 from ._layouts import ALIGNMENT
-from ._trial import Update
+from ._trial import Function
 
 _ISA_PREFIX = "FUSESTEP_ISA_"
 
@@ -80,7 +80,7 @@ def _update_on_gpu(upload: Upload, *arrays: Array, **options: Any) -> None:
         memory[...] = fetch()
 
 
-def gpu_updates() -> Iterator[tuple[str, Update | str]]:
+def gpu_updates() -> Iterator[tuple[str, Function | str]]:
     """For each array library, an update on the current GPU, or why there is none."""
     for name, upload in (("cupy", _through_cupy), ("torch", _through_torch)):
         try:

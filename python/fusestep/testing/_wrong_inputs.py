@@ -3,21 +3,22 @@
 A wrong formula is the right one on other input: coupled decay, say, is no decay and the gradient g + wd*p.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..kernels.reference import round_to
-from ._cases import Case
 from ._floats import NARROW, wide
-from ._words import are, listed
+from ._report import are, listed
+from ._trial import Case
 
 # A mistake in words, and the input on which the reference makes it.
 Guess = tuple[str, Case]
 
 
 def _wrong_scalars(case: Case, pairs: Sequence[tuple[str, str]]) -> Iterator[Guess]:
-    scalars, changed, usual = case.scalars, case.with_scalars, case.usual_scalars()
+    scalars, changed, usual = case.scalars, case.with_scalars, case.subject.usual_scalars()
     step, hyper = scalars["step"], [name for name in scalars if name not in ("step", "lr")]
     yield "the step number is one too high; `step` already counts this step, from 1", changed(step=step + 1)
     yield "the step number is one too low; `step` counts from 1 and is used as it is", changed(step=step - 1)
@@ -50,7 +51,8 @@ def wrong_inputs(case: Case, pairs: Sequence[tuple[str, str]]) -> Iterator[Guess
         yield "weight decay has the wrong sign", case.with_scalars(weight_decay=-decay)
         yield "weight decay is not multiplied by lr", case.with_scalars(weight_decay=decay / lr)
         words = "weight decay is coupled: it is added to the gradient, as in Adam with an L2 penalty"
-        yield words, without.with_gradient(g + decay * p)
+        # The reference takes this gradient unrounded.
+        yield words, dataclasses.replace(without, arrays=case.arrays | {"g": g + decay * p})
         words = "weight decay is decoupled: it shrinks the weight, and is not added to the gradient"
         yield words, without.with_arrays(p=p * (1 - lr * decay))
     for names in (*([name] for name in state), *[state] * (len(state) > 1)):
