@@ -1,8 +1,7 @@
-"""Private: AdamW's update kernel, as in csrc/cpu/update.c and update_compact.c."""
+"""Private: AdamW's update kernel, with every operation in the order of csrc/math/adamw.h."""
 
 from ...tables import INT8, UINT8
 from ..vectors import compact, formulas
-from ..vectors.formulas import VectorCoefficients
 from ..vectors.vector import Vector
 from .frames import Frame, Register
 from .update import Update
@@ -14,7 +13,8 @@ def adamw(frame: Frame, is_compact: int, param: int, grad: int, master: int, m_d
     update = Update(frame, bool(is_compact), param, grad, master, (m_dtype, v_dtype, v_dtype))
     first, second, maximum = update.slots
     stored = update.coefficients.as_type("fs_coefficients")
-    c = VectorCoefficients(*(frame.splat(stored[name]) for name in VectorCoefficients._fields))
+    names = "decay", "beta1", "gain1", "beta2", "gain2", "step_size", "eps"
+    decay, beta1, gain1, beta2, gain2, step_size, eps = (frame.splat(stored[name]) for name in names)
     moves_weights = stored["moves_weights"].is_set()
 
     def flushed(moment: Vector) -> Vector:
@@ -27,12 +27,13 @@ def adamw(frame: Frame, is_compact: int, param: int, grad: int, master: int, m_d
 
     with update.each_vector(optional_slots=[maximum]) as (i, g, noise):
         p, m, v = update.weights.load(i), first.load(i), second.load(i)
-        m, v = flushed(formulas.first_moment(m, g, c)), flushed(formulas.second_moment(v, g, c))
+        m, v = flushed(beta1 * m + gain1 * g), flushed(beta2 * v + (gain2 * g) * g)
         for moment, new in zip((first, second), kept(m, v), strict=True):
             moment.store(i, new, noise)
         divisor = Register(v)
         with frame.builder.if_then(maximum.is_present, likely=False):
-            divisor.set(flushed(formulas.running_max(maximum.load(i), v)))
+            v_max = maximum.load(i)
+            divisor.set(flushed(v_max.unless((v_max < v) | v.is_nan(), v)))
             maximum.store(i, kept(m, divisor.get())[1], noise)
         with frame.builder.if_then(moves_weights, likely=True):
-            update.weights.store(i, formulas.new_weight(p, m, divisor.get(), c), noise)
+            update.weights.store(i, p * decay - step_size * m / (divisor.get().apply("sqrt") + eps), noise)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
@@ -17,14 +17,6 @@ from .frames import Frame
 PARAM, GRAD, SLOT, MASTER, CAST_OUT = map(
     constant, ("FS_PARAM", "FS_GRAD", "FS_SLOT", "FS_MASTER", "FS_CAST_OUT")
 )
-
-
-class Elements(NamedTuple):
-    """One vector of an update: where it is, its clipped gradient, and the noise that rounds compact state."""
-
-    i: Any
-    grad: Vector
-    noise: Vector | None
 
 
 class Update:
@@ -69,8 +61,13 @@ class Update:
         return self._lane_numbers() < Vector.splat(builder, builder.trunc(count, I32), frame.lanes)
 
     @contextlib.contextmanager
-    def each_vector(self, optional_slots: Sequence[DenseArray] = ()) -> Iterator[Elements]:
-        """Emits the loop around a rule's formula. `optional_slots` may turn out absent when the loop runs."""
+    def each_vector(
+        self, optional_slots: Sequence[DenseArray] = ()
+    ) -> Iterator[tuple[Any, Vector, Vector | None]]:
+        """Emits the loop around a rule's formula. `optional_slots` may turn out absent when the loop runs.
+
+        Yields a vector's index, its clipped gradient, and the noise that rounds compact state.
+        """
         frame, builder = self._frame, self._frame.builder
         scaling, zeroes_grad = frame.scaling(self._args["scaling"]), self._args["zeroes_grad"].is_set()
         counters = self._first_counters() if self._is_compact else None
@@ -88,7 +85,7 @@ class Update:
                 noise = counters and compact.noise(
                     counters + Vector.splat(builder, builder.trunc(i, I32), frame.lanes)
                 )
-                yield Elements(i, formulas.clip(self._grad.load(i), scaling), noise)
+                yield i, formulas.clip(self._grad.load(i), scaling), noise
             with builder.if_then(zeroes_grad, likely=False):
                 self._grad.zero(block)
             for copy in copies:

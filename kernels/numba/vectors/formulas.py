@@ -1,4 +1,4 @@
-"""Private: the per-element formulas. The order of every operation is that of csrc/math/adamw.h."""
+"""Private: the per-element formulas that kernels share, with the order of operations of csrc/math/."""
 
 import operator
 from collections.abc import Callable
@@ -25,16 +25,6 @@ class VectorScaling(NamedTuple):
     factor: Vector
 
 
-class VectorCoefficients(NamedTuple):
-    decay: Vector
-    beta1: Vector
-    gain1: Vector
-    beta2: Vector
-    gain2: Vector
-    step_size: Vector
-    eps: Vector
-
-
 def unscale(grad: Vector, scaling: VectorScaling) -> Vector:
     """The gradient that a norm sees. NaN fails both comparisons and so passes through."""
     g = grad * scaling.multiplier
@@ -48,19 +38,3 @@ def clip(grad: Vector, scaling: VectorScaling) -> Vector:
 
 def flush(moment: Vector) -> Vector:
     return moment.unless(abs(moment) < _SMALLEST_NORMAL[moment.width], 0.0)
-
-
-def first_moment(m: Vector, g: Vector, c: VectorCoefficients) -> Vector:
-    return c.beta1 * m + c.gain1 * g
-
-
-def second_moment(v: Vector, g: Vector, c: VectorCoefficients) -> Vector:
-    return c.beta2 * v + (c.gain2 * g) * g
-
-
-def running_max(v_max: Vector, v: Vector) -> Vector:
-    return v_max.unless((v_max < v) | v.is_nan(), v)
-
-
-def new_weight(p: Vector, m: Vector, v: Vector, c: VectorCoefficients) -> Vector:
-    return p * c.decay - c.step_size * m / (v.apply("sqrt") + c.eps)

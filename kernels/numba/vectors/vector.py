@@ -77,9 +77,6 @@ class Vector:
     def __or__(self, other: VectorLike) -> "Vector":
         return self._binary("", "or_", other)
 
-    def __xor__(self, other: VectorLike) -> "Vector":
-        return self._binary("", "xor", other)
-
     def __lshift__(self, other: VectorLike) -> "Vector":
         return self._binary("", "shl", other)
 
