@@ -10,7 +10,7 @@ from ..native.cpu import NativeBackend
 from ..protocol import Clipping, Context, Step
 from ..tables import Array, Measures, Tally, Tensors
 from . import step as reference_step
-from .storage import arrays, load, measure, optional, required, store, store_state
+from .storage import arrays, load, measure, optional, required, store
 
 _SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
     "update": lambda x, update: update,
@@ -113,7 +113,7 @@ class ReferenceBackend:
         source_masters, target_masters, source_scales, target_scales = companions or (None,) * 4
         for row, (source, target) in enumerate(zip(arrays(sources), arrays(targets), strict=True)):
             value = load(source, optional(source_masters, row), optional(source_scales, row))
-            store_state(target, value, None, optional(target_masters, row), optional(target_scales, row))
+            store(target, value, None, optional(target_masters, row), optional(target_scales, row))
 
     @np.errstate(all="ignore")
     def gather(self, context: Context, source: Tensors, indices: Array, target: Tensors) -> None:

@@ -10,7 +10,7 @@ from .. import reference
 from ..protocol import Step
 from ..tables import Array, Measures, TracedGroup
 from . import compact as reference_compact
-from .storage import arrays, load, measure, optional, required, store, store_state
+from .storage import arrays, load, measure, optional, required, store
 
 
 def _multiplier(step: Step, row: int) -> float:
@@ -77,8 +77,8 @@ def _update_by_program(
         state = reference_compact.without_outliers(*state, kinds=kinds)
     targets = [(values, scales) for values, scales in stored if values is not None]
     for (values, scales), x in zip(targets, state, strict=True):
-        store_state(values, x, noise, scales=scales)
-    store_state(param, weight, noise, master)
+        store(values, x, noise, scales=scales)
+    store(param, weight, noise, master)
 
 
 def _update(step: Step, row: int, norm: float, count: int) -> None:
@@ -114,16 +114,14 @@ def _update(step: Step, row: int, norm: float, count: int) -> None:
     m = flushed(reference.first_moment(load(stored_m, scales=m_scales), g, group))
     v = flushed(reference.second_moment(load(stored_v, scales=v_scales), g, group))
     kept_m, kept_v = to_store(m, v)
-    store_state(stored_m, kept_m, noise, scales=m_scales)
-    store_state(stored_v, kept_v, noise, scales=v_scales)
+    store(stored_m, kept_m, noise, scales=m_scales)
+    store(stored_v, kept_v, noise, scales=v_scales)
     if group.amsgrad:
         stored_max = required(step.slots[2], row)
         v = flushed(np.maximum(load(stored_max, scales=max_scales), v))
-        store_state(stored_max, to_store(m, v)[1], noise, scales=max_scales)
+        store(stored_max, to_store(m, v)[1], noise, scales=max_scales)
     if lr != 0:
-        store_state(
-            param, reference.new_weight(load(param, master), m, v, count + 1, lr, group), noise, master
-        )
+        store(param, reference.new_weight(load(param, master), m, v, count + 1, lr, group), noise, master)
 
 
 @contextlib.contextmanager

@@ -21,13 +21,6 @@ def arrays(column: Tensors) -> list[Array]:
     return [required(column, row) for row in range(len(column))]
 
 
-def store(target: Array, value: Array, master: Array | None = None) -> None:
-    if master is None:
-        target[...] = reference.round_to(value, target.dtype)
-    else:
-        target[...], master[...] = reference.split_master(value, target.dtype)
-
-
 def load(x: Array, master: Array | None = None, scales: Array | None = None) -> Array:
     if scales is not None:
         return reference_compact.decode(x, scales)
@@ -36,8 +29,12 @@ def load(x: Array, master: Array | None = None, scales: Array | None = None) -> 
     return reference.join_master(x, master)
 
 
-def store_state(
-    target: Array, value: Array, noise: Array | None, master: Array | None = None, scales: Array | None = None
+def store(
+    target: Array,
+    value: Array,
+    noise: Array | None = None,
+    master: Array | None = None,
+    scales: Array | None = None,
 ) -> None:
     """Without `noise`, the value is rounded to nearest."""
     words = reference_compact.NO_NOISE if noise is None else noise
@@ -45,10 +42,12 @@ def store_state(
         target[...], scales[...] = reference_compact.encode(value, words, target.dtype)
     elif master is not None and master.dtype == np.int8:
         target[...], master[...] = reference_compact.split_short_master(value, words, target.dtype)
-    elif noise is not None and master is None and target.dtype.name == "bfloat16":
+    elif master is not None:
+        target[...], master[...] = reference.split_master(value, target.dtype)
+    elif noise is not None and target.dtype.name == "bfloat16":
         target[...] = reference_compact.to_bfloat16(value, noise, target.dtype)
     else:
-        store(target, value, master)
+        target[...] = reference.round_to(value, target.dtype)
 
 
 def measure(measures: Measures, row: int, x: Array) -> None:
