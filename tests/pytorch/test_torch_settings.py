@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import state_dict as dcp_state
 
-from fusestep.torch import AdamW
+from fusestep.torch import Adam, AdamW
 from pytorch.oracle import (
     assert_refused,
     checked_step,
@@ -77,6 +77,13 @@ def test_numbers_and_sequences_of_any_type_are_used_and_resume(spelling, place):
 def test_betas_from_an_iterator_serve_every_group():
     opt = AdamW([{"params": [ones()]}, {"params": [ones()]}], betas=map(float, ["0.5", "0.25"]))
     assert [group["betas"] for group in opt.param_groups] == [(0.5, 0.25)] * 2
+
+
+@pytest.mark.parametrize("cls", [Adam, AdamW])
+def test_a_list_of_betas_is_copied_as_in_pytorch(cls):
+    opt = cls([ones()], betas=(betas := [0.5, 0.25]))
+    betas[0] = 0.0
+    assert opt.param_groups[0]["betas"] == (0.5, 0.25)
 
 
 def test_what_a_scheduler_or_the_user_adds_to_a_group_is_saved_in_plain_types():

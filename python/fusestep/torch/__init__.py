@@ -3,8 +3,7 @@
 from .. import _extras
 
 with _extras.needed_by(__name__, extra="torch"):
-    from ._adamw import Adam, AdamW
+    from ._classes import SGD, Adam, AdamW, Optimizer
     from ._clip import clip_grad_norm_
-    from ._other_rules import SGD, Optimizer
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]
