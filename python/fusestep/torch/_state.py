@@ -9,7 +9,7 @@ from .._arrays import device_of
 from .._slots.bits import Bits
 from .._slots.saved_values import check_loaded
 from ..kernels.rules import Slot
-from ..kernels.tables import BFLOAT16
+from ..kernels.tables import BFLOAT16, FLOAT16
 from . import _compact
 from ._allocation import empty_like, serial_in_forked_child, zeros_like
 from ._compact import CODES, RESIDUAL_BYTE, SCALES
@@ -222,22 +222,14 @@ def install(param: torch.Tensor, live: dict[str, Any], entry: Mapping[str, Any])
         del live[key]
 
 
-def _check_values(saved: Mapping[str, Any], recipe: Recipe, name: str) -> None:
-    """Refuses moments that no step can have written. This reads the values, so it waits for a GPU."""
-    for slot, key in recipe.keys.items():
-        stored = key if saved.get(key + CODES) is None else key + CODES
-        if not isinstance(values := plain(saved.get(stored)), torch.Tensor) or values.is_meta:
-            continue
-        label = f"state[{name!r}][{stored!r}]"
-        if stored != key:
-            check_loaded(
-                label,
-                slot,
-                values.cpu().numpy(),
-                _compact.checked_scales(saved, key, slot, name).cpu().numpy(),
-            )
-        elif slot.kind == "positive":
-            check_loaded(label, slot, values.detach().to("cpu", full_dtype(values)).numpy())
+def _check_values(label: str, slot: Slot, values: Any, scales: torch.Tensor | None) -> None:
+    """Refuses a moment that no step can have written. This reads the values, so it waits for a GPU."""
+    if not isinstance(values := plain(values), torch.Tensor) or values.is_meta:
+        return
+    if scales is not None:
+        check_loaded(label, slot, values.cpu().numpy(), scales.cpu().numpy())
+    elif slot.kind == "positive":
+        check_loaded(label, slot, values.detach().to("cpu", full_dtype(values)).numpy())
 
 
 def _without_template(
@@ -258,24 +250,46 @@ def _without_template(
     return entry
 
 
-def _sharded(param: torch.Tensor, entry: dict[str, Any], moments: Iterable[str]) -> None:
-    """Gives a DTensor its part of the whole tensors that `_without_template` has kept."""
-    for key in moments:
-        if entry.get(key + CODES) is not None and not is_dtensor(entry[key + CODES]):
-            entry[key] = sharded_like(
-                param, _compact.decoded(entry.pop(key + CODES), entry.pop(key + SCALES))
-            )
-    for key in _RESIDUAL_DTYPES:
-        if isinstance(value := entry.get(key), torch.Tensor) and not is_dtensor(value):
-            entry[key] = sharded_like(param, value)
+def _own_copy(param: torch.Tensor, value: torch.Tensor, live: object, dtype: torch.dtype) -> torch.Tensor:
+    # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
+    if value is live:
+        return value
+    device = value.device if param.is_meta or is_dtensor(value) else param.device
+    return empty_like(value.to(device), dtype).copy_(value)
 
 
-def _adopted_dtype(key: str, dtype: torch.dtype, moment_bits: Mapping[str, int]) -> torch.dtype:
-    if moment_bits.get(key) == 16:
-        return torch.bfloat16
-    if key in moment_bits or key == "master":
-        return torch.promote_types(dtype, torch.float32)
-    return MASTER_DTYPES.get(key, dtype)
+def _adopt_moment(
+    param: torch.Tensor, entry: dict[str, Any], live: Mapping[str, Any], slot: Slot, form: Form, name: str
+) -> None:
+    """Checks a slot's saved values, and puts this optimizer's own in their place."""
+    key, bits, lazy = form.recipe.keys[slot], form.bits_of(slot).moment, torch.nn.parameter.is_lazy(param)
+    stored = key + CODES if key + CODES in entry else key
+    if (value := entry.get(stored)) is None:
+        entry.pop(stored, None)
+        return
+    label, scales = f"state[{name!r}][{stored!r}]", None
+    if not lazy:
+        _check_shape(param, value, label)
+    if stored != key:
+        scales = _compact.checked_scales(entry, key, slot, name)
+    elif value.is_sparse:  # as torch.optim.SGD's is, after a sparse gradient
+        value = entry[key] = value.to_dense()
+    _check_values(label, slot, value, scales)
+    # A DTensor gets its part of the whole tensors that `_without_template` has kept.
+    if scales is not None and is_dtensor(param) and not is_dtensor(value):
+        del entry[stored], entry[key + SCALES]
+        value = entry[key] = sharded_like(param, _compact.decoded(value, scales))
+        scales = None
+
+    if not (lazy or param.is_meta) and param.dtype in _CODED_DTYPES and (scales is not None) != (bits == 8):
+        # Waiting would keep a float32 copy of every moment, or leave codes in the next state_dict().
+        _fit_moment(param, entry, slot, form, name)
+    elif scales is None:
+        dtype = torch.bfloat16 if bits == 16 else full_dtype(value)
+        entry[key] = _own_copy(param, value, live.get(key), dtype)
+    else:
+        entry[stored] = codes = _own_copy(param, value, live.get(stored), value.dtype)
+        entry[key + SCALES] = scales.to(codes.device, copy=True)
 
 
 @torch.inference_mode(False)
@@ -297,45 +311,21 @@ def adopted(
         raise ValueError(
             f"state[{name!r}][{absent!r}] was not saved; load with the dtype and the master_bits that were"
         )
-    bits, slots = form.bits, {key: slot for slot, key in form.recipe.keys.items()}
-    moment_bits = {key: form.bits_of(slot).moment for key, slot in slots.items()}
-    saved = _without_template(param, saved, live, slots)
-    for key in slots:
-        if getattr(saved.get(key), "is_sparse", False):  # as torch.optim.SGD's is, after a sparse gradient
-            saved[key] = saved[key].to_dense()
+    saved = _without_template(param, saved, live, form.recipe.keys.values())
     steps = _steps_taken(saved, form, name)
-    _check_bits(param, bits, name)
-    lazy = torch.nn.parameter.is_lazy(param)
-    keys = (*(key + CODES for key in slots), *slots)
-    for key in keys:
-        if saved.get(key) is not None and not lazy:
-            _check_shape(param, saved[key], f"state[{name!r}][{key!r}]")
-    _check_values(saved, form.recipe, name)
-    if is_dtensor(param):
-        _sharded(param, saved, slots)
-
-    tensors = {key: saved.get(key) for key in keys} | {"master": _master(param, saved, "master")}
-    entry = {key: value for key, value in saved.items() if key not in (*keys, *MASTER_DTYPES)}
+    _check_bits(param, form.bits, name)
+    entry = {key: value for key, value in saved.items() if key not in MASTER_DTYPES}
+    for slot in form.recipe.keys:
+        _adopt_moment(param, entry, live, slot, form, name)
     entry["step"] = _count(steps, None, f"state[{name!r}]['step']").clone()
-    if residual_code := bits.master_dtype(BFLOAT16):
-        key = _MASTER_KEYS[_compact.torch_dtype(residual_code)]
-        tensors[key] = _master(param, saved, key)
-    converts = not (lazy or param.is_meta) and param.dtype in _CODED_DTYPES
-    for key, value in tensors.items():
-        if value is None:
-            continue
-        device = value.device if param.is_meta or is_dtensor(value) else param.device
-        entry[key], moment, coded = value, key.removesuffix(CODES), key.endswith(CODES)
-        if coded:
-            entry[moment + SCALES] = _compact.checked_scales(saved, moment, slots[moment], name).to(
-                device, copy=True
-            )
-        if converts and moment in slots and coded != (moment_bits[moment] == 8):
-            # Waiting would keep a float32 copy of every moment, or leave codes in the next state_dict().
-            _fit_moment(param, entry, slots[moment], form, name)
-        # torch.distributed.checkpoint reads into the live tensors, and then hands them back.
-        elif value is not live.get(key):
-            entry[key] = empty_like(value.to(device), _adopted_dtype(key, value.dtype, moment_bits)).copy_(
-                value
-            )
+
+    for key in _RESIDUAL_DTYPES if is_dtensor(param) else ():
+        if isinstance(value := saved.get(key), torch.Tensor) and not is_dtensor(value):
+            saved[key] = sharded_like(param, value)
+    # The weights may yet become either of the 16-bit dtypes.
+    for code in filter(None, map(form.bits.master_dtype, (FLOAT16, BFLOAT16))):
+        key = _MASTER_KEYS[dtype := _compact.torch_dtype(code)]
+        if (value := _master(param, saved, key)) is not None:
+            dtype = full_dtype(value) if key == "master" else dtype
+            entry[key] = _own_copy(param, value, live.get(key), dtype)
     return entry
