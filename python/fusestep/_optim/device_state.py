@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .. import _arrays
+from .._engine.engine import Engine
+from .._engine.sparse import SparseGrads
 from .._slots.bits import Bits
 from ..kernels.devices import Device, DeviceScalar, Twins, Vector
 from ..kernels.protocol import Scalar
@@ -15,14 +17,6 @@ from ..kernels.rules import Slots
 from ..kernels.tables import Array, Tensors
 from .binding import Binding
 from .state import Grouping, HostState, OwnedArrays
-
-
-def _relocated(column: _arrays.Column, twins: Twins) -> _arrays.Column:
-    """The twins of a column of host arrays."""
-    rows = column.tensors.rows.copy()
-    rows["data"] = [0 if array is None else twins.address(array) for array in column.arrays]
-    rows["flags"] = 0  # a twin can be written even if its array cannot
-    return dataclasses.replace(column, tensors=Tensors(rows, [column.tensors, twins], twins.device))
 
 
 class DeviceState(HostState):
@@ -57,13 +51,14 @@ class DeviceState(HostState):
         """Reserves addresses only. Writable memory would count against the host's limit, even untouched."""
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
 
-    def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
-        twins = Twins(self._device, arrays)
-        return OwnedArrays(arrays, _relocated(super()._own(name, arrays).column, twins), twins)
-
-    def new_sums(self) -> OwnedArrays:
-        self._device.refuse_capture("the first accumulate() allocates the sums", "call it once before")
-        return super().new_sums()
+    def own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
+        """The column describes new twins of the arrays."""
+        host, twins = super().own(name, arrays).column, Twins(self._device, arrays)
+        rows = host.tensors.rows.copy()
+        rows["data"] = [0 if array is None else twins.address(array) for array in arrays]
+        rows["flags"] = 0  # a twin can be written even if its array cannot
+        tensors = Tensors(rows, [host.tensors, twins], self._device)
+        return OwnedArrays(arrays, dataclasses.replace(host, tensors=tensors), twins)
 
     def set_rate(self, lr: Scalar) -> None:
         groups, lr_scales = self.rows.groups, self.grouping.lr_scales
@@ -91,10 +86,11 @@ class DeviceState(HostState):
         yield
         self._interrupted = unsure
 
-    @contextlib.contextmanager
-    def adding(self, grads: _arrays.Column) -> Iterator[None]:
+    def add_to_sums(self, engine: Engine, grads: _arrays.Column, sparse: SparseGrads | None) -> None:
+        if self.sums is None:
+            self._device.refuse_capture("the first accumulate() allocates the sums", "call it once before")
         with self._changing_the_sum():
-            yield
+            super().add_to_sums(engine, grads, sparse)
             self.tally.terms += grads.tensors.rows["dtype"] != 0
             self.tally.batches += 1
 
@@ -108,18 +104,15 @@ class DeviceState(HostState):
         with self._changing_the_sum():
             self.tally.clear()
 
-    @contextlib.contextmanager
-    def receiving(self, column: _arrays.Column) -> Iterator[_arrays.Column]:
-        yield _relocated(column, twins := Twins(self._device, column.arrays))
-        twins.pull()
-
     def within_reach(self, column: _arrays.Column) -> _arrays.Column:
         if column.tensors.device is not None:
             return column
         views = map(column.tensors.view, range(len(column.arrays)))
         copies = tuple(None if view is None else np.array(view, order="C") for view in views)
-        (twins := Twins(self._device, copies)).push()
-        return _relocated(_arrays.read_entries(column.name, column.structure, copies), twins)
+        owned = self.own(column.name, copies)
+        assert owned.twins is not None
+        owned.twins.push()
+        return owned.column
 
     def _paired_with(self, host: HostState) -> Sequence[tuple[Twins, Sequence[Array | None]]]:
         owned = zip(self.everything_owned(), host.everything_owned(), strict=True)

@@ -281,16 +281,17 @@ class BaseOptimizer:
             self._state.clear_sum()
 
     def _widened(self, sources: _arrays.Column, **companions: _arrays.Column | None) -> Any:
-        structure = self._binding.structure
         if (device := self._binding.device) is not None:
             device.wait()  # the last step may be on another stream than the cast
         copies = tuple(
             np.empty(param.shape, numpy_dtype(full_precision(param.dtype)))
             for param in self._binding.descriptors
         )
-        with self._state.receiving(_arrays.read_entries("copies", structure, copies)) as targets:
-            self._engine.cast(sources, targets, **companions)
-        return structure.pack(copies)
+        targets = self._state.own("copies", copies)
+        self._engine.cast(sources, targets.column, **companions)
+        if targets.twins:
+            targets.twins.pull()
+        return self._binding.structure.pack(copies)
 
     def master_weights(self) -> Any:
         """Copies of the parameters at full precision: NumPy arrays, structured like `params`."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +12,11 @@ from .._engine.engine import Engine
 from .._engine.sparse import SparseGrads
 from .._engine.sparse_sums import SparseSums
 from .._slots.bits import Bits
-from .._slots.schema import StateArray, state_arrays
+from .._slots.schema import StateArray, state_arrays, sum_array
 from ..kernels.devices import Device, Twins
 from ..kernels.protocol import Scalar
 from ..kernels.rules import Slots
-from ..kernels.tables import (
-    ABSENT,
-    RESULT,
-    Array,
-    Descriptor,
-    Groups,
-    Rows,
-    Tally,
-    full_precision,
-    new_records,
-    numpy_dtype,
-)
+from ..kernels.tables import ABSENT, RESULT, Array, Descriptor, Groups, Rows, Tally, new_records, numpy_dtype
 from .binding import Binding
 
 _CACHE_LINE = 64
@@ -70,7 +59,7 @@ def zeros_in_one_allocation(
 
 
 class OwnedArrays(NamedTuple):
-    """One kind of state: an array for each parameter that has it, and the column of those."""
+    """An array for each parameter that has one, and the column through which calls reach those."""
 
     arrays: tuple[Any, ...]
     column: _arrays.Column
@@ -88,7 +77,7 @@ class HostState:
     """An optimizer's state in host memory, which starts as zeros.
 
     A load builds a new state, and so takes effect in one assignment or not at all. `DeviceState` overrides
-    the methods from `regroup` on.
+    `add_to_sums`, and the methods from `regroup` on.
 
     Attributes:
         owned: The state's arrays, under the names of their columns.
@@ -102,13 +91,12 @@ class HostState:
     def __init__(self, binding: Binding, grouping: Grouping, slots: Slots, seed: int, bits: Bits) -> None:
         self.binding, self.slots, self.seed, self.bits = binding, slots, seed, bits
         params = binding.descriptors
-        kinds: dict[str, list[StateArray | None]] = {}
+        kinds: dict[str, dict[int, StateArray]] = {}
         for row, param in enumerate(params):
             for kind in state_arrays(slots, param.dtype, bits):
-                if kind.column not in kinds:
-                    kinds[kind.column] = [None] * len(params)
-                kinds[kind.column][row] = kind
-        self.owned = {name: self._allocate(name, rows) for name, rows in kinds.items()}
+                kinds.setdefault(kind.column, {})[row] = kind
+        in_c_order = {row for row, param in enumerate(params) if bits.rounds_at_random(param.dtype)}
+        self.owned = {name: self.own(name, self._zeros(rows, in_c_order)) for name, rows in kinds.items()}
         self.sums: OwnedArrays | None = None
         self.tally = Tally(len(params), self._device)
         self.sparse_sums = SparseSums(self.tally)
@@ -116,33 +104,27 @@ class HostState:
         self.result = new_records(RESULT, 1)
         self.regroup(grouping)
 
-    def _allocate(self, name: str, kinds: Sequence[StateArray | None]) -> OwnedArrays:
-        params = self.binding.descriptors
-        layouts = [
-            p._replace(shape=kind.shape(p.shape)) if kind else p
-            for p, kind in zip(params, kinds, strict=True)
-        ]
-        dtypes = [numpy_dtype(kind.dtype) if kind else None for kind in kinds]
-        in_c_order = {row for row, param in enumerate(params) if self.bits.rounds_at_random(param.dtype)}
-        return self._own(name, zeros_in_one_allocation(layouts, dtypes, in_c_order, self._new_memory))
+    def _zeros(self, kinds: Mapping[int, StateArray], in_c_order: Container[int]) -> tuple[Array | None, ...]:
+        """An array for each row that `kinds` lists."""
+        layouts = list(self.binding.descriptors)
+        for row, kind in kinds.items():
+            layouts[row] = layouts[row]._replace(shape=kind.shape(layouts[row].shape))
+        dtypes = [numpy_dtype(kinds[row].dtype) if row in kinds else None for row in range(len(layouts))]
+        return zeros_in_one_allocation(layouts, dtypes, in_c_order, self._new_memory)
 
-    def _zero_sums(self, rows: Container[int]) -> tuple[Array | None, ...]:
-        params = self.binding.descriptors
-        dtypes = [
-            numpy_dtype(full_precision(p.dtype)) if row in rows else None for row, p in enumerate(params)
-        ]
-        return zeros_in_one_allocation(params, dtypes, (), self._new_memory)
+    def _zero_sums(self, rows: Iterable[int]) -> tuple[Array | None, ...]:
+        return self._zeros({row: sum_array(self.binding.descriptors[row].dtype) for row in rows}, ())
 
     def new_sums(self) -> OwnedArrays:
         # To the user, a gradient of the wrong shape differs from its parameter.
-        return self._own("params", self._zero_sums(range(len(self.counts))))
+        return self.own("params", self._zero_sums(range(len(self.counts))))
 
     def dense_sums(self, rows: Sequence[int]) -> tuple[Array | None, ...]:
         """Returns the dense sums, having allocated those that `rows` lacked. It works on the host only."""
         old = self.sums.arrays if self.sums else (None,) * len(self.counts)
         if (lacking := {row for row in rows if old[row] is None}) or self.sums is None:
             new = self._zero_sums(lacking)
-            self.sums = self._own(
+            self.sums = self.own(
                 "params", tuple(new[row] if row in lacking else its for row, its in enumerate(old))
             )
         return self.sums.arrays
@@ -157,8 +139,7 @@ class HostState:
             self.sparse_sums.add(engine, self.binding.column, grads, sparse or {}, self.dense_sums)
             return
         self.sums = self.sums or self.new_sums()
-        with self.adding(grads):
-            engine.accumulate(self.sums.column, grads, tally=self.tally)
+        engine.accumulate(self.sums.column, grads, tally=self.tally)
 
     def pending_sums(self, engine: Engine) -> list[Any]:
         """For each row an array, SparseRows, or None if its sum has no term."""
@@ -189,7 +170,7 @@ class HostState:
 
     _new_memory = staticmethod(_zero_bytes)
 
-    def _own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
+    def own(self, name: str, arrays: tuple[Array | None, ...]) -> OwnedArrays:
         return OwnedArrays(arrays, _arrays.read_entries(name, self.binding.structure, arrays))
 
     def set_rate(self, lr: Scalar) -> None:
@@ -204,20 +185,12 @@ class HostState:
     def accumulated(self) -> int:
         return self.tally.batches.item()
 
-    def adding(self, grads: _arrays.Column) -> contextlib.AbstractContextManager[None]:
-        """Wraps the call that adds `grads` to the sum."""
-        return _NOTHING
-
     def using_the_sum(self) -> contextlib.AbstractContextManager[None]:
         """Wraps the step that empties the sum."""
         return _NOTHING
 
     def clear_sum(self) -> None:
         self.tally.clear()
-
-    def receiving(self, column: _arrays.Column) -> contextlib.AbstractContextManager[_arrays.Column]:
-        """Gives the column that a call must write for its results to reach the dense NumPy `column`."""
-        return contextlib.nullcontext(column)
 
     def within_reach(self, column: _arrays.Column) -> _arrays.Column:
         """Gives the values of `column` on the state's own device, where a call can read them."""

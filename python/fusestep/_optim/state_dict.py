@@ -12,7 +12,7 @@ from .._checkpoints.entries import Format, read_array, read_count, read_rising_i
 from .._engine.engine import Engine
 from .._slots.bits import Bits, convert_moment, count_blocks, read_bits
 from .._slots.saved_values import check_loaded
-from .._slots.schema import StateArray, state_arrays
+from .._slots.schema import StateArray, state_arrays, sum_array
 from ..kernels.tables import BFLOAT16, INT16, UINT8, Array, full_precision, numpy_dtype
 from .state import HostState
 
@@ -41,7 +41,7 @@ def _kinds(state: HostState, row: int, bits: Bits, sparse: Container[int]) -> It
     param = state.binding.descriptors[row].dtype
     yield from state_arrays(state.slots, param, bits)
     if state.tally.terms[row] and row not in sparse:
-        yield StateArray("sum", "sum", full_precision(param))
+        yield sum_array(param)
 
 
 def _stored_dtype(dtype: int) -> np.dtype[Any]:

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..kernels.rules import Slot, Slots
-from ..kernels.tables import BLOCK, FLOAT16, UINT8
+from ..kernels.tables import BLOCK, FLOAT16, UINT8, full_precision
 from .bits import FULL, Bits, count_blocks
 
 
@@ -30,6 +30,11 @@ class StateArray(NamedTuple):
 
     def shape(self, param_shape: tuple[int, ...]) -> tuple[int, ...]:
         return (count_blocks(math.prod(param_shape)),) if self.is_scales else param_shape
+
+
+def sum_array(param_dtype: int) -> StateArray:
+    """The dense sum of a parameter's gradients."""
+    return StateArray("sum", "sum", full_precision(param_dtype))
 
 
 def shardable_scales_shape(param_shape: tuple[int, ...]) -> tuple[int, ...]:
