@@ -26,7 +26,6 @@ _LONGEST_REASON = 800
 class Contents(NamedTuple):
     """An open checkpoint whose header has been checked."""
 
-    version: int
     entries: Mapping[str, Unread]
     # Text that is stored beside the entries, and covered by the checksum. Empty if there is none.
     names: str
@@ -114,14 +113,13 @@ def _read_header(file: io.FileIO, file_bytes: int, longest: int) -> bytes:
     return bytes(text)
 
 
-def _read_version(metadata: Mapping[str, str], kind: Format) -> int:
+def _check_format(metadata: Mapping[str, str], kind: Format) -> None:
     version = metadata.get("format_version", "")
     if (found := metadata.get("format", "")) != kind.name and found.startswith("fusestep."):
         raise ValueError(f"it is the checkpoint of a {found[:200]}, and not the checkpoint of a {kind.name}")
     if found != kind.name or not re.fullmatch("[0-9]{1,18}", version):
         raise ValueError(f"it is a safetensors file, but not the checkpoint of a {kind.name}")
     kind.check_version(int(version))
-    return int(version)
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
@@ -141,7 +139,8 @@ def read(
         replacing.check_regular(status := os.fstat(file.fileno()))
         text = _read_header(file, status.st_size, header.longest_for(parameters))
         metadata, fields = header.decode(text)
-        version, data_start = _read_version(metadata, kind), header.LENGTH_BYTES + len(text)
+        _check_format(metadata, kind)
+        data_start = header.LENGTH_BYTES + len(text)
         extents = header.find_extents(fields, kind.dtypes, status.st_size - data_start)
         del text, fields
         crcs = {}
@@ -158,7 +157,7 @@ def read(
             for key, extent in extents.items()
         }
         names = metadata.get("names", "")
-        restored = restore(Contents(version, entries, names))
+        restored = restore(Contents(entries, names))
     if _checksum(crcs.values(), names) != metadata.get("checksum"):
         raise ValueError("it is corrupt: its contents do not match its checksum")
     return restored

@@ -4,7 +4,9 @@ Each case would otherwise lose a setting in silence, or fail on a valid checkpoi
 tests/pytorch run every one against the real package.
 """
 
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -18,12 +20,7 @@ _MAX_DEPTH = 24
 
 
 def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(_MAX_DEPTH):
-        if frame is None:
-            return
-        yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), _MAX_DEPTH))
 
 
 def callers_named(function: str) -> Iterator[Mapping[str, Any]]:

@@ -14,14 +14,6 @@ from ._roster import params_in
 from ._sharding import is_dtensor, is_flat_shard, placed_like, sharded_like
 
 
-def _refuse_flat_shards(optimizer: torch.optim.Optimizer) -> None:
-    if any(map(is_flat_shard, params_in(optimizer.param_groups))):
-        raise ValueError(
-            "FullyShardedDataParallel flattens its parameters, so their masters have no names; keep its "
-            "weights in float32 with its own mixed precision, or use fully_shard"
-        )
-
-
 @contextlib.contextmanager
 def shown_in_state_dicts(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, params: set[torch.Tensor]
@@ -59,7 +51,11 @@ def _names(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer
 ) -> tuple[dict[str, Any], dict[Any, list[str]]]:
     """The model's state, and the names under which each of the optimizer's parameters appears in it."""
-    _refuse_flat_shards(optimizer)
+    if any(map(is_flat_shard, params_in(optimizer.param_groups))):
+        raise ValueError(
+            "FullyShardedDataParallel flattens its parameters, so their masters have no names; keep its "
+            "weights in float32 with its own mixed precision, or use fully_shard"
+        )
     own, live = set(params_in(optimizer.param_groups)), model.state_dict(keep_vars=True)
     names: dict[Any, list[str]] = {}
     for name, value in live.items():

@@ -102,9 +102,7 @@ class Fusion:
     def get_grad_norm(self, model: torch.nn.Module, grad_norm: object = None) -> torch.Tensor:
         self._set_clip()
         if self._trainer.accelerator.scaler is not None:
-            # Trainer's own clip unscales, so callbacks count on true gradients. The read of this
-            # attribute widens float16 ones, which the scaler would refuse.
-            _ = self._optimizer()._step_supports_amp_scaling
+            # Trainer's own clip unscales, so callbacks count on true gradients.
             self._trainer.accelerator.unscale_gradients()
         return self._logged_norm
 

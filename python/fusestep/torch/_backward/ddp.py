@@ -31,11 +31,6 @@ def check(ddp: Any) -> None:
         )
 
 
-def reduced_params(ddp: Any) -> dict[torch.Tensor, str]:
-    named = ddp.module.named_parameters()
-    return {param: name for name, param in named if name not in ddp.parameters_to_ignore}
-
-
 class _Suppression:
     """Runs each forward pass as under `no_sync`, while `owner` lives. In a copy of the module it is idle."""
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ..._arrays.reader import identical
 from ..._engine.results import StepResult
 from .. import _settings
 from .._roster import names_in, params_in
 from .._sharding import is_dtensor
-from . import reductions
 
 
 class _Hook:
@@ -197,7 +197,8 @@ class Mode(abc.ABC):
         # After a forward pass, FSDP2's modules may show other parameters than the shards that are trained.
         if not any(param in mode._model_names or is_dtensor(param) for param in mode.listed):
             raise ValueError("the model has none of this optimizer's parameters")
-        mode.wrappers = reductions.wrappers_in(model)
+        # The model may itself be wrapped, by torch.compile for example.
+        mode.wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
         mode.check()
         optimizer._mode, mode.hooks = mode, contextlib.ExitStack()
         try:

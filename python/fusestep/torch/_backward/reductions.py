@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from .._sharding import is_dtensor, is_flat_shard
 from . import ddp
@@ -13,11 +12,6 @@ from . import ddp
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def wrappers_in(model: torch.nn.Module) -> list[Any]:
-    """The DDP modules in `model`, which may itself be wrapped, by torch.compile for example."""
-    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
 
 
 def _ranks_with_other_tensors(norm_group: Any) -> int:
@@ -38,7 +32,8 @@ def averaged_by(
     under_ddp: set[torch.Tensor] = set()
     for wrapper in wrappers:
         ddp.check(wrapper)
-        reduced = ddp.reduced_params(wrapper)
+        named = wrapper.module.named_parameters()
+        reduced = {param: name for name, param in named if name not in wrapper.parameters_to_ignore}
         for param, name in reduced.items():
             if param.requires_grad and param not in names:
                 raise ValueError(
