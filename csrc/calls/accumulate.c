@@ -84,8 +84,7 @@ static bool any_tiled(const fs_job *job) {
     return false;
 }
 
-static fusestep_status run(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run(fs_job *job) {
     const fusestep_accumulate_args *args = job->args;
     FS_TRY(fs_check_accumulate(job));
     FS_TRY(fs_check_accumulate_scale(job, scale_of(args)));

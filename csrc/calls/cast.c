@@ -27,8 +27,7 @@ static void cast_chunk(const fs_job *job, const fs_chunk *chunk) {
     fs_walk_in_tiles(job, chunk, &pass, &compact);
 }
 
-static fusestep_status run(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run(fs_job *job) {
     FS_TRY(fs_check_cast(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
     FS_TRY(fs_require_kernels(job, pass_of));

@@ -23,8 +23,7 @@ static void set_scaling(fs_decision *decision, fs_scaling scaling) {
     decision->updates = scaling.factor != 1 || scaling.multiplier != 1 || isfinite(scaling.limit);
 }
 
-static fusestep_status clip(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status clip(fs_job *job) {
     const fusestep_clip_args *args = job->args;
     FS_TRY(fs_check_clip(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;
@@ -50,8 +49,7 @@ fusestep_status fusestep_clip(const fusestep_clip_args *args, const fusestep_con
     return fs_enter(args, sizeof *args, CLIPS, context, clip, NULL);
 }
 
-static fusestep_status scale(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status scale(fs_job *job) {
     const fusestep_scale_args *args = job->args;
     FS_TRY(fs_check_scale(job));
     if (fs_checks_only(job) || *args->factor == 1) return FUSESTEP_OK;

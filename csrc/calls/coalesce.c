@@ -135,8 +135,7 @@ static fusestep_status check(fs_job *job, const fusestep_coalesce_args *args) {
     return fs_check_overlap(job);
 }
 
-static fusestep_status run(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run(fs_job *job) {
     FS_TRY(check(job, job->args));
     if (fs_checks_only(job)) return FUSESTEP_OK;
     FS_TRY(fs_require_kernels(job, pass_of));

@@ -70,8 +70,7 @@ static void gather_chunk(const fs_job *job, const fs_chunk *chunk) {
     fs_walk(job, chunk, &pass, NULL);
 }
 
-static fusestep_status run(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run(fs_job *job) {
     const fusestep_gather_args *args = job->args;
     job->columns[TARGETS] = (fs_column){"targets", args->targets};
     job->columns[SOURCES] = (fs_column){"sources", args->sources};

@@ -2,8 +2,7 @@
 #include "calls/checks.h"
 #include "runtime/measure.h"
 
-static fusestep_status run(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run(fs_job *job) {
     const fusestep_norm_args *args = job->args;
     FS_TRY(fs_check_norm(job));
     if (fs_checks_only(job)) return FUSESTEP_OK;

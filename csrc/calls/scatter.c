@@ -82,8 +82,7 @@ static bool holds_zero(const fusestep_tensor *tensor) {
     return found;
 }
 
-static fusestep_status run(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run(fs_job *job) {
     const fusestep_scatter_args *args = job->args;
     job->columns[UPDATES] = (fs_column){"updates", args->updates};
     job->columns[TARGETS] = (fs_column){"targets", args->targets};

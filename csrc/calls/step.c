@@ -50,9 +50,9 @@ fusestep_status fs_run_step(fs_job *job, uint32_t phases) {
     return FUSESTEP_OK;
 }
 
-static fusestep_status run_adamw(fs_job *job, const void *phases) {
+static fusestep_status run_adamw(fs_job *job) {
     fs_bind_step(job, fs_adamw_state(job->args));
-    return fs_run_step(job, *(const uint32_t *)phases);
+    return fs_run_step(job, *(const uint32_t *)job->detail);
 }
 
 fusestep_status fusestep_adamw(const fusestep_adamw_args *args, uint32_t phases,
@@ -65,8 +65,8 @@ typedef struct {
     int64_t first, end;
 } chunk_range;
 
-static fusestep_status run_range(fs_job *job, const void *detail) {
-    const chunk_range *range = detail;
+static fusestep_status run_range(fs_job *job) {
+    const chunk_range *range = job->detail;
     fs_bind_step(job, fs_adamw_state(job->args));
     FS_TRY(fs_resume_plan(job));
     bool measures = range->phase == FUSESTEP_MEASURE;

@@ -59,7 +59,7 @@ static void set_coefficients(double coefficients[FS_MAX_COEFFICIENTS], bool sing
 
 static int32_t program_of(const fusestep_group *group) { return traced(group)->program->id; }
 
-static fusestep_status run_traced(fs_job *job, const void *phases) {
+static fusestep_status run_traced(fs_job *job) {
     static const char *const names[FS_MAX_SLOTS][2] = {{"slots[0]", "scales[0]"},
                                                        {"slots[1]", "scales[1]"},
                                                        {"slots[2]", "scales[2]"},
@@ -78,7 +78,7 @@ static fusestep_status run_traced(fs_job *job, const void *phases) {
         state.slots[k] = args->slots[k], state.scales[k] = args->scales[k];
     }
     fs_bind_step(job, state);
-    return fs_run_step(job, *(const uint32_t *)phases);
+    return fs_run_step(job, *(const uint32_t *)job->detail);
 }
 
 fusestep_status fs_traced_step(const fs_traced_args *args, uint32_t phases, const fusestep_context *context) {

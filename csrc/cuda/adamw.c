@@ -91,9 +91,9 @@ static fusestep_status check_scalars(const fs_job *job, const fs_work *work) {
     return FUSESTEP_OK;
 }
 
-static fusestep_status run_phases(fs_job *job, const void *detail) {
+static fusestep_status run_phases(fs_job *job) {
     const fusestep_adamw_args *args = job->args;
-    const uint32_t phases = *(const uint32_t *)detail;
+    const uint32_t phases = *(const uint32_t *)job->detail;
     if (phases & ~(uint32_t)(FUSESTEP_STEP | FUSESTEP_COLLECT))
         return fs_fail(job, FUSESTEP_UNKNOWN_FIELD, "phases", -1);
     FS_TRY(fs_require(job, !args->grad_indices, "grad_indices", -1));

@@ -5,8 +5,7 @@
 
 #define NORM_KERNELS (FS_KERNEL(COLLECT) | FS_KERNEL(TOTAL))
 
-static fusestep_status norm(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status norm(fs_job *job) {
     const fusestep_norm_args *args = job->args;
     FS_TRY(fs_check_norm(job));
     const fs_work work = {.sum_squares = args->sum_squares, .largest = args->largest, .norm = args->norm};
@@ -17,8 +16,7 @@ fusestep_status fusestep_norm(const fusestep_norm_args *args, const fusestep_con
     return fs_enter(args, sizeof *args, 0, context, norm, NULL);
 }
 
-static fusestep_status accumulate(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status accumulate(fs_job *job) {
     const fusestep_accumulate_args *args = job->args;
     const fs_work work = {
         .flags = args->flags,
@@ -40,8 +38,7 @@ fusestep_status fusestep_accumulate(const fusestep_accumulate_args *args, const 
     return fs_enter_accumulate(args, context, accumulate);
 }
 
-static fusestep_status clip(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status clip(fs_job *job) {
     const fusestep_clip_args *args = job->args;
     FS_TRY(fs_check_clip(job));
     const fs_work work = {.flags = args->flags, .limit = args->threshold, .norm = args->norm};
@@ -53,8 +50,7 @@ fusestep_status fusestep_clip(const fusestep_clip_args *args, const fusestep_con
     return fs_enter(args, sizeof *args, FUSESTEP_CLIP_VALUE | FS_NORM_CLIPS, context, clip, NULL);
 }
 
-static fusestep_status scale(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status scale(fs_job *job) {
     const fusestep_scale_args *args = job->args;
     FS_TRY(fs_check_scale(job));
     const fs_work work = {.multiplier = fs_scalar_at(job, args->factor, FUSESTEP_HOST_MULTIPLIER, 1)};
@@ -73,8 +69,7 @@ static void describe_cast(const fs_job *job, int64_t index, fs_device_row *row) 
     row->variant = single || fs_cast_is_compact(job, index) ? FS_SINGLE : FS_DOUBLE;
 }
 
-static fusestep_status cast(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status cast(fs_job *job) {
     FS_TRY(fs_check_cast(job));
     /* The scales are checked as columns, but are not walked. */
     for (int column = FS_TARGET_MASTER + 1; column < FS_MAX_OPERANDS; column++)

@@ -34,12 +34,12 @@ fusestep_status fs_enter(const void *args, size_t args_size, uint32_t known_flag
                          const fusestep_context *context, fs_body *body, const void *detail) {
     if (!context || context->size < sizeof *context) return FUSESTEP_BAD_STRUCT;
     if (context->fault && context->fault->size < sizeof *context->fault) return FUSESTEP_BAD_STRUCT;
-    fs_job job = {.args = args, .context = context};
+    fs_job job = {.args = args, .detail = detail, .context = context};
     FS_TRY(fs_check_struct(&job, context, sizeof *context, "context", -1));
     FS_TRY(open_job(&job, args_size, known_flags));
 
     fs_float_mode callers_mode = fs_swap_float_mode(FS_DEFAULT_FLOAT_MODE);
-    fusestep_status status = body(&job, detail);
+    fusestep_status status = body(&job);
     fs_swap_float_mode(callers_mode);
     return status;
 }

@@ -41,7 +41,7 @@ typedef struct {
 } fs_column;
 
 typedef struct {
-    const void *args;
+    const void *args, *detail; /* the detail is any further argument, such as the phases of a step */
     fs_table table;
     const fusestep_context *context;
     const struct fs_rule *rule; /* of a step */
@@ -87,7 +87,7 @@ static inline bool fs_checks_only(const fs_job *job) { return job->context->flag
 fusestep_status fs_choose_target(fs_job *job);
 
 /* Checks what all calls share, then runs `body` in the default floating-point mode. */
-typedef fusestep_status fs_body(fs_job *job, const void *detail);
+typedef fusestep_status fs_body(fs_job *job);
 fusestep_status fs_enter(const void *args, size_t args_size, uint32_t known_flags,
                          const fusestep_context *context, fs_body *body, const void *detail);
 

@@ -96,8 +96,7 @@ static void set_up(void) {
     group = (toy_group){{sizeof group.group, TRACKS_WEIGHT, &lr}, .gain = 2};
 }
 
-static fusestep_status run_toy(fs_job *job, const void *unused) {
-    (void)unused;
+static fusestep_status run_toy(fs_job *job) {
     fs_bind_step(job, (fs_rule_state){&toy,
                                       {slots, slots + 1, slots + 2, slots + 3},
                                       {scales, scales + 1, scales + 2, scales + 3}});

@@ -5,7 +5,6 @@ from typing import Any, Generic, Self, TypeVar
 from .._arrays import Column, read_entries
 from .._arrays.reader import same
 from .._arrays.structure import Structure, flatten
-from ..kernels.protocol import Scalar
 from ..kernels.tables import Tally
 from .engine import Engine
 from .sparse import Reading, SparseGrads, check_fits, check_own_shapes, split_sparse
@@ -129,11 +128,11 @@ class RowSum:
         signature = Signature[None](name, f"the gradient of {name}", single=True)
         self._arguments, self._total, self._tally = KeptArguments(signature, engine), total, tally
 
-    def add(self, grad: Any, scale: Scalar = 1.0) -> None:
+    def add(self, grad: Any) -> None:
         arguments = self._arguments
         try:
             arguments.read((self._total, grad))
             sums, grads = arguments.columns
-            arguments.engine.accumulate(sums, grads, scale, False, self._tally)
+            arguments.engine.accumulate(sums, grads, 1.0, False, self._tally)
         finally:
             arguments.release()
