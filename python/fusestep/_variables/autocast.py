@@ -93,25 +93,12 @@ class AutoCastVariable(Variable):
 
     @property
     def _sources(self) -> narrow.Sources | None:
-        return self._sources_as(self._read_dtype)
+        return frozenset([self._serial]) if values.is_rounding(self._dtype, self._read_dtype) else None
 
-    def _sources_as(self, dtype: DType) -> narrow.Sources | None:
-        """What a read as `dtype` is marked with, or None if that read rounds nothing."""
-        rounds = dtype != self._dtype and dtype.itemsize <= self._dtype.itemsize
-        return frozenset([self._serial]) if rounds else None
-
-    def _marked(self, array: Any) -> Any:
-        sources = self._sources_as(array.dtype)
-        return array if sources is None else narrow.marked(array, sources)
-
-    def _read(self, dtype: DType) -> Any:
-        return self._marked(self._variable._read(dtype))
-
-    def _read_slice(self, key: Any, dtype: DType) -> Any:
-        return self._marked(self._variable._read_slice(key, dtype))
-
-    def _gather(self, coordinates: Any, dtype: DType) -> Any:
-        return self._marked(self._variable._gather(coordinates, dtype))
+    def _read(self, dtype: DType, key: Any = ..., coordinates: Any = None) -> Any:
+        array = self._variable._read(dtype, key, coordinates)
+        is_rounded = values.is_rounding(self._dtype, dtype)
+        return narrow.marked(array, frozenset([self._serial])) if is_rounded else array
 
     def _write(self, write: Write) -> None:
         self._variable._write(write)

@@ -56,7 +56,7 @@ def read_if_variable(value: Any) -> Any:
 
 
 class Reads(abc.ABC):
-    """Every read is a snapshot in the read dtype, taken by one of the three abstract methods."""
+    """Every read is a snapshot in the read dtype, taken by `_read`."""
 
     __slots__ = ("__weakref__", "_backend", "_dtype", "_name", "_shape")
 
@@ -66,14 +66,8 @@ class Reads(abc.ABC):
     _shape: Shape
 
     @abc.abstractmethod
-    def _read(self, dtype: DType) -> Any: ...
-
-    @abc.abstractmethod
-    def _read_slice(self, key: Any, dtype: DType) -> Any: ...
-
-    @abc.abstractmethod
-    def _gather(self, coordinates: Any, dtype: DType) -> Any:
-        """One part for each row of leading coordinates, which are in range unless they are traced."""
+    def _read(self, dtype: DType, key: Any = ..., coordinates: Any = None) -> Any:
+        """The part at `key`, or one for each row of leading `coordinates`, which are in range or traced."""
 
     @property
     def _read_dtype(self) -> DType:
@@ -127,7 +121,7 @@ class Reads(abc.ABC):
     def gather_nd(self, indices: Any, name: str | None = None) -> Any:
         """The parts whose leading coordinates are along the last axis of `indices`."""
         indices = values.as_indices(read_if_variable(indices))
-        parts = self._gather(coordinates_in(self._label, indices, self._shape), self._read_dtype)
+        parts = self._read(self._read_dtype, coordinates=coordinates_in(self._label, indices, self._shape))
         return parts.reshape(indices.shape[:-1] + parts.shape[1:])
 
     def sparse_read(self, indices: Any, name: str | None = None) -> Any:
@@ -136,7 +130,7 @@ class Reads(abc.ABC):
 
     def __getitem__(self, key: Any) -> Any:
         key = tuple(map(read_if_variable, key)) if isinstance(key, tuple) else read_if_variable(key)
-        return self._read_slice(key, self._read_dtype)
+        return self._read(self._read_dtype, key)
 
     def __len__(self) -> int:
         if not self._shape:

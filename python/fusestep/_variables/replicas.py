@@ -61,25 +61,17 @@ class Placement(Protocol):
         """For several accesses outside `run`, with no other thread's run and no signal between them."""
 
 
-class VariableView(Protocol):
-    """What stands in for a variable's storage while JAX traces it."""
-
-    def read(self, dtype: np.dtype[Any]) -> Any: ...
-
-    def read_slice(self, key: Any, dtype: np.dtype[Any]) -> Any: ...
-
-    def gather(self, coordinates: Any, dtype: np.dtype[Any]) -> Any: ...
-
-    def write(self, write: Write) -> None: ...
-
-
 class ReplicaTrace(Protocol):
     """A call of `run` or `value_and_grad` that JAX is tracing."""
 
     is_run: bool
 
-    def view(self, variable: AnyVariable) -> VariableView | None:
-        """None if this trace leaves the variable on the host."""
+    def stands_in_for(self, variable: AnyVariable) -> bool:
+        """Whether its reads and writes go to the next two methods, and not to its storage."""
+
+    def read(self, variable: AnyVariable, dtype: np.dtype[Any], key: Any, coordinates: Any) -> Any: ...
+
+    def write(self, variable: AnyVariable, write: Write) -> None: ...
 
 
 class Replica(ReplicaTrace, Protocol):

@@ -58,10 +58,6 @@ class IndexedSlices(Sparse):
             rows, indices = one_row_each(rows, indices), indices.reshape(-1)
         return SparseRows(rows, indices, self._dense_shape)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name, value in ({"_from_python": False} | state[1]).items():
-            setattr(self, name, value)
-
     def __neg__(self) -> "IndexedSlices":
         negated = IndexedSlices(-self._values, self._indices, self._dense_shape)
         negated._from_python = self._from_python

@@ -47,6 +47,11 @@ def is_supported(dtype: DType) -> bool:
     return is_float(dtype) or dtype.kind in "biu" or dtype.char in "FD"
 
 
+def is_rounding(stored: DType, read: DType) -> bool:
+    """Whether reading floats of the dtype `stored` as `read` may change them."""
+    return read != stored and read.itemsize <= stored.itemsize
+
+
 def full_precision(dtype: DType) -> DType:
     """What sums and moments of this float dtype are kept in."""
     return numpy_dtype(tables.full_precision(DTYPE_CODES[dtype.name]))

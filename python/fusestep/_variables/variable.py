@@ -105,36 +105,21 @@ class Variable(Writes):
         """Takes over the initial value, which is dense and nobody else's."""
         self._array = array
 
-    def _view_for_read(self) -> replicas.VariableView | None:
-        """What stands in for the storage inside `run` or `value_and_grad`, if anything does."""
-        if (trace := replicas.current.trace) is not None:
-            return trace.view(self)
-        jitted.note_read(self)
-        return None
-
-    def _read(self, dtype: DType) -> Any:
-        if (view := self._view_for_read()) is not None:
-            return view.read(dtype)
+    def _read(self, dtype: DType, key: Any = ..., coordinates: Any = None) -> Any:
+        if (trace := replicas.current.trace) is None:
+            jitted.note_read(self)
+        elif trace.stands_in_for(self):
+            return trace.read(self, dtype, key, coordinates)
         with self._lock:
-            return values.copy_as(self._host_array(), dtype, self._backend)
-
-    def _read_slice(self, key: Any, dtype: DType) -> Any:
-        if (view := self._view_for_read()) is not None:
-            return view.read_slice(key, dtype)
-        with self._lock:
-            return values.copy_as(np.asarray(self._host_array()[key]), dtype, self._backend)
-
-    def _gather(self, coordinates: Any, dtype: DType) -> Any:
-        if (view := self._view_for_read()) is not None:
-            return view.gather(coordinates, dtype)
-        coordinates = values.on_host("an index", coordinates)
-        with self._lock:
+            if coordinates is None:
+                return values.copy_as(np.asarray(self._host_array()[key]), dtype, self._backend)
+            coordinates = values.on_host("an index", coordinates)
             return storage.gather(self._host_array(), coordinates, dtype, self._backend)
 
     def _write(self, write: Write) -> None:
         trace = replicas.current.trace
-        if trace is not None and (view := trace.view(self)) is not None:
-            return view.write(write)
+        if trace is not None and trace.stands_in_for(self):
+            return trace.write(self, write)
         values.on_host(f"the value for {self._label}", write.updates)
         values.on_host("an index", write.coordinates)
         if trace is None:

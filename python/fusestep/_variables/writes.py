@@ -32,7 +32,7 @@ class Writes(Reads):
             raise TypeError(f"{self._label} is {self._dtype}, for which {op!r} is not defined")
         label = f"the value for {self._label}"
         array, read_dtype = values.as_array(label, read_if_variable(value)), self._read_dtype
-        reads_round = read_dtype != self._dtype and read_dtype.itemsize <= self._dtype.itemsize
+        reads_round = values.is_rounding(self._dtype, read_dtype)
         if reads_round and array.dtype == read_dtype:
             raise ValueError(
                 f"{label} is {read_dtype}, as reads are in this scope, and would round its {self._dtype} "

@@ -95,13 +95,33 @@ class VariableTrace:
     def _is_nested(self) -> bool:
         return bool(jax.extend.core.get_opaque_trace_state() != self._own_level)
 
-    def view(self, variable: Variable) -> "TracedVariable | None":
+    def stands_in_for(self, variable: Variable) -> bool:
         if not self.is_run and self._is_nested:
             _reusable.epoch = next(_epochs)
-        return TracedVariable(self, variable) if self.is_run or variable._serial in self.substitutes else None
+        return self.is_run or variable._serial in self.substitutes
 
     def value(self, variable: Variable) -> jax.Array:
         return self.substitutes[variable._serial]
+
+    def read(self, variable: Variable, dtype: DType, key: Any, coordinates: Any) -> jax.Array:
+        array, label, shape = self.value(variable), variable._label, variable.shape
+        if coordinates is not None:
+            self.check_range(label, coordinates, shape)
+            array = _indexing.gathered(array, coordinates)
+        elif key is not ...:
+            parts, out_of_range = _indexing.checked_key(key, shape)
+            for wrong in out_of_range:
+                self.flag(wrong, _bad_index(label, shape))
+            array = array[parts]
+        if dtype == variable.dtype:
+            return array
+        _devices.check_storable(f"a read of {label}", dtype)
+        if values.is_rounding(variable.dtype, dtype):
+            self.rounded_reads.setdefault(variable._serial, set()).add(dtype)
+        return array.astype(dtype)
+
+    def write(self, variable: Variable, write: Write) -> None:
+        raise _differentiated(variable)
 
     def flag(self, wrong: jax.Array, error: Exception) -> None:
         raise TypeError("outside run(), an index that JAX is tracing cannot be checked; use a strategy")
@@ -267,36 +287,3 @@ def _differentiated(variable: Variable) -> ValueError:
 def running() -> RunTrace | None:
     trace = replicas.current.trace
     return trace if isinstance(trace, RunTrace) else None
-
-
-class TracedVariable(NamedTuple):
-    """A variable as a trace sees it."""
-
-    trace: VariableTrace
-    variable: Variable
-
-    def read(self, dtype: DType) -> Any:
-        return self._cast(self.trace.value(self.variable), dtype)
-
-    def read_slice(self, key: Any, dtype: DType) -> Any:
-        parts, out_of_range = _indexing.checked_key(key, self.variable.shape)
-        for wrong in out_of_range:
-            self.trace.flag(wrong, _bad_index(self.variable._label, self.variable.shape))
-        return self._cast(self.trace.value(self.variable)[parts], dtype)
-
-    def gather(self, coordinates: Any, dtype: DType) -> Any:
-        self.trace.check_range(self.variable._label, coordinates, self.variable.shape)
-        return self._cast(_indexing.gathered(self.trace.value(self.variable), coordinates), dtype)
-
-    def write(self, write: Write) -> None:
-        if not isinstance(self.trace, RunTrace):
-            raise _differentiated(self.variable)
-        self.trace.write(self.variable, write)
-
-    def _cast(self, array: jax.Array, dtype: DType) -> jax.Array:
-        if dtype == self.variable.dtype:
-            return array
-        _devices.check_storable(f"a read of {self.variable._label}", dtype)
-        if dtype.itemsize <= self.variable.dtype.itemsize:
-            self.trace.rounded_reads.setdefault(self.variable._serial, set()).add(dtype)
-        return array.astype(dtype)
