@@ -1,11 +1,9 @@
 """Private module: AdamWeightDecay."""
 
-import functools
-import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -15,29 +13,13 @@ from .._engine.locks import new_lock
 from .._engine.results import StepResult, warn_of_endless_skips
 from ..kernels.tables import RESULT, new_records
 from . import jitted, locks, rates, replicas, saving, schedules
-from .gradients import Pair, as_pairs, filter_empty_gradients
+from .gradients import Pair, as_pairs, pairs_to_step, threshold
 from .schedules import Schedule
-from .settings import DEFAULT_EPSILON, read_settings
-from .skips import SkipCounter
-from .slots import SlotStore, kernel_operands, moment_names
+from .selection import patterns
+from .settings import DEFAULT_EPSILON, AdamSettings, checked_decay, checked_epsilon
+from .slots import SlotStore, moment_names
 from .table import VariableTable
-from .variable import Variable, check_trainable, distinct, unwrap
-
-_serial_of = operator.attrgetter("_serial")
-
-
-class _Repeat(NamedTuple):
-    """The serial numbers of the last call's variables, which of them had a gradient, and their table."""
-
-    serials: list[int]
-    positions: list[int]
-    table: VariableTable
-
-    def fits(self, variables: Sequence[Any], positions: list[int]) -> bool:
-        try:
-            return self.positions == positions and self.serials == list(map(_serial_of, variables))
-        except AttributeError:  # one is not a variable, which the caller goes on to say
-            return False
+from .variable import Variable, distinct, unwrap
 
 
 class AdamWeightDecay:
@@ -64,16 +46,15 @@ class AdamWeightDecay:
         "__weakref__",
         "_backend",
         "_engine",
-        "_iterations",
-        "_learning_rate",
         "_lock",
         "_name",
         "_patterns_checked",
-        "_repeat",
+        "_rate",
         "_result",
         "_settings",
         "_skips",
         "_slots",
+        "_table",
     )
 
     def __init__(
@@ -98,89 +79,76 @@ class AdamWeightDecay:
     ) -> None:
         self._lock = new_lock(self)
         self._backend, self._engine = backend, Engine(backend)
-        self._learning_rate = rates.held_rate(learning_rate)
+        self._rate = rates.LearningRate(rates.held_rate(learning_rate))
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         self._name = name
-        self._settings = read_settings(
-            decay=decay,
-            beta_1=beta_1,
-            beta_2=beta_2,
-            epsilon=epsilon,
-            amsgrad=amsgrad,
-            weight_decay_rate=weight_decay_rate,
-            include_in_weight_decay=include_in_weight_decay,
-            exclude_from_weight_decay=exclude_from_weight_decay,
-            clipvalue=clipvalue,
-            clipnorm=clipnorm,
-            global_clipnorm=global_clipnorm,
-            skip_nonfinite=skip_nonfinite,
-            lazy_rows=lazy_rows,
+        if clipnorm is not None and global_clipnorm is not None:
+            raise ValueError("clipnorm and global_clipnorm exclude each other")
+        self._settings = AdamSettings(
+            decay=checked_decay(decay),
+            beta_1=_options.beta("beta_1", beta_1),
+            beta_2=_options.beta("beta_2", beta_2),
+            epsilon=checked_epsilon(epsilon),
+            amsgrad=_options.flag("amsgrad", amsgrad),
+            weight_decay_rate=_options.non_negative("weight_decay_rate", weight_decay_rate),
+            include_in_weight_decay=patterns("include_in_weight_decay", include_in_weight_decay),
+            exclude_from_weight_decay=patterns("exclude_from_weight_decay", exclude_from_weight_decay),
+            clipvalue=threshold("clipvalue", clipvalue),
+            clipnorm=threshold("clipnorm", clipnorm),
+            global_clipnorm=threshold("global_clipnorm", global_clipnorm),
+            skip_nonfinite=_options.flag("skip_nonfinite", skip_nonfinite),
+            lazy_rows=_options.flag("lazy_rows", lazy_rows),
         )
 
         placement, label = replicas.current.placement, f"{name}/iterations"
-        self._iterations: Variable = (
+        iterations: Variable = (
             placement.new_state(label, (), int)
             if placement
             else Variable._over(np.zeros((), np.int64), label, backend)
         )
-        self._iterations._is_count = True
-        self._slots = SlotStore(self._settings.group.amsgrad)
+        iterations._is_count = True
+        self._slots = SlotStore(iterations, self._settings.amsgrad)
         self._result = new_records(RESULT, 1)
-        self._repeat: _Repeat | None = None
-        self._skips: SkipCounter | None = None
+        self._table: VariableTable | None = None  # that of the last step on the host
+        self._skips: Any = None  # a step on replicas keeps its count of skips here
         self._patterns_checked = False
         replicas.note_new_state()
-
-    def _schedule(self) -> Schedule | None:
-        return self._learning_rate if callable(self._learning_rate) else None
-
-    def _numeric_rate(self) -> float:
-        return rates.host_rate(self._learning_rate, 0)
-
-    def _float32_rate(self) -> float:
-        return rates.fitting("learning_rate", self._numeric_rate(), np.dtype(np.float32))
 
     @property
     def learning_rate(self) -> Any:
         """The rate as it was set. Inside `strategy.function`, a number is traced, so as to follow changes."""
-        replicas.watch(self, AdamWeightDecay._schedule)
-        if (replica := replicas.replica()) is not None and replica.is_kept and self._schedule() is None:
-            return replica.operand(self, AdamWeightDecay._numeric_rate)
-        return self._learning_rate
+        return self._rate.shown(rates.LearningRate.at)
 
     @learning_rate.setter
     def learning_rate(self, rate: float | Schedule) -> None:
         replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before, or use a schedule")
         with self._lock:
-            self._learning_rate = rates.held_rate(rate)
+            self._rate.held = rates.held_rate(rate)
 
     @property
     def iterations(self) -> Variable:
         """The number of steps taken, without the skipped ones. All variables share this one count."""
-        return self._iterations
+        return self._slots.iterations
 
     def _admit(self, pairs: Sequence[Pair]) -> list[Variable]:
         """The variables that have a gradient, unwrapped and checked."""
-        variables = distinct([variable for _, variable in pairs])
-        with_gradients = filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True))
-        active = [variable for _, variable in with_gradients]
-        placement = self._iterations._placement or (self._slots.trained() or active)[0]._placement
+        active = [variable for _, variable in pairs_to_step(pairs)]
+        placement = self.iterations._placement or (self._slots.trained() or active)[0]._placement
         for variable in active:
-            check_trainable(variable)
             if variable._placement is not placement:
                 raise ValueError(
                     f"{variable._label} was not made in the same strategy's scope as the optimizer and its "
                     "other variables"
                 )
-        settings, is_float64 = self._settings, _arithmetic(active) == np.float64
-        rate = max(settings.selection.rate_for(variable.name) for variable in active)
+        settings, is_float64 = self._settings, rates.arithmetic_of(active) == np.float64
+        rate = max(settings.weight_decay_for(variable.name) for variable in active)
         _options.check_precision(
-            settings.group.eps, rate, float64=is_float64, eight_bit=False, eps_name="epsilon"
+            settings.epsilon, rate, float64=is_float64, eight_bit=False, eps_name="epsilon"
         )
         if not self._patterns_checked:
-            names = [variable.name for variable in variables]
-            if unmatched := settings.selection.unmatched(names):
+            names = [variable.name for _, variable in pairs]
+            if unmatched := settings.unmatched(names):
                 warnings.warn(
                     f"no variable matches {' or '.join(unmatched)}; their names include {names[:3]}",
                     stacklevel=3,
@@ -189,89 +157,31 @@ class AdamWeightDecay:
         return active
 
     def _rate_at(self, step: int) -> float:
-        rate: float = self._settings.decayed(rates.host_rate(self._learning_rate, step), step)
+        rate: float = self._settings.decayed(self._rate.at(step), step)
         return rate
 
     def _step_on_host(self, table: VariableTable, grads: Sequence[Any], multiplier: Any) -> StepResult:
         replicas.refuse_in_run("run() can train only variables that were made in the strategy's scope")
-        step = _options.integer("iterations", self._iterations._array.item(), 0, 2**63 - 2)
+        step = _options.integer("iterations", self._slots.iterations._array.item(), 0, 2**63 - 2)
         rate, multiplier = self._rate_at(step), rates.host_multiplier(multiplier)
         return table.step(grads, rate, multiplier)
 
     def _step_with_new_table(
-        self,
-        variables: Sequence[Variable],
-        positions: list[int],
-        pair_count: int,
-        grads: Sequence[Any],
-        multiplier: Any,
-    ) -> tuple[VariableTable, StepResult]:
-        unseen, count = self._slots.unseen(variables), self._iterations._array.item()
+        self, variables: Sequence[Variable], positions: list[int], grads: Sequence[Any], multiplier: Any
+    ) -> StepResult:
+        unseen, count = self._slots.unseen(variables), self.iterations._array.item()
         try:
-            slots = self._slots.get_or_make(variables)
             table = VariableTable(
-                variables,
-                slots,
-                positions,
-                pair_count,
-                self._settings,
-                self._iterations,
-                self._engine,
-                self._result,
+                variables, positions, self._settings, self._slots, self._engine, self._result
             )
-            return table, self._step_on_host(table, grads, multiplier)
+            result = self._step_on_host(table, grads, multiplier)
         except BaseException:
             # A signal handler can raise anything just after the step, whose moments must then be kept.
-            if self._iterations._array.item() == count:
+            if self.iterations._array.item() == count:
                 self._slots.drop(unseen)
             raise
-
-    def _rate_on_replicas(self, replica: replicas.Replica, arithmetic: np.dtype[Any]) -> Any:
-        replica.watch(self, AdamWeightDecay._schedule)
-        step = self._iterations.value()
-        if (schedule := self._schedule()) is not None:
-            rate = rates.scheduled_rate(replica, schedule, step, arithmetic)
-        else:
-            get = AdamWeightDecay._numeric_rate if arithmetic == np.float64 else AdamWeightDecay._float32_rate
-            rate = replica.operand(self, get)
-        return self._settings.decayed(rate, step)
-
-    def _step_on_replicas(
-        self, variables: Sequence[Variable], grads: Sequence[Any], multiplier: Any, sum_gradients: bool
-    ) -> Any:
-        replica, settings = replicas.require_replica("apply_gradients"), self._settings
-        placement, arithmetic = variables[0]._placement, _arithmetic(variables)
-        assert placement is not None, "the caller has looked"
-        replicas.check_backend("the optimizer", self._backend)
-        if settings.group.lazy_rows:
-            raise ValueError(
-                "lazy_rows=True works only on the host, since a step on replicas moves every row; make the "
-                "variables outside the strategy's scope, or leave lazy_rows off"
-            )
-        for variable in variables:
-            replica.check_writable(variable)
-        if self._iterations._placement is None:  # the optimizer was made outside the scope
-            replica.on_failure(functools.partial(setattr, self, "_skips", None))
-            replica.on_failure(placement.adopt(self._iterations))
-        if settings.may_skip:
-            self._skips = self._skips or SkipCounter(placement)
-            replica.after_each_launch(self._skips.after_launch)
-        replica.on_failure(functools.partial(self._slots.drop, self._slots.unseen(variables)))
-        return replica.step(
-            replicas.ReplicaStep(
-                grads=grads,
-                states=list(map(kernel_operands, variables, self._slots.get_or_make(variables))),
-                weight_decays=[settings.selection.rate_for(variable.name) for variable in variables],
-                group=settings.group,
-                clipping=settings.clipping,
-                skip_nonfinite=settings.skip_nonfinite,
-                sum_gradients=sum_gradients,
-                rate=self._rate_on_replicas(replica, arithmetic),
-                grad_multiplier=rates.replica_multiplier(replica, multiplier, arithmetic),
-                iterations=self._iterations,
-                skips_in_a_row=None if self._skips is None else self._skips.count,
-            )
-        )
+        self._table = table
+        return result
 
     def apply_gradients(
         self,
@@ -303,22 +213,20 @@ class AdamWeightDecay:
         positions = [position for position, grad in enumerate(grads) if grad is not None]
         present = [grads[position] for position in positions]
         with self._lock:
-            if self._repeat is not None and self._repeat.fits(variables, positions):
-                result = self._step_on_host(self._repeat.table, present, grad_multiplier)
-            elif (active := self._admit(pairs))[0]._placement is not None:
-                return self._step_on_replicas(active, present, grad_multiplier, sum_gradients)
+            if self._table is not None and self._table.fits(variables, positions):
+                result = self._step_on_host(self._table, present, grad_multiplier)
+            elif (active := self._admit(pairs))[0]._placement is None:
+                result = self._step_with_new_table(variables, positions, present, grad_multiplier)
             else:
-                table, result = self._step_with_new_table(
-                    active, positions, len(pairs), present, grad_multiplier
-                )
-                self._repeat = _Repeat(list(map(_serial_of, variables)), positions, table)
+                replica = replicas.require_replica("apply_gradients")
+                return replica.step(self, active, present, grad_multiplier, sum_gradients)
             if result.skipped:
                 warn_of_endless_skips(self._result, stacklevel=2)
             return result
 
     def get_slot(self, var: Variable, slot_name: str) -> Variable:
         """The variable that holds "m", "v" or, with amsgrad, "vhat" for `var`, once it has had a gradient."""
-        if slot_name not in (names := moment_names(self._settings.group.amsgrad)):
+        if slot_name not in (names := moment_names(self._settings.amsgrad)):
             raise KeyError(f"the slots are {names}, not {slot_name!r}")
         with self._lock:
             if (slots := self._slots.get(unwrap("var", var))) is None:
@@ -328,9 +236,10 @@ class AdamWeightDecay:
     def _transfer(self, transfer: Callable[..., None], path: Any, variables: Iterable[Variable]) -> None:
         replicas.refuse_in_run("a checkpoint cannot be saved or loaded inside run()")
         jitted.refuse_if_compiling("a save or a load")
-        listed, count = distinct(variables), self._iterations
+        listed = distinct(variables)
         with self._lock:
-            locks.holding([*listed, count], lambda: transfer(os.fsdecode(path), listed, self._slots, count))
+            needed = locks.locks_of([*listed, self.iterations])
+            locks.holding(needed, lambda: transfer(os.fsdecode(path), listed, self._slots))
 
     def save(self, path: str | os.PathLike[str], variables: Iterable[Variable]) -> None:
         """Writes `variables`, their slots and the count. A failure keeps any old file.
@@ -348,12 +257,9 @@ class AdamWeightDecay:
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that would make this optimizer again, in a form that JSON can hold."""
-        rate = self._learning_rate if callable(self._learning_rate) else self._numeric_rate()
-        return {
-            "name": self._name,
-            "learning_rate": schedules.serialize("learning_rate", rate),
-            **self._settings.config(),
-        }
+        held = self._rate.held
+        rate = schedules.serialize("learning_rate", held) if callable(held) else self._rate.at()
+        return {"name": self._name, "learning_rate": rate, **self._settings.config()}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
@@ -368,8 +274,3 @@ class AdamWeightDecay:
             "a fusestep.AdamWeightDecay is tied to its variables and cannot be pickled or copied; use "
             "get_config() and save()"
         )
-
-
-def _arithmetic(variables: Sequence[Variable]) -> np.dtype[Any]:
-    """The narrowest precision in which any of these variables is stepped."""
-    return np.dtype(np.float64 if all(variable.dtype == np.float64 for variable in variables) else np.float32)

@@ -11,6 +11,7 @@ from ..kernels.protocol import Clipping
 from . import replicas, values
 from .reads import read_if_variable
 from .slices import IndexedSlices, as_slices, with_float_rows
+from .variable import check_trainable, distinct
 
 Pair = tuple[Any, Any]
 Transform = Callable[[Iterable[Pair]], Iterable[Pair]]
@@ -46,6 +47,15 @@ def filter_empty_gradients(grads_and_vars: Iterable[Pair]) -> tuple[Pair, ...]:
 
         logging.getLogger("fusestep").warning("these variables have no gradient: %s", missing)
     return tuple(pair for pair in pairs if pair[0] is not None)
+
+
+def pairs_to_step(pairs: Sequence[Pair]) -> tuple[Pair, ...]:
+    """The pairs that have a gradient, with their variables unwrapped and checked."""
+    variables = distinct([variable for _, variable in pairs])
+    active = filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True))
+    for _, variable in active:
+        check_trainable(variable)
+    return active
 
 
 def _with_gradients(pairs: Sequence[Pair], grads: Iterable[Any]) -> list[Pair]:

@@ -22,11 +22,11 @@ def new_variable_lock() -> Lock:
 
 
 def locks_of(variables: Iterable[Any]) -> list[Lock]:
-    """In the one order in which all threads take them, so that no two threads wait for each other."""
+    """Those of unwrapped variables and their slots, in the one order that keeps threads from a deadlock."""
     return sorted(set(map(_lock_of, variables)), key=id)
 
 
-def holding_locks(locks: list[Lock], action: Callable[[], T]) -> T:
+def holding(locks: list[Lock], action: Callable[[], T]) -> T:
     """Calls `action` with `locks`, from `locks_of`, held. No exception from a signal handler leaves one held.
 
     A handler can run between any two Python calls. So one C call takes the locks and notes them, and one C
@@ -39,11 +39,6 @@ def holding_locks(locks: list[Lock], action: Callable[[], T]) -> T:
         return action()
     finally:
         any(releases)
-
-
-def holding(variables: Iterable[Any], action: Callable[[], T]) -> T:
-    """Calls `action` while no other thread can read or write these unwrapped variables or their slots."""
-    return holding_locks(locks_of(variables), action)
 
 
 class _Forking(threading.local):

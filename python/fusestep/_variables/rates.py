@@ -1,5 +1,6 @@
 """Private: the numbers that a step is given anew each time: the learning rate and the gradient multiplier."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from .._arrays.structure import is_array
 from .._engine import options as _options
 from ..kernels.limits import ROUNDING_SLACK
-from . import values
+from . import replicas, values
 from .reads import Reads
 from .replicas import Replica
-from .schedules import is_built_in
+from .schedules import Schedule, is_built_in
 from .values import DType
 
 
@@ -29,11 +30,9 @@ def held_rate(rate: Any) -> Any:
     return rate if callable(rate) else held_number(rate)
 
 
-def host_rate(rate: Any, step: int) -> float:
-    """The value of a held rate at `step`."""
-    if callable(rate):
-        return _options.scheduled(f"learning_rate({step})", _stored(rate(step)))
-    return _options.scheduled("learning_rate", rate)
+def arithmetic_of(variables: Sequence[Reads]) -> DType:
+    """The narrowest precision in which any of these variables is stepped."""
+    return np.dtype(np.float64 if all(variable.dtype == np.float64 for variable in variables) else np.float32)
 
 
 def host_multiplier(multiplier: Any) -> float:
@@ -53,7 +52,7 @@ def _traced_scalar(name: str, value: Any, arithmetic: DType) -> Any:
     return value.astype(float), values.namespace(value).isfinite(value.astype(arithmetic))
 
 
-def scheduled_rate(replica: Replica, schedule: Any, step: Any, arithmetic: DType) -> Any:
+def _scheduled_rate(replica: Replica, schedule: Any, step: Any, arithmetic: DType) -> Any:
     """The schedule's rate inside `run`, which raises where a step on the host would."""
     name, rate = "learning_rate(step)", _stored(schedule(step))
     if not values.is_traced(rate):
@@ -72,3 +71,36 @@ def replica_multiplier(replica: Replica, multiplier: Any, arithmetic: DType) -> 
     multiplier, finite = _traced_scalar(name, multiplier, arithmetic)
     replica.flag(~finite, ValueError(f"{name} must be finite"))
     return values.namespace(multiplier).where(finite, multiplier, 0)
+
+
+class LearningRate:
+    """An optimizer's rate, which the replicas' programs look up at each launch. Set `held` to change it."""
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
+
+    def schedule(self) -> Schedule | None:
+        return self.held if callable(self.held) else None
+
+    def at(self, step: int = 0) -> float:
+        if callable(rate := self.held):
+            return _options.scheduled(f"learning_rate({step})", _stored(rate(step)))
+        return _options.scheduled("learning_rate", rate)
+
+    def for_float32(self) -> float:
+        return fitting("learning_rate", self.at(), np.dtype(np.float32))
+
+    def shown(self, get: Callable[["LearningRate"], float]) -> Any:
+        """The rate as it was set. In a kept program a number is traced, and `get` gives its value."""
+        replicas.watch(self, LearningRate.schedule)
+        if (replica := replicas.replica()) is not None and replica.is_kept and not callable(self.held):
+            return replica.operand(self, get)
+        return self.held
+
+    def on_replicas(self, replica: Replica, step: Any, arithmetic: DType) -> Any:
+        replica.watch(self, LearningRate.schedule)
+        if (schedule := self.schedule()) is not None:
+            return _scheduled_rate(replica, schedule, step, arithmetic)
+        return replica.operand(
+            self, LearningRate.at if arithmetic == np.float64 else LearningRate.for_float32
+        )

@@ -73,10 +73,10 @@ def _refuse_left_out(variables: Sequence[Variable], slots: SlotStore) -> None:
             )
 
 
-def save(path: str, variables: Sequence[Variable], slots: SlotStore, iterations: Variable) -> None:
+def save(path: str, variables: Sequence[Variable], slots: SlotStore) -> None:
     with _checkpoint.errors_naming("save", path):
         _refuse_left_out(variables, slots)
-        entries: dict[str, Array | Unread] = {"iterations": np.asarray(iterations, np.int64)}
+        entries: dict[str, Array | Unread] = {"iterations": np.asarray(slots.iterations, np.int64)}
         read_count(entries, "iterations")  # a load would refuse a negative one
         for position, variable in enumerate(variables):
             entries |= _encode(_value_key(position, variable), variable)
@@ -114,7 +114,7 @@ def _positions(saved: list[str], names: list[str]) -> list[int]:
 
 
 def _stage(
-    contents: _checkpoint.Contents, variables: Sequence[Variable], slots: SlotStore, iterations: Variable
+    contents: _checkpoint.Contents, variables: Sequence[Variable], slots: SlotStore
 ) -> list[Callable[[], object]]:
     """Reads every entry, and returns the writes that would make the file's state the present one."""
     entries, names = contents.entries, [variable.name for variable in variables]
@@ -127,7 +127,7 @@ def _stage(
             f"it {mismatch}; the variables' number, order and dtypes, and amsgrad, must be as when it "
             "was saved"
         )
-    count = np.array(read_count(entries, "iterations"))
+    iterations, count = slots.iterations, np.array(read_count(entries, "iterations"))
     writes = [iterations._staged(values.convert("its 'iterations'", count, iterations.dtype, None))]
     unseen = slots.unseen([variable for _, variable in trained])
     made = dict(zip(map(id, unseen), slots.new(unseen), strict=True))
@@ -143,12 +143,10 @@ def _stage(
     return [*writes, slots.keeping(unseen, list(made.values()))]
 
 
-def load(path: str, variables: Sequence[Variable], slots: SlotStore, iterations: Variable) -> None:
+def load(path: str, variables: Sequence[Variable], slots: SlotStore) -> None:
     """Writes in place, once the whole file has been verified, so that every reference stays good."""
     with _checkpoint.errors_naming("load", path):
         _refuse_left_out(variables, slots)
         names = [variable.name for variable in variables]
-        writes = _checkpoint.read(
-            path, _FORMAT, names, lambda file: _stage(file, variables, slots, iterations)
-        )
+        writes = _checkpoint.read(path, _FORMAT, names, lambda file: _stage(file, variables, slots))
     collections.deque(map(operator.call, writes), 0)  # one C call, which no signal handler can split

@@ -1,8 +1,8 @@
-"""Private: which variables get weight decay."""
+"""Private: the patterns that say which variables get weight decay."""
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import values
 
@@ -33,30 +33,5 @@ def _finds(pattern: str, name: str) -> bool:
     return bool(re.search(pattern, name) or (has_colon and re.search(pattern, f"{name}:0")))
 
 
-def _matches(listed: tuple[str, ...] | None, name: str) -> bool:
+def matches(listed: tuple[str, ...] | None, name: str) -> bool:
     return any(_finds(pattern, name) for pattern in listed or ())
-
-
-class Selection(NamedTuple):
-    """An include match selects, then an exclude match rejects, and whatever is left is selected."""
-
-    weight_decay_rate: float
-    include_in_weight_decay: tuple[str, ...] | None
-    exclude_from_weight_decay: tuple[str, ...] | None
-
-    def rate_for(self, name: str) -> float:
-        rejected = _matches(self.exclude_from_weight_decay, name)
-        return (
-            0.0 if rejected and not _matches(self.include_in_weight_decay, name) else self.weight_decay_rate
-        )
-
-    def unmatched(self, names: list[str]) -> list[str]:
-        """The lists of patterns that should have an effect but match none of `names`, in words."""
-        return [
-            f"{field}={list(listed)}"
-            for field, listed in zip(self._fields[1:], self[1:], strict=True)
-            if self.weight_decay_rate and listed and not any(_matches(listed, name) for name in names)
-        ]
-
-    def config(self) -> dict[str, Any]:
-        return {key: list(x) if isinstance(x, tuple) else x for key, x in self._asdict().items()}

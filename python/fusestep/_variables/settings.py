@@ -7,84 +7,73 @@ import numpy as np
 from .._engine import options as _options
 from ..kernels.protocol import Clipping
 from ..kernels.tables import Group
-from .gradients import threshold
-from .selection import Selection, patterns
+from .rates import fitting
+from .selection import matches
 
 DEFAULT_EPSILON = 1e-7
-_CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
+
+
+def checked_epsilon(value: Any) -> float:
+    if not (epsilon := _options.non_negative("epsilon", value)):
+        raise ValueError(
+            "epsilon must be positive: with 0, an element whose gradient is zero becomes NaN. Keras "
+            f"replaces 0 by {DEFAULT_EPSILON}, so pass that to get its results"
+        )
+    return epsilon
+
+
+def checked_decay(value: Any) -> float:
+    return fitting("decay", _options.non_negative("decay", value), np.dtype(np.float32))
 
 
 class AdamSettings(NamedTuple):
-    group: Group  # without weight decay, which `selection` gives each variable
-    selection: Selection
-    clipping: Clipping
+    """The constructor's arguments of these names. A config leaves out those that are at a default below."""
+
     decay: float
-    skip_nonfinite: bool
+    beta_1: float
+    beta_2: float
+    epsilon: float
+    amsgrad: bool
+    weight_decay_rate: float
+    include_in_weight_decay: tuple[str, ...] | None
+    exclude_from_weight_decay: tuple[str, ...] | None
+    clipvalue: float | None = None
+    clipnorm: float | None = None
+    global_clipnorm: float | None = None
+    skip_nonfinite: bool = False
+    lazy_rows: bool = False
+
+    def config(self) -> dict[str, Any]:
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in self._asdict().items()
+            if name not in self._field_defaults or value is not self._field_defaults[name]
+        }
 
     @property
-    def may_skip(self) -> bool:
-        return self.skip_nonfinite or self.clipping.max_norm is not None
+    def clipping(self) -> Clipping:
+        return Clipping(self.clipvalue, self.clipnorm, self.global_clipnorm)
+
+    def group(self, weight_decay: float) -> Group:
+        numbers = self.beta_1, self.beta_2, self.epsilon, weight_decay
+        return Group(*numbers, keras_eps=True, amsgrad=self.amsgrad, lazy_rows=self.lazy_rows)
 
     def decayed(self, rate: Any, step: Any) -> Any:
         """The rate under Keras's `decay`. The rate and the step may be traced."""
         return rate / (1 + self.decay * step) if self.decay else rate
 
-    def config(self) -> dict[str, Any]:
-        """The arguments of `read_settings`."""
-        return {
-            "decay": self.decay,
-            "beta_1": self.group.beta1,
-            "beta_2": self.group.beta2,
-            "epsilon": self.group.eps,
-            "amsgrad": self.group.amsgrad,
-            **self.selection.config(),
-            **{name: limit for name, limit in zip(_CLIPS, self.clipping, strict=True) if limit is not None},
-            **({"skip_nonfinite": True} if self.skip_nonfinite else {}),
-            **({"lazy_rows": True} if self.group.lazy_rows else {}),
-        }
-
-
-def read_settings(
-    *,
-    decay: Any,
-    beta_1: Any,
-    beta_2: Any,
-    epsilon: Any,
-    amsgrad: Any,
-    weight_decay_rate: Any,
-    include_in_weight_decay: Any,
-    exclude_from_weight_decay: Any,
-    clipvalue: Any,
-    clipnorm: Any,
-    global_clipnorm: Any,
-    skip_nonfinite: Any,
-    lazy_rows: Any,
-) -> AdamSettings:
-    if not (eps := _options.non_negative("epsilon", epsilon)):
-        raise ValueError(
-            "epsilon must be positive: with 0, an element whose gradient is zero becomes NaN. Keras "
-            f"replaces 0 by {DEFAULT_EPSILON}, so pass that to get its results"
+    def weight_decay_for(self, name: str) -> float:
+        """An include match selects, then an exclude match rejects, and whatever is left is selected."""
+        included = matches(self.include_in_weight_decay, name)
+        return (
+            self.weight_decay_rate if included or not matches(self.exclude_from_weight_decay, name) else 0.0
         )
-    if (decay := _options.non_negative("decay", decay)) > float(np.finfo(np.float32).max):
-        raise ValueError(f"decay is too large for float32: {decay}")
-    if clipnorm is not None and global_clipnorm is not None:
-        raise ValueError("clipnorm and global_clipnorm exclude each other")
-    betas = _options.beta("beta_1", beta_1), _options.beta("beta_2", beta_2)
-    return AdamSettings(
-        Group(
-            *betas,
-            eps,
-            0.0,
-            keras_eps=True,
-            amsgrad=_options.flag("amsgrad", amsgrad),
-            lazy_rows=_options.flag("lazy_rows", lazy_rows),
-        ),
-        Selection(
-            _options.non_negative("weight_decay_rate", weight_decay_rate),
-            patterns("include_in_weight_decay", include_in_weight_decay),
-            patterns("exclude_from_weight_decay", exclude_from_weight_decay),
-        ),
-        Clipping(*map(threshold, _CLIPS, (clipvalue, clipnorm, global_clipnorm))),
-        decay,
-        _options.flag("skip_nonfinite", skip_nonfinite),
-    )
+
+    def unmatched(self, names: list[str]) -> list[str]:
+        """The lists of patterns that should have an effect but match none of `names`, in words."""
+        return [
+            f"{field}={list(listed)}"
+            for field, listed in self._asdict().items()
+            if self.weight_decay_rate and isinstance(listed, tuple) and listed
+            if not any(matches(listed, name) for name in names)
+        ]

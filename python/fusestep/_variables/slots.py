@@ -41,10 +41,10 @@ def _forget(store: "weakref.ref[SlotStore]", serial: int, _: object) -> None:
 
 
 class SlotStore:
-    """An optimizer's slots, by unwrapped variable. They go when the program drops their variable."""
+    """An optimizer's count, and each unwrapped variable's slots, which go when the program drops it."""
 
-    def __init__(self, amsgrad: bool) -> None:
-        self.amsgrad = amsgrad
+    def __init__(self, iterations: Variable, amsgrad: bool) -> None:
+        self.iterations, self.amsgrad = iterations, amsgrad
         self._entries: dict[int, tuple[weakref.ref[Variable], NamedSlots]] = {}
 
     def get(self, variable: Variable) -> NamedSlots | None:

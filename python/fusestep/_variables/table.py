@@ -1,6 +1,7 @@
 """Private: one list of host variables as the engine's table, which serves for as long as the list repeats."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +21,10 @@ from . import jitted, locks, values
 from .reads import read_if_variable
 from .settings import AdamSettings
 from .slices import IndexedSlices, rows_in, with_float_rows
-from .slots import NamedSlots, kernel_operands
+from .slots import SlotStore, kernel_operands
 from .variable import Variable
+
+_serial_of = operator.attrgetter("_serial")
 
 
 class _Pairs(NamedRows):
@@ -38,30 +41,30 @@ class VariableTable:
     """A variable's storage never moves, so each step reads only the gradients. It keeps no variable alive.
 
     Args:
-        positions: Where each variable stands among the caller's `pair_count` pairs.
+        listed: The variable of each of the caller's pairs. Those without slots get them.
+        positions: Which of the pairs have a gradient.
         record: Receives each step's result, and carries the count of skips from one step to the next.
     """
 
     def __init__(
         self,
-        variables: Sequence[Variable],
-        slots: Sequence[NamedSlots],
-        positions: Sequence[int],
-        pair_count: int,
+        listed: Sequence[Variable],
+        positions: list[int],
         settings: AdamSettings,
-        count: Variable,
+        store: SlotStore,
         engine: Engine,
         record: Array,
     ) -> None:
+        self._serials, self._positions = list(map(_serial_of, listed)), positions
+        variables = [listed[position]._unwrapped for position in positions]
+        slots, count = store.get_or_make(variables), store.iterations
         self._forms = [(v._label, v.shape) for v in variables]
         names = (f"pair {at} ({v.name!r})" for at, v in zip(positions, variables, strict=True))
         self._structure = _Pairs("grads_and_vars", len(slots), tuple(names))
         operands = zip(*map(kernel_operands, variables, slots), strict=True)
         params, *state = map(self._storage, ("variable", "m", "v", "vhat", "master"), operands)
-        decays = [settings.selection.rate_for(variable.name) for variable in variables]
-        groups, _ = _options.make_groups(
-            [1.0] * len(slots), decays, lambda decay: settings.group._replace(weight_decay=decay)
-        )
+        decays = [settings.weight_decay_for(variable.name) for variable in variables]
+        groups, _ = _options.make_groups([1.0] * len(slots), decays, settings.group)
         self._table = BoundTable(
             engine,
             params,
@@ -70,11 +73,17 @@ class VariableTable:
             StepOptions(settings.clipping, settings.skip_nonfinite),
             grads=_arrays.blank_column("gradient", self._structure),
             result=record,
-            pack_norms=functools.partial(_norms_by_pair, positions, pair_count),
+            pack_norms=functools.partial(_norms_by_pair, positions, len(listed)),
             keeps_repeats=True,
         )
         self._locks = locks.locks_of([*variables, count])
         self._written = [weakref.ref(v) for v in (*variables, count, *(x for s in slots for x in s.values()))]
+
+    def fits(self, listed: Sequence[Any], positions: list[int]) -> bool:
+        try:
+            return self._positions == positions and self._serials == list(map(_serial_of, listed))
+        except AttributeError:  # one is not a variable, which the caller goes on to say
+            return False
 
     def _storage(self, name: str, variables: Sequence[Variable | None]) -> _arrays.Column:
         arrays = tuple(None if variable is None else variable._array for variable in variables)
@@ -101,4 +110,4 @@ class VariableTable:
         jitted.refuse_if_compiling("apply_gradients")
         jitted.before_write(reference() for reference in self._written)
         self._table.rows.groups.rates.fill(rate)
-        return locks.holding_locks(self._locks, lambda: self._table.step(multiplier))
+        return locks.holding(self._locks, lambda: self._table.step(multiplier))

@@ -245,9 +245,6 @@ class RunTrace(VariableTrace):
         """Whether a loop's first round may have changed what its body depends on, such as an accumulator."""
         return any(watch.nested and watch.get(watch.owner) != watch.seen for watch in self.watches)
 
-    def after_each_launch(self, check: Callable[[], None]) -> None:
-        self.launch_checks.append(check)
-
     def on_failure(self, undo: Callable[[], None]) -> None:
         self._undos.append(undo)
 

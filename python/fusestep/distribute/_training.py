@@ -1,5 +1,6 @@
 """Private: the optimizer's step and the accumulator's sums inside `run`, on the XLA primitives."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._variables import values
+from .._engine.results import SKIPS_BEFORE_WARNING, warn_of_skips
+from .._variables import rates, replicas, values
+from .._variables.adam import AdamWeightDecay
 from .._variables.reads import read_if_variable
-from .._variables.replicas import ReplicaStep
 from .._variables.slices import IndexedSlices, rows_in, with_float_rows
+from .._variables.slots import kernel_operands
 from .._variables.values import DType, Shape
 from .._variables.variable import Variable
 from ..kernels.xla import operations
@@ -51,6 +54,24 @@ class Gradient(NamedTuple):
         zeros = jnp.zeros((1, *self.shape), self.stored.dtype)
         total: jax.Array = _indexing.written("add", zeros, self.stored, self.coordinates)
         return total
+
+
+class SkipCounter:
+    """The devices count the skips in a row. The host waits for them only when there could be enough."""
+
+    def __init__(self, placement: replicas.Placement) -> None:
+        self.count = placement.new_state("skips", (), np.int32)
+        self._launches_left, self._warned = SKIPS_BEFORE_WARNING, False
+
+    def after_launch(self) -> None:
+        self._launches_left -= 1
+        if self._launches_left > 0:
+            return
+        count, warned = int(self.count), self._warned
+        self._warned = count >= SKIPS_BEFORE_WARNING
+        self._launches_left = SKIPS_BEFORE_WARNING - (0 if self._warned else count)
+        if self._warned and not warned:
+            warn_of_skips(stacklevel=4)
 
 
 def _operand(scalar: Any) -> jax.Array:
@@ -116,33 +137,65 @@ class TrainingTrace(RunTrace):
                 self.store(total, new)
         self.store(count, self.share(count) + 1)
 
-    def step(self, step: ReplicaStep) -> TracedStepResult:
-        grads = [
+    def _states(self, optimizer: AdamWeightDecay, variables: Sequence[Variable]) -> list[tuple[Any, ...]]:
+        """Each variable with its slots. Any state that the optimizer lacks on the replicas is made."""
+        settings, slots = optimizer._settings, optimizer._slots
+        replicas.check_backend("the optimizer", optimizer._backend)
+        if settings.lazy_rows:
+            raise ValueError(
+                "lazy_rows=True works only on the host, since a step on replicas moves every row; make the "
+                "variables outside the strategy's scope, or leave lazy_rows off"
+            )
+        for variable in variables:
+            self.check_writable(variable)
+        if slots.iterations._placement is None:  # the optimizer was made outside the scope
+            self.on_failure(functools.partial(setattr, optimizer, "_skips", None))
+            self.on_failure(self.placement.adopt(slots.iterations))
+        if settings.skip_nonfinite or settings.clipping.max_norm is not None:
+            optimizer._skips = optimizer._skips or SkipCounter(self.placement)
+            self.launch_checks.append(optimizer._skips.after_launch)
+        self.on_failure(functools.partial(slots.drop, slots.unseen(variables)))
+        return list(map(kernel_operands, variables, slots.get_or_make(variables)))
+
+    def step(
+        self,
+        optimizer: AdamWeightDecay,
+        variables: Sequence[Variable],
+        grads: Sequence[Any],
+        multiplier: Any,
+        sums: bool,
+    ) -> TracedStepResult:
+        settings, iterations = optimizer._settings, optimizer.iterations
+        states, arithmetic = self._states(optimizer, variables), rates.arithmetic_of(variables)
+        count = self.value(iterations)
+        rate = _operand(settings.decayed(optimizer._rate.on_replicas(self, count, arithmetic), count))
+        multiplier = rates.replica_multiplier(self, multiplier, arithmetic)
+        checked = [
             self.gradient(variable, grad).astype(values.full_precision(variable.dtype))
-            for (variable, *_), grad in zip(step.states, step.grads, strict=True)
+            for variable, grad in zip(variables, grads, strict=True)
         ]
-        if step.sum_gradients:
-            grads = [grad.summed() for grad in grads]
-        rate, base, decays = _operand(step.rate), step.group, sorted(set(step.weight_decays))
-        is_unscaled = not values.is_traced(step.grad_multiplier) and step.grad_multiplier == 1
+        if sums:
+            checked = [grad.summed() for grad in checked]
+        own_decays = [settings.weight_decay_for(variable.name) for variable in variables]
+        decays = sorted(set(own_decays))
         request = xla.XlaStep(
-            leaves=tuple(xla.Leaf(*state) for state in jax.tree.map(self.share, step.states)),
+            leaves=tuple(xla.Leaf(*state) for state in jax.tree.map(self.share, states)),
             grads=(),
             groups=tuple(
-                xla.XlaGroup(rate, base.beta1, base.beta2, base.eps, x, keras_eps=True) for x in decays
+                xla.XlaGroup(rate, settings.beta_1, settings.beta_2, settings.epsilon, decay, keras_eps=True)
+                for decay in decays
             ),
-            group_of=tuple(map(decays.index, step.weight_decays)),
-            steps=self.value(step.iterations),
-            clipping=xla.XlaClipping(*step.clipping),
-            skip_nonfinite=step.skip_nonfinite,
-            grad_multiplier=1.0 if is_unscaled else _operand(step.grad_multiplier),
+            group_of=tuple(map(decays.index, own_decays)),
+            steps=count,
+            clipping=xla.XlaClipping(*settings.clipping),
+            skip_nonfinite=settings.skip_nonfinite,
+            grad_multiplier=_operand(multiplier) if values.is_traced(multiplier) or multiplier != 1 else 1.0,
         )
-        outcome = operations.update(_clipped_as_stored(request, grads), replicas=True)
-        for variable, new in zip(jax.tree.leaves(step.states), jax.tree.leaves(outcome.leaves), strict=True):
+        outcome = operations.update(_clipped_as_stored(request, checked), replicas=True)
+        for variable, new in zip(jax.tree.leaves(states), jax.tree.leaves(outcome.leaves), strict=True):
             self.store(variable, new)
-        self.store(step.iterations, outcome.steps[None])
-        if (skips := step.skips_in_a_row) is not None:
-            self.store(skips, jnp.where(outcome.skipped, self.share(skips) + 1, 0))
-        return TracedStepResult(
-            None if step.clipping.max_norm is None else outcome.grad_norm, outcome.skipped
-        )
+        self.store(iterations, outcome.steps[None])
+        if (skips := optimizer._skips) is not None:
+            self.store(skips.count, jnp.where(outcome.skipped, self.share(skips.count) + 1, 0))
+        grad_norm = None if settings.clipping.max_norm is None else outcome.grad_norm
+        return TracedStepResult(grad_norm, outcome.skipped)

@@ -16,9 +16,9 @@ import numpy as np
 from .._engine import options as _options
 from .._variables import rates, replicas, schedules, values
 from .._variables.adam import AdamWeightDecay
-from .._variables.gradients import Pair, as_pairs, filter_empty_gradients
+from .._variables.gradients import Pair, as_pairs, pairs_to_step
 from .._variables.slices import IndexedSlices, densify
-from .._variables.variable import Variable, check_trainable, distinct
+from .._variables.variable import Variable
 from . import MirroredStrategy, value_and_grad
 from ._training import TrainingTrace
 
@@ -34,41 +34,32 @@ _RENORM_MOMENTUM = 0.99
 class SGD:
     """Plain descent, on gradients that are summed over the replicas. `learning_rate` is settable."""
 
-    __slots__ = ("__weakref__", "_learning_rate")
+    __slots__ = ("__weakref__", "_rate")
 
     def __init__(self, learning_rate: float = 0.01) -> None:
-        self._learning_rate = rates.held_number(learning_rate)
-
-    def _rate(self) -> float:
-        return rates.fitting("learning_rate", rates.host_rate(self._learning_rate, 0), np.dtype(np.float32))
+        self._rate = rates.LearningRate(rates.held_number(learning_rate))
 
     @property
     def learning_rate(self) -> Any:
         """The rate as it was set. Inside `strategy.function` it is traced, so as to follow changes."""
-        if (replica := replicas.replica()) is not None and replica.is_kept:
-            return replica.operand(self, SGD._rate)
-        return self._learning_rate
+        return self._rate.shown(rates.LearningRate.for_float32)
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before")
-        self._learning_rate = rates.held_number(rate)
+        self._rate.held = rates.held_number(rate)
 
     def apply_gradients(self, grads_and_vars: Iterable[Pair], name: str | None = None) -> None:
         """Takes one step with (gradient, variable) pairs. `name` is ignored."""
-        if not (pairs := as_pairs(grads_and_vars)):
+        if not (active := pairs_to_step(as_pairs(grads_and_vars))):
             return
-        variables = distinct(variable for _, variable in pairs)
-        active = filter_empty_gradients(zip((grad for grad, _ in pairs), variables, strict=True))
-        for _, variable in active:
-            check_trainable(variable)
         if not isinstance(trace := replicas.replica(), TrainingTrace):
             for variable, delta in [(v, self._host_delta(grad, v)) for grad, v in active]:
                 variable.assign_sub(delta)
             return
         for _, variable in active:
             trace.check_writable(variable)
-        rate = trace.operand(self, SGD._rate)
+        rate = trace.operand(self._rate, rates.LearningRate.for_float32)
         for variable, own in [(v, trace.gradient(v, grad)) for grad, v in active]:
             # The step is the same on every replica, so it must not be aggregated again.
             step = rate * own.astype(values.full_precision(variable.dtype)).summed().dense()
@@ -83,7 +74,7 @@ class SGD:
         array = values.on_host(label, values.as_gradient(label, grad))
         if array.shape != variable.shape:
             raise ValueError(f"{label} has shape {array.shape}, but must have shape {variable.shape}")
-        return self._rate() * array.astype(dtype)
+        return self._rate.for_float32() * array.astype(dtype)
 
 
 class _Dense:
