@@ -9,6 +9,8 @@ import numpy as np
 
 import fusestep as fs
 from fusestep.distribute import TPUStrategy, examples
+from fusestep.distribute._arguments import Arguments
+from fusestep.distribute._lowering import TracedFunction
 from fusestep.distribute._per_replica import PerReplica
 
 
@@ -18,7 +20,8 @@ class Run(Program):
     def __init__(self, strategy, function, shape):
         chips = strategy._devices
         stand_in = jax.ShapeDtypeStruct((chips.count, *shape), "float32", sharding=chips.each)
-        compiled = strategy._lower(function, (PerReplica(chips, stand_in),)).compile()
+        arguments = Arguments(chips, (PerReplica(chips, stand_in),), {})
+        compiled = TracedFunction(strategy._placement, function, arguments, is_kept=False).lower().compile()
         self.text, self.memory = compiled.as_text(), compiled.memory_analysis()
 
 

@@ -17,7 +17,7 @@ from .gradients import Pair, as_pairs, pairs_to_step, threshold
 from .schedules import Schedule
 from .selection import patterns
 from .settings import DEFAULT_EPSILON, AdamSettings, checked_decay, checked_epsilon
-from .slots import SlotStore, moment_names
+from .slots import SlotStore, moments
 from .table import VariableTable
 from .variable import Variable, distinct, unwrap
 
@@ -226,7 +226,7 @@ class AdamWeightDecay:
 
     def get_slot(self, var: Variable, slot_name: str) -> Variable:
         """The variable that holds "m", "v" or, with amsgrad, "vhat" for `var`, once it has had a gradient."""
-        if slot_name not in (names := moment_names(self._settings.amsgrad)):
+        if slot_name not in (names := tuple(moments(self._settings.amsgrad))):
             raise KeyError(f"the slots are {names}, not {slot_name!r}")
         with self._lock:
             if (slots := self._slots.get(unwrap("var", var))) is None:

@@ -26,19 +26,10 @@ class VariableAggregation(enum.StrEnum):
     ONLY_FIRST_REPLICA = enum.auto()
 
 
-def _member(name: str, value: object, default: E) -> E:
+def member(name: str, value: object, default: E) -> E:
     kind = type(default)
     if value is None:
         return default
     if isinstance(value, kind) or (type(value) is str and value in list(kind)):
         return kind(value)
     raise ValueError(f"{name} must be a {kind.__name__} or one of {list(map(str, kind))}, not {value!r}")
-
-
-def modes(
-    synchronization: object, aggregation: object
-) -> tuple[VariableSynchronization, VariableAggregation]:
-    return (
-        _member("synchronization", synchronization, VariableSynchronization.AUTO),
-        _member("aggregation", aggregation, VariableAggregation.NONE),
-    )

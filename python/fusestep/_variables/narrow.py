@@ -49,14 +49,10 @@ class CastArray(np.ndarray[Any, Any]):
         converted = np.asarray(self).astype(*args, **kwargs)
         return marked(converted, self._sources) if is_narrow(converted.dtype) else converted
 
-    def mean(self, *args: Any, **kwargs: Any) -> Any:
-        return np.mean(self, *args, **kwargs)
-
-    def var(self, *args: Any, **kwargs: Any) -> Any:
-        return np.var(self, *args, **kwargs)
-
-    def std(self, *args: Any, **kwargs: Any) -> Any:
-        return np.std(self, *args, **kwargs)
+    # The methods of `np.ndarray` would bypass `__array_function__`.
+    mean: Any = functools.partialmethod(np.mean)
+    var: Any = functools.partialmethod(np.var)
+    std: Any = functools.partialmethod(np.std)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)

@@ -4,7 +4,7 @@ import abc
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,33 +12,27 @@ from . import narrow, values
 from .slices import coordinates_in
 from .values import DType, Shape
 
-# `array + variable` reaches the variable as one of these ufuncs.
-_OPERATORS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
-    np.add: operator.add,
-    np.subtract: operator.sub,
-    np.multiply: operator.mul,
-    np.true_divide: operator.truediv,
-    np.floor_divide: operator.floordiv,
-    np.remainder: operator.mod,
-    np.power: operator.pow,
-    np.matmul: operator.matmul,
-    np.less: operator.lt,
-    np.less_equal: operator.le,
-    np.greater: operator.gt,
-    np.greater_equal: operator.ge,
-    np.equal: operator.eq,
-    np.not_equal: operator.ne,
-}
+T = TypeVar("T")
+Binary = Callable[[Any, Any], Any]
+
+# `array + variable` reaches the variable as one of these ufuncs. `_operators` lists them.
+_OPERATORS: dict[np.ufunc, Binary] = {}
 
 
-def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: "Reads", other: Any) -> Any:
-        return self._operate(function, other, reflected)
+def _operators(function: Binary, ufunc: np.ufunc) -> tuple[Binary, Binary]:
+    """The methods for a variable on the left of an operator, and on its right."""
+    _OPERATORS[ufunc] = function
+    return (
+        lambda self, other: self._operate(function, other, reflected=False),
+        lambda self, other: self._operate(function, other, reflected=True),
+    )
 
-    return method
+
+def _of_value(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    return lambda self: function(self.value())
 
 
-def _refusal(symbol: str, method: str | None = None) -> Callable[[Any, Any], Any]:
+def _refusal(symbol: str, method: str | None = None) -> Binary:
     """Python would otherwise take `v -= x` for `v = v - x`, which writes nothing and loses the variable."""
     cure = f"v.{method}(x)" if method else f"v.assign(v {symbol} x)"
 
@@ -141,21 +135,6 @@ class Reads(abc.ABC):
         rows: Iterator[Any] = iter(self.value())
         return rows
 
-    def __bool__(self) -> bool:
-        return bool(self.value())
-
-    def __int__(self) -> int:
-        return int(self.value())
-
-    def __float__(self) -> float:
-        return float(self.value())
-
-    def __complex__(self) -> complex:
-        return complex(self.value())
-
-    def __index__(self) -> int:
-        return operator.index(self.value())
-
     def __format__(self, spec: str) -> str:
         return format(self.value(), spec) if spec else str(self)
 
@@ -177,7 +156,7 @@ class Reads(abc.ABC):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return narrow.call_function(function, types, args, kwargs)
 
-    def _operate(self, function: Callable[[Any, Any], Any], other: Any, reflected: bool) -> Any:
+    def _operate(self, function: Binary, other: Any, reflected: bool) -> Any:
         other, dtype = read_if_variable(other), self._read_dtype
         if getattr(other, "requires_grad", False):
             raise TypeError(
@@ -203,30 +182,27 @@ class Reads(abc.ABC):
             return narrow.marked(values.copy_as(left @ right, dtype, self._backend), frozenset())
         return function(*operands)
 
-    def __neg__(self) -> Any:
-        return -self.value()
-
     def __pos__(self) -> Any:
         return self.value()
 
-    def __abs__(self) -> Any:
-        return abs(self.value())
-
-    __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
-    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
-    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
-    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
-    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _operator(operator.floordiv, reflected=True)
-    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, reflected=True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
-    __matmul__, __rmatmul__ = _operator(operator.matmul), _operator(operator.matmul, reflected=True)
+    __bool__, __int__, __index__ = _of_value(bool), _of_value(int), _of_value(operator.index)
+    __float__, __complex__ = _of_value(float), _of_value(complex)
+    __neg__, __abs__ = _of_value(operator.neg), _of_value(operator.abs)
+    __add__, __radd__ = _operators(operator.add, np.add)
+    __sub__, __rsub__ = _operators(operator.sub, np.subtract)
+    __mul__, __rmul__ = _operators(operator.mul, np.multiply)
+    __truediv__, __rtruediv__ = _operators(operator.truediv, np.true_divide)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv, np.floor_divide)
+    __mod__, __rmod__ = _operators(operator.mod, np.remainder)
+    __pow__, __rpow__ = _operators(operator.pow, np.power)
+    __matmul__, __rmatmul__ = _operators(operator.matmul, np.matmul)
     __iadd__, __isub__ = _refusal("+", "assign_add"), _refusal("-", "assign_sub")
     __imul__, __itruediv__, __ifloordiv__ = _refusal("*"), _refusal("/"), _refusal("//")
     __imod__, __ipow__, __imatmul__ = _refusal("%"), _refusal("**"), _refusal("@")
-    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
-    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    __lt__, __le__ = _operators(operator.lt, np.less)[0], _operators(operator.le, np.less_equal)[0]
+    __gt__, __ge__ = _operators(operator.gt, np.greater)[0], _operators(operator.ge, np.greater_equal)[0]
     # Comparing element by element also makes variables unhashable.
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __eq__, __ne__ = _operators(operator.eq, np.equal)[0], _operators(operator.ne, np.not_equal)[0]
 
 
 def _is_numpy(array: Any, dtype: DType) -> bool:

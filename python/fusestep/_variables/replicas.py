@@ -86,6 +86,7 @@ class Replica(ReplicaTrace, Protocol):
 class _Current(threading.local):
     # A strategy's `scope` and `run` set these.
     placement: Placement | None = None
+    lazy = False
     trace: ReplicaTrace | None = None
 
 

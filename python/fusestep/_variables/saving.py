@@ -13,10 +13,9 @@ from .._checkpoints import file as _checkpoint
 from .._checkpoints.entries import Format, Unread, read_array, read_count
 from .._checkpoints.header import DTYPES
 from .._slots.saved_values import check_loaded
-from .._slots.schema import StateArray
 from ..kernels.tables import Array
 from . import values
-from .slots import SlotStore, slot_arrays
+from .slots import SlotStore, moments, slot_dtypes
 from .values import DType, Shape
 from .variable import Variable
 
@@ -35,28 +34,26 @@ def _form_in_file(variable: Variable) -> tuple[DType, Shape]:
     return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype, shape
 
 
-def _checked(key: str, array: Array, kind: StateArray | None) -> Array:
+def _checked(key: str, array: Array) -> Array:
     """Both ways, so that a save never writes what a load would refuse."""
-    if kind is not None and kind.slot is not None:
-        check_loaded(f"its {key!r}", kind.slot, array)
+    if (moment := moments(amsgrad=True).get(key.partition("/")[0])) is not None:
+        check_loaded(f"its {key!r}", moment, array)
     return array
 
 
-def _encode(key: str, variable: Variable, kind: StateArray | None = None) -> dict[str, Unread]:
+def _encode(key: str, variable: Variable) -> dict[str, Unread]:
     """A distributed variable is fetched only when its turn comes."""
     dtype, shape = _form_in_file(variable)
 
     def read() -> Array:
-        return _checked(key, variable._host_array(), kind).reshape(-1).view(dtype).reshape(shape)
+        return _checked(key, variable._host_array()).reshape(-1).view(dtype).reshape(shape)
 
     return {key: Unread(dtype, shape, read)}
 
 
-def _decode(
-    entries: Mapping[str, Unread], key: str, variable: Variable, kind: StateArray | None = None
-) -> Array:
+def _decode(entries: Mapping[str, Unread], key: str, variable: Variable) -> Array:
     stored = read_array(entries, key, *_form_in_file(variable))
-    return _checked(key, stored.reshape(-1).view(variable.dtype).reshape(variable.shape), kind)
+    return _checked(key, stored.reshape(-1).view(variable.dtype).reshape(variable.shape))
 
 
 def _refuse_left_out(variables: Sequence[Variable], slots: SlotStore) -> None:
@@ -81,7 +78,7 @@ def save(path: str, variables: Sequence[Variable], slots: SlotStore) -> None:
         for position, variable in enumerate(variables):
             entries |= _encode(_value_key(position, variable), variable)
             for name, slot in (slots.get(variable) or {}).items():
-                entries |= _encode(f"{name}/{position}", slot, slot_arrays(variable, slots.amsgrad)[name])
+                entries |= _encode(f"{name}/{position}", slot)
         _checkpoint.write(path, entries, _FORMAT, json.dumps([variable.name for variable in variables]))
 
 
@@ -121,7 +118,7 @@ def _stage(
     placed = list(zip(_positions(_saved_names(contents.names), names), variables, strict=True))
     trained = [(at, v) for at, v in placed if f"m/{at}" in entries and values.is_float(v.dtype)]
     expected = ["iterations", *(_value_key(*each) for each in placed)]
-    expected += (f"{name}/{at}" for at, variable in trained for name in slot_arrays(variable, slots.amsgrad))
+    expected += (f"{name}/{at}" for at, variable in trained for name in slot_dtypes(variable, slots.amsgrad))
     if mismatch := describe_key_mismatch(expected, entries):
         raise ValueError(
             f"it {mismatch}; the variables' number, order and dtypes, and amsgrad, must be as when it "
@@ -136,7 +133,7 @@ def _stage(
         for name, slot in (slots.get(variable) or made.get(id(variable), {})).items():
             array = np.broadcast_to(np.zeros((), slot.dtype), slot.shape)
             if (key := f"{name}/{position}") in entries:
-                array = _decode(entries, key, slot, slot_arrays(variable, slots.amsgrad)[name])
+                array = _decode(entries, key, slot)
             writes.append(slot._staged(array))
             if id(variable) in made:
                 writes.pop()()  # nobody sees a new slot yet, so its value need not be held twice

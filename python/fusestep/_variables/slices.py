@@ -10,6 +10,7 @@ import numpy as np
 from .._arrays.sparse import Sparse, SparseRows, is_sparse, sparse_rows
 from .._engine.indices import check_range
 from . import narrow, storage, values
+from .replicas import Write
 from .values import DType, Shape, is_python
 
 
@@ -156,5 +157,5 @@ def rows_in(label: str, slices: IndexedSlices, shape: Shape) -> tuple[Any, Any]:
 def densify(label: str, slices: IndexedSlices, shape: Shape, dtype: DType, backend: str | None) -> Any:
     coordinates, rows = (values.on_host(label, part) for part in rows_in(label, slices, shape))
     dense = np.zeros(shape, dtype)
-    storage.scatter(dense, coordinates, values.convert(label, rows, dtype, backend), "add", backend)
+    storage.apply(dense, Write("add", values.convert(label, rows, dtype, backend), coordinates), backend)
     return dense

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._optim.state import zeros_in_one_allocation
-from .._slots.schema import StateArray, state_arrays
-from ..kernels.rules import adamw_slots
+from .._slots.schema import state_arrays
+from ..kernels.rules import Slot, adamw_slots
 from ..kernels.tables import DTYPE_CODES, Descriptor, numpy_dtype
 from .values import DType
 from .variable import Variable
@@ -19,20 +19,20 @@ NamedSlots = dict[str, Variable]
 _KERAS_NAMES = {"v_max": "vhat"}
 
 
-def moment_names(amsgrad: bool) -> tuple[str, ...]:
-    return tuple(_KERAS_NAMES.get(slot.name, slot.name) for slot in adamw_slots(amsgrad))
+def moments(amsgrad: bool) -> dict[str, Slot]:
+    return {_KERAS_NAMES.get(slot.name, slot.name): slot for slot in adamw_slots(amsgrad)}
 
 
-def slot_arrays(variable: Variable, amsgrad: bool) -> dict[str, StateArray]:
-    """The arrays of a float variable's state, under the names that `AdamWeightDecay` gives them."""
+def slot_dtypes(variable: Variable, amsgrad: bool) -> dict[str, DType]:
+    """Those of a float variable's state, under the names that `AdamWeightDecay` gives its arrays."""
     arrays = state_arrays(adamw_slots(amsgrad), DTYPE_CODES[variable.dtype.name])
-    return {_KERAS_NAMES.get(array.name, array.name): array for array in arrays}
+    return {_KERAS_NAMES.get(array.name, array.name): numpy_dtype(array.dtype) for array in arrays}
 
 
 def kernel_operands(variable: Variable, slots: NamedSlots) -> tuple[Any, ...]:
     """The variable, each of the rule's slots and the master, in the kernels' order. Absent ones are None."""
     master = slots.get("master", slots.get("residual"))
-    return variable, *map(slots.get, moment_names(amsgrad=True)), master
+    return variable, *map(slots.get, moments(amsgrad=True)), master
 
 
 def _forget(store: "weakref.ref[SlotStore]", serial: int, _: object) -> None:
@@ -64,8 +64,7 @@ class SlotStore:
         made: list[NamedSlots] = [{} for _ in variables]
         on_host: dict[str, list[tuple[Variable, NamedSlots, DType]]] = {}
         for variable, slots in zip(variables, made, strict=True):
-            for name, kind in slot_arrays(variable, self.amsgrad).items():
-                dtype = numpy_dtype(kind.dtype)
+            for name, dtype in slot_dtypes(variable, self.amsgrad).items():
                 if variable._placement is None:
                     on_host.setdefault(name, []).append((variable, slots, dtype))
                 else:

@@ -39,14 +39,6 @@ def gather(array: Array, coordinates: Array, dtype: DType, backend: str | None) 
     return gathered
 
 
-@np.errstate(all="ignore")
-def _assign(array: Array, value: Array, op: str) -> None:
-    if op == "update":
-        np.copyto(array, value)
-    else:
-        _UFUNCS[op](array, value, out=array)
-
-
 def _divide_toward_zero(rows: Array, indices: Array, divisors: Array) -> None:
     # Unsigned, so that the most negative integer has a magnitude too.
     unsigned = f"u{rows.itemsize}"
@@ -56,7 +48,6 @@ def _divide_toward_zero(rows: Array, indices: Array, divisors: Array) -> None:
     np.multiply.at(rows, indices, np.sign(divisors))
 
 
-@np.errstate(all="ignore")
 def _scatter_with_numpy(rows: Array, indices: Array, updates: Array, op: str) -> None:
     """Works on a copy of the rows concerned, so that one assignment writes them all."""
     distinct, from_the_end = np.unique(indices[::-1], return_index=True)
@@ -71,42 +62,38 @@ def _scatter_with_numpy(rows: Array, indices: Array, updates: Array, op: str) ->
     rows[distinct] = changed
 
 
-def scatter(array: Array, coordinates: Array, updates: Array, op: Any, backend: str | None) -> None:
-    rows, indices = _as_rows(array, coordinates)
-    if is_float(array.dtype):
-        Engine(backend).scatter(column("variable", rows), indices, column("updates", updates), op)
+@np.errstate(all="ignore")
+def apply(array: Array, write: Write, backend: str | None) -> None:
+    """Writes in place, where integers may wrap around."""
+    op: Any = write.op
+    if write.coordinates is not None:
+        rows, indices = _as_rows(array, write.coordinates)
+        if is_float(array.dtype):
+            Engine(backend).scatter(column("variable", rows), indices, column("updates", write.updates), op)
+        else:
+            _scatter_with_numpy(rows, indices, write.updates, op)
+    elif op == "update":
+        np.copyto(array, write.updates)
     else:
-        _scatter_with_numpy(rows, indices, updates, op)
+        _UFUNCS[op](array, write.updates, out=array)
 
 
 def may_wrap(dtype: DType, op: str) -> bool:
     return dtype.kind in "iu" and op in ("add", "sub", "mul", "div")
 
 
-def _write_unchecked(array: Array, write: Write, backend: str | None) -> None:
-    if write.coordinates is None:
-        _assign(array, write.updates, write.op)
-    else:
-        scatter(array, write.coordinates, write.updates, write.op, backend)
-
-
-def _write_integers(label: str, array: Array, write: Write) -> None:
-    """Computes on a copy of the part concerned, and again in floats, to see whether a result wraps around."""
+def write(label: str, array: Array, write: Write, backend: str | None) -> None:
+    if not may_wrap(array.dtype, write.op):
+        return apply(array, write, backend)
+    # Computes on a copy of the part concerned, and again in floats, to see whether a result wraps around.
     part: Any = ...
     if write.coordinates is not None:
         array, indices = _as_rows(array, write.coordinates)
         part, positions = np.unique(indices, return_inverse=True)
         write = write._replace(coordinates=positions[:, None])
     result, estimate = array[part].copy(), array[part].astype(np.float64)
-    _write_unchecked(result, write, None)
-    _write_unchecked(estimate, write._replace(updates=write.updates.astype(np.float64)), None)
+    apply(result, write, None)
+    apply(estimate, write._replace(updates=write.updates.astype(np.float64)), None)
     if has_wrapped(result, estimate).any():
         raise overflow(f"the new value of {label}", array.dtype)
     array[part] = result
-
-
-def write(label: str, array: Array, write: Write, backend: str | None) -> None:
-    if may_wrap(array.dtype, write.op):
-        _write_integers(label, array, write)
-    else:
-        _write_unchecked(array, write, backend)

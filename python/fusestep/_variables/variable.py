@@ -12,7 +12,7 @@ from .._engine import options as _options
 from .._engine.engine import Engine
 from ..kernels.tables import Array
 from . import jitted, locks, replicas, storage, values
-from .enums import VariableAggregation, VariableSynchronization, modes
+from .enums import VariableAggregation, VariableSynchronization, member
 from .reads import read_if_variable
 from .replicas import Write
 from .values import DType
@@ -51,7 +51,8 @@ class Variable(Writes):
     def __new__(cls, *_: Any, **options: Any) -> Self:
         kind: Any = cls
         if cls is Variable and (placement := replicas.current.placement) is not None:
-            kind = placement.variable_class(modes(options.get("synchronization"), None)[0])
+            given = options.get("synchronization")
+            kind = placement.variable_class(member("synchronization", given, VariableSynchronization.AUTO))
         variable: Self = object.__new__(kind)
         return variable
 
@@ -69,7 +70,8 @@ class Variable(Writes):
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         self._name = "Variable" if name is None else name
-        self._synchronization, self._aggregation = modes(synchronization, aggregation)
+        self._synchronization = member("synchronization", synchronization, VariableSynchronization.AUTO)
+        self._aggregation = member("aggregation", aggregation, VariableAggregation.NONE)
         self._trainable = (
             self._synchronization != VariableSynchronization.ON_READ
             if trainable is None

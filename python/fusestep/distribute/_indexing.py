@@ -16,16 +16,12 @@ from .._variables.values import Shape
 PADDING = -2_000_000_011
 
 
-def _divide(old: jax.Array, divisor: jax.Array) -> jax.Array:
-    return jax.lax.div(old, divisor)  # which truncates integers toward zero
-
-
 _OPS: dict[str, Callable[[Any, Any], Any]] = {
     "update": lambda old, update: update,
     "add": jnp.add,
     "sub": jnp.subtract,
     "mul": jnp.multiply,
-    "div": _divide,
+    "div": jax.lax.div,  # which truncates integers toward zero
     # So that a stored NaN stays, and a NaN update is ignored.
     "min": lambda old, update: jnp.where(update < old, update, old),
     "max": lambda old, update: jnp.where(update > old, update, old),

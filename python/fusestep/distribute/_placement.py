@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from .._variables import jitted, replicas, storage
 from .._variables.enums import VariableSynchronization
-from .._variables.replicas import Write
+from .._variables.replicas import Write, current
 from .._variables.values import Shape
 from .._variables.variable import Variable
 from ..kernels.tables import Array
@@ -59,7 +58,7 @@ class DistributedVariable(Variable):
         return _rules.look_up(self._label, self._mode, self._aggregation, context, write)
 
     def _initialize(self, array: Array) -> None:
-        if not isinstance(placement := replicas.current.placement, ReplicaPlacement):
+        if not isinstance(placement := current.placement, ReplicaPlacement):
             raise TypeError("a distributed variable is made by fusestep.Variable(...) in a strategy's scope")
         replicas.check_backend(self._label, self._backend)
         _devices.check_storable(self._label, self._dtype)
@@ -70,7 +69,11 @@ class DistributedVariable(Variable):
         if self._synchronization == VariableSynchronization.AUTO:
             self._synchronization = VariableSynchronization.ON_WRITE
         self._placement, self._lock, self._array = placement, _devices.lock, array
-        placement.admit(self)
+        replicas.note_new_state()
+        if current.lazy or replicas.replica() is not None:
+            placement.devices.defer(self)
+        else:
+            placement.devices.initialize([self])
 
     @property
     def _is_pending(self) -> bool:
@@ -106,19 +109,17 @@ class DistributedVariable(Variable):
             (copies,) = devices.mirror([write.updates.copy()])
         else:
             copies = devices.write_all(self._label, copies, write)
+        devices.note_write(self, write)
         return copies
 
     def _store(self, write: Write) -> None:
         with uninterrupted():
             self._array = self._after(write)
-            self._placement.devices.note_write(self, write)
 
     def _staged(self, value: Array) -> Callable[[], object]:
         jitted.before_write([self])
         with self._lock:
-            copies = self._after(write := Write("update", value))
-        self._placement.devices.note_write(self, write)
-        return functools.partial(setattr, self, "_array", copies)
+            return functools.partial(setattr, self, "_array", self._after(Write("update", value)))
 
     @property
     def device(self) -> Any:
@@ -129,7 +130,7 @@ class DistributedVariable(Variable):
     def __copy__(self) -> Variable:
         """A new variable with the same copies. In another strategy's scope, one of that strategy."""
         replicas.refuse_in_run(f"{self._label} cannot be copied inside run(), where its value is traced")
-        if replicas.current.placement not in (None, self._placement):
+        if current.placement not in (None, self._placement):
             make, arguments, total = self.__reduce__()
             elsewhere: Variable = make(*arguments)
             if total is not None:
@@ -205,13 +206,6 @@ _TPU = TPUDistributedVariable, TPUMirroredVariable, TPUSyncOnReadVariable
 _LAZY_TPU = TPULazyDistributedVariable, _TPULazyMirroredVariable, _TPULazySyncOnReadVariable
 
 
-class _Scope(threading.local):
-    lazy = False
-
-
-_scope = _Scope()
-
-
 class ReplicaPlacement:
     """A strategy as its variables see it: the `replicas.Placement` of `fusestep._variables`.
 
@@ -227,12 +221,12 @@ class ReplicaPlacement:
 
     @contextlib.contextmanager
     def entered(self, lazy: bool = False) -> Iterator[None]:
-        before = replicas.current.placement, _scope.lazy
+        before = current.placement, current.lazy
         try:
-            replicas.current.placement, _scope.lazy = self, lazy
+            current.placement, current.lazy = self, lazy
             yield
         finally:
-            replicas.current.placement, _scope.lazy = before
+            current.placement, current.lazy = before
 
     def all_or_nothing(self) -> contextlib.AbstractContextManager[None]:
         return _devices.all_or_nothing()
@@ -245,18 +239,10 @@ class ReplicaPlacement:
             )
 
     def variable_class(self, synchronization: VariableSynchronization) -> type[DistributedVariable]:
-        by_policy, mirrored, on_read = (_LAZY_TPU if _scope.lazy else _TPU) if self._tpu_rules else _PLAIN
+        by_policy, mirrored, on_read = (_LAZY_TPU if current.lazy else _TPU) if self._tpu_rules else _PLAIN
         if self._use_var_policy:
             return by_policy
         return on_read if synchronization == VariableSynchronization.ON_READ else mirrored
-
-    def admit(self, variable: DistributedVariable) -> None:
-        """Takes a new variable of the user's to the devices, now or with the next batch."""
-        replicas.note_new_state()
-        if _scope.lazy or replicas.replica() is not None:
-            self.devices.defer(variable)
-        else:
-            self.devices.initialize([variable])
 
     def _distribute_in_place(self, variable: Variable, on_read: bool) -> None:
         """Turns a host variable of our own into a pending one, so that references to it stay good."""

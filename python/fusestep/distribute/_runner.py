@@ -1,6 +1,5 @@
 """Private: `run`, which traces its function at every call, and `function`, which keeps the programs."""
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,9 @@ from ._lowering import TracedFunction
 from ._placement import ReplicaPlacement
 from ._program import ReplicaProgram
 from ._trace import refuse_under_jax
+
+# What a `strategy.function` keeps, by signature.
+Programs = dict[Any, ReplicaProgram]
 
 # Those of JAX's settings that change what a program computes.
 _JAX_SETTINGS = (
@@ -32,15 +34,12 @@ class ProgramRunner:
         self._tracing = threading.RLock()
 
     def _trace_and_launch(
-        self,
-        function: Callable[..., Any],
-        arguments: Arguments,
-        keep: Callable[[ReplicaProgram], None] | None,
+        self, function: Callable[..., Any], arguments: Arguments, programs: Programs | None, key: Any
     ) -> tuple[ReplicaProgram, Any]:
         with self._tracing:
             scope, program = replicas.current.placement, None
             try:
-                traced = TracedFunction(self._placement, function, arguments, keep is not None)
+                traced = TracedFunction(self._placement, function, arguments, programs is not None)
             finally:
                 # A signal can skip a context manager's exit, and the user's handler may then want to save.
                 replicas.current.placement, replicas.current.trace = scope, None
@@ -55,30 +54,21 @@ class ProgramRunner:
             if traced.trace.made_state:
                 # The next call must be traced too: it may make other variables, or use these and branch.
                 self._placement.devices.initialize_pending()
-            elif keep is not None:
-                keep(program)
+            elif programs is not None:
+                keep_newest(programs, key, program)
         return program, results
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        refuse_under_jax("run()")
-        arguments = Arguments(self._placement.devices, args, kwargs)
-        program, results = self._trace_and_launch(function, arguments, None)
-        for check in program.after_launch:
-            check()
-        return results
-
-    def call(
-        self, function: Callable[..., Any], programs: dict[Any, ReplicaProgram], args: Any, kwargs: Any
-    ) -> Any:
-        """Like `run`, but traces only if `programs` has none that is still good for this signature."""
-        refuse_under_jax("a strategy.function()")
-        arguments = Arguments(self._placement.devices, args, kwargs)
-        key = arguments.signature(), scope_dtype(), *[setting.value for setting in _JAX_SETTINGS]
-        if (program := programs.get(key)) is not None and (owners := program.owners()) is not None:
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, programs: Programs | None) -> Any:
+        """Traces `function`, unless `programs` has one that is still good for this signature."""
+        refuse_under_jax("run()" if programs is None else "a strategy.function()")
+        arguments, key, program = Arguments(self._placement.devices, args, kwargs), None, None
+        if programs is not None:
+            key = arguments.signature(), scope_dtype(), *[setting.value for setting in _JAX_SETTINGS]
+            program = programs.get(key)
+        if program is not None and (owners := program.owners()) is not None:
             results = program.launch(owners, arguments)
         else:
-            keep = functools.partial(keep_newest, programs, key)
-            program, results = self._trace_and_launch(function, arguments, keep)
+            program, results = self._trace_and_launch(function, arguments, programs, key)
         for check in program.after_launch:
             check()
         return results

@@ -12,12 +12,10 @@ from .._engine import options as _options
 from .._variables import replicas
 from .._variables.reads import read_if_variable
 from . import _collectives, _devices, _per_replica
-from ._arguments import Arguments
 from ._collectives import ReduceOp
-from ._lowering import TracedFunction
 from ._per_replica import PerReplica
 from ._placement import DistributedVariable, ReplicaPlacement
-from ._runner import ProgramRunner
+from ._runner import ProgramRunner, Programs
 from ._trace import refuse_under_jax, running
 
 
@@ -88,7 +86,7 @@ class BaseStrategy:
             raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}; write args=(x,)")
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-        return self._runner.run(fn, args, kwargs or {})
+        return self._runner.run(fn, args, kwargs or {}, programs=None)
 
     def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A fast `run` of `fn`, which is traced once for each signature of its arguments, as by `jax.jit`.
@@ -97,11 +95,11 @@ class BaseStrategy:
         from Python stays as it was when `fn` was traced, so pass what changes as an argument.
         """
         _check_callable(fn)
-        programs: dict[Any, Any] = {}
+        programs: Programs = {}
 
         @functools.wraps(fn, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            return self._runner.call(fn, programs, args, kwargs)
+            return self._runner.run(fn, args, kwargs, programs)
 
         return call
 
@@ -144,10 +142,6 @@ class BaseStrategy:
         with _devices.lock:
             reduced = self._devices.reduce(aggregation, jax.tree.map(self._stacked, tree), axes)
         return _per_replica.without_padding(reduced)
-
-    def _lower(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> jax.stages.Lowered:
-        """The program of `run`, for inspection. With lazy variables, the devices need not be present."""
-        return TracedFunction(self._placement, fn, Arguments(self._devices, args, {}), is_kept=False).lower()
 
     def _stacked(self, leaf: Any) -> Any:
         """All the replicas' arrays as one, or None if they share the leaf."""

@@ -159,10 +159,7 @@ def _host_value(variable: Variable) -> Any:
 
 @functools.cache
 def _as_float_array(get: Callable[[Any], float]) -> Callable[[Any], Any]:
-    def get_array(owner: Any) -> Any:
-        return _devices.narrowed("a rate", np.asarray(get(owner), np.float64))
-
-    return get_array
+    return lambda owner: _devices.narrowed("a rate", np.asarray(get(owner), np.float64))
 
 
 class RunTrace(VariableTrace):
@@ -187,14 +184,11 @@ class RunTrace(VariableTrace):
         self.launch_checks: list[Callable[[], None]] = []
         self._undos: list[Callable[[], None]] = []
 
-    def _new_ref(self, shape: Shape, dtype: Any) -> Any:
-        """The reference belongs to the enclosing trace, and so becomes a constant of the function's jaxpr."""
-        with jax.extend.core.set_current_trace(self._enclosing):
-            return jax.new_ref(jnp.zeros((1, *shape), jax.dtypes.canonicalize_dtype(dtype)))
-
     def _input(self, owner: Any, get: Callable[[Any], Any], shape: Shape, dtype: Any) -> Any:
         if (id(owner), get) not in self.inputs:
-            ref = self._new_ref(shape, dtype)
+            # The reference belongs to the enclosing trace, and so becomes a constant of the function's jaxpr.
+            with jax.extend.core.set_current_trace(self._enclosing):
+                ref = jax.new_ref(jnp.zeros((1, *shape), jax.dtypes.canonicalize_dtype(dtype)))
             self.inputs[id(owner), get] = Input(owner, get, ref, is_setting=get is not _host_value)
         return self.inputs[id(owner), get].ref
 

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 import fusestep as fs
+from fusestep.distribute._arguments import Arguments
+from fusestep.distribute._lowering import TracedFunction
 from support import snapshots
 
 
@@ -28,6 +30,11 @@ def each(strategy, value):
 def first(strategy, function, *args):
     """The first replica's result of a run."""
     return each(strategy, strategy.run(function, args))[0].tolist()
+
+
+def traced(strategy, function, *args):
+    """The program of `strategy.function`, for inspection."""
+    return TracedFunction(strategy._placement, function, Arguments(strategy._devices, args, {}), is_kept=True)
 
 
 def copies(strategy, variables):

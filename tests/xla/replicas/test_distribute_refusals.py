@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from replica_helpers import each, mirrored, refused, variable
+from replica_helpers import each, mirrored, refused, traced, variable
 
 import fusestep as fs
 from fusestep.distribute import ReduceOp, get_replica_context, get_strategy, value_and_grad
-from fusestep.distribute._arguments import Arguments
-from fusestep.distribute._lowering import Safety, TracedFunction
+from fusestep.distribute._lowering import Safety
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -52,8 +51,7 @@ def test_equal_writes_pass_nan_included_and_a_usual_step_is_not_compared(strateg
     v, shares = variable(strategy, [2.0, 3.0]), strategy.per_replica([[np.nan, 1.0]] * 2)
     strategy.run(v.assign, (shares,))
     assert np.array_equal(each(strategy, v), each(strategy, shares), equal_nan=True)
-    arguments = Arguments(strategy._devices, (v, strategy.per_replica([1.0, 2.0])), {})
-    assert TracedFunction(strategy._placement, step, arguments, is_kept=True).safety is Safety.NOT_NEEDED
+    assert traced(strategy, step, v, strategy.per_replica([1.0, 2.0])).safety is Safety.NOT_NEEDED
 
 
 def test_gradients_that_the_caller_reduced_are_applied_as_they_are(strategy):

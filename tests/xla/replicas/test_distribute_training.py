@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import replica_training
-from replica_helpers import compilations, each, mirrored, refused, variable
+from replica_helpers import compilations, each, mirrored, refused, traced, variable
 
 import fusestep as fs
 from fusestep.distribute import examples
@@ -103,7 +103,7 @@ def test_a_step_is_one_custom_call_in_place_after_an_all_reduce():
     strategy, size = mirrored(4), 4096
     optimizer, v = fs.AdamWeightDecay(global_clipnorm=1.0), variable(strategy, np.ones(size, np.float32))
     grad = strategy.per_replica(np.ones((4, size), np.float32))
-    compiled = strategy._lower(apply, (optimizer, [v], [grad])).compile()
+    compiled = traced(strategy, apply, optimizer, [v], [grad]).lower().compile()
     hlo = compiled.as_text()
     assert (handlers_in(hlo), sizes_of(hlo, "all-reduce")) == (["update"], [size])
     assert max(sizes_of(hlo, "copy"), default=0) < size
