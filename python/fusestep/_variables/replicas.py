@@ -1,6 +1,6 @@
 """Private: what variables and their optimizer ask of a distribution strategy, without importing JAX.
 
-Calls go one way. This package fills in the requests below, and `fusestep.distribute` carries them out.
+Calls go one way. This package calls the protocols below, and `fusestep.distribute` implements them.
 """
 
 import threading

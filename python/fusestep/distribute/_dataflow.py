@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
+from jax.extend.core import Literal, jaxprs_in_params
 
 # Given an equation and its operands' marks, the mark of its results and of any reference that it writes.
 Transfer = Callable[[Any, Sequence[int]], int]
@@ -22,15 +22,11 @@ def union(marks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, marks, 0)
 
 
-def _inner_jaxprs(equation: Any) -> list[Any]:
-    return list(jax.extend.core.jaxprs_in_params(equation.params))
-
-
 def equations(jaxpr: Any, conditional: bool = False) -> Iterator[tuple[Any, bool]]:
     """Every equation at any depth, and whether a replica may skip it."""
     for equation in jaxpr.eqns:
         yield equation, conditional
-        for inner in _inner_jaxprs(equation):
+        for inner in jaxprs_in_params(equation.params):
             yield from equations(inner, conditional or equation.primitive.name in ("cond", "while"))
 
 
@@ -47,11 +43,11 @@ def follow(jaxpr: Any, marks: dict[Any, int], transfer: Transfer, control: int =
     """
 
     def mark_of(atom: Any) -> int:
-        return 0 if isinstance(atom, jax.extend.core.Literal) else marks.get(atom, 0)
+        return 0 if isinstance(atom, Literal) else marks.get(atom, 0)
 
     for equation in jaxpr.eqns:
         operands = [mark_of(atom) | control for atom in equation.invars]
-        if inner := _inner_jaxprs(equation):
+        if inner := list(jaxprs_in_params(equation.params)):
             results = _follow_into(equation, inner, operands, transfer, control)
         else:
             results = [mark := transfer(equation, operands) | control] * len(equation.outvars)

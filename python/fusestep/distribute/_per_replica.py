@@ -11,7 +11,7 @@ from .._variables import values
 from .._variables.reads import read_if_variable
 from .._variables.slices import IndexedSlices, one_row_each, unchecked_slices
 from ._collectives import is_slices
-from ._devices import Devices, narrowed
+from ._devices import Devices
 from ._indexing import PADDING
 from ._rules import SUM
 
@@ -88,8 +88,7 @@ def _stack(devices: Devices, shares: Sequence[Any]) -> PerReplica:
     if not all(map(values.is_python, shares)):
         _require_alike("dtype", [str(jax.dtypes.canonicalize_dtype(array.dtype)) for array in arrays])
     stacked = np.stack(arrays)
-    if jax.dtypes.canonicalize_dtype(stacked.dtype) != stacked.dtype:
-        stacked = narrowed("a replica's value", stacked)
+    stacked = values.convert("a replica's value", stacked, jax.dtypes.canonicalize_dtype(stacked.dtype), None)
     if len(stacked) < devices.count:
         stacked, local = np.zeros((devices.count, *stacked.shape[1:]), stacked.dtype), stacked
         stacked[list(devices.local)] = local
