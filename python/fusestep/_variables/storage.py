@@ -48,6 +48,7 @@ def _divide_toward_zero(rows: Array, indices: Array, divisors: Array) -> None:
     np.multiply.at(rows, indices, np.sign(divisors))
 
 
+@np.errstate(all="ignore")
 def _scatter_with_numpy(rows: Array, indices: Array, updates: Array, op: str) -> None:
     """Works on a copy of the rows concerned, so that one assignment writes them all."""
     distinct, from_the_end = np.unique(indices[::-1], return_index=True)
@@ -62,7 +63,6 @@ def _scatter_with_numpy(rows: Array, indices: Array, updates: Array, op: str) ->
     rows[distinct] = changed
 
 
-@np.errstate(all="ignore")
 def apply(array: Array, write: Write, backend: str | None) -> None:
     """Writes in place, where integers may wrap around."""
     op: Any = write.op
@@ -75,7 +75,8 @@ def apply(array: Array, write: Write, backend: str | None) -> None:
     elif op == "update":
         np.copyto(array, write.updates)
     else:
-        _UFUNCS[op](array, write.updates, out=array)
+        with np.errstate(all="ignore"):
+            _UFUNCS[op](array, write.updates, out=array)
 
 
 def may_wrap(dtype: DType, op: str) -> bool:
