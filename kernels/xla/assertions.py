@@ -3,6 +3,7 @@
 Each function returns an int32 zero. Add it to something that the program needs, or the check is dropped.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, xla
 
 from .native import handlers
 
@@ -56,13 +57,7 @@ def _lower_to_handler(ctx: Any, *operands: Any, rule: str) -> Any:
     return jax.ffi.ffi_lowering(handlers.REQUIRE)(ctx, *operands, rule=rule)
 
 
-def _run(*operands: jax.Array, rule: str) -> Any:
-    with jax.disable_jit(False):  # which would have jit call this function again
-        return _compiled(*operands, rule=rule)
-
-
-_compiled = jax.jit(_REQUIRE.bind, static_argnames="rule")
-_REQUIRE.def_impl(_run)
+_REQUIRE.def_impl(functools.partial(xla.apply_primitive, _REQUIRE))
 _REQUIRE.def_abstract_eval(lambda holds, value, rule: holds.update(dtype=np.dtype(np.int32)))
 batching.primitive_batchers[_REQUIRE] = _batch
 mlir.register_lowering(_REQUIRE, _lower_to_zero)

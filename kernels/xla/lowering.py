@@ -12,15 +12,9 @@ from jax.interpreters import mlir
 from . import measures, portable, primitives
 from .native import custom_calls, handlers
 from .promotion import standard_promotion
-from .protocol import Accumulated, Outcome, Path, XlaStep
+from .protocol import Outcome, XlaStep
 from .requests import Call
 from .sharding import auto_axes, shards
-
-
-def _in_parts(outcome: Any) -> Any:
-    if isinstance(outcome, Accumulated):
-        return outcome._replace(measures=measures.in_parts(outcome.measures))
-    return measures.in_parts(outcome) if isinstance(outcome, jax.Array) else outcome
 
 
 def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,17 +30,12 @@ def _inline(ctx: Any, operands: Sequence[Any], call: Call, kernel: Callable[[Any
     return mlir.lower_fun(function)(ctx, *operands)
 
 
-def _portable(ctx: Any, operands: Sequence[Any], call: Call, path: Path) -> Any:
+def _portable(ctx: Any, operands: Sequence[Any], call: Call, path: portable.PortablePath) -> Any:
     def kernel(request: Any) -> Any:
-        return _in_parts(shards.on_path(path, call.kernel, request))
+        *others, last = jax.tree.leaves(path.run(call.kernel, request))
+        return [*others, last if call.kernel == "update" else measures.in_parts(last)]
 
     return _inline(ctx, operands, call, kernel, jax.vmap if path is portable.JNP else _in_turn)
-
-
-def _jnp_instead(ctx: Any, operands: Sequence[Any], call: Call, obstacle: str) -> Any:
-    if call.backend == "custom_call":
-        raise ValueError(f'backend="custom_call" cannot run {obstacle}; pass backend=None or "jnp"')
-    return _portable(ctx, operands, call, portable.JNP)
 
 
 def _automatic_devices(ctx: Any) -> int:
@@ -83,52 +72,50 @@ def _update_on_cuda(step: XlaStep) -> Outcome:
     return custom_calls.update(step._replace(steps=jnp.maximum(step.steps, 0)))
 
 
-def _lower_to_handler(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    request = call.request(ctx.avals_in)
-    if platform == "cuda" and call.kernel == "update" and custom_calls.has_traced_settings(request):
-        return _jnp_instead(
-            ctx, operands, call, "on CUDA with traced betas, eps, decay or thresholds, or compact shards"
-        )
+def _obstacle(platform: str | None, ctx: Any, call: Call) -> str | None:
+    """Where this call is, in an error's words, if neither a handler nor a Pallas kernel can run it there."""
+    if platform is None:
+        return "on this platform"
+    is_cuda_update = platform == "cuda" and call.kernel == "update"
+    if is_cuda_update and custom_calls.has_traced_settings(call.request(ctx.avals_in)):
+        return "on CUDA with traced betas, eps, decay or thresholds, or compact shards"
+    if (count := _automatic_devices(ctx)) == 1:
+        return None
+    if platform == "tpu":
+        return "on TPUs over Auto mesh axes, outside shard_map"
+    if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext) or call.batch_rank:
+        return "over Auto mesh axes under vmap, or beside Explicit or manual axes"
+    if len(handlers.devices_of(platform)) < count or ctx.module_context.lowering_parameters.for_export:
+        return "over Auto mesh axes in a program for other devices"
+    return None
+
+
+def _to_handler(platform: str, ctx: Any, operands: Sequence[Any], call: Call) -> Any:
     if (count := _automatic_devices(ctx)) > 1:
-        devices = handlers.devices_of(platform)[:count]
-        if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext) or call.batch_rank:
-            return _jnp_instead(
-                ctx, operands, call, "over Auto mesh axes under vmap, or beside Explicit or manual axes"
-            )
-        if len(devices) < count or ctx.module_context.lowering_parameters.for_export:
-            return _jnp_instead(ctx, operands, call, "over Auto mesh axes in a program for other devices")
         handlers.register(platform)
-        return auto_axes.lower(ctx, operands, call, devices)
-    if call.kernel == "norm" and request.clip_value is not None:
+        return auto_axes.lower(ctx, operands, call, handlers.devices_of(platform)[:count])
+    if call.kernel == "norm" and call.request(ctx.avals_in).clip_value is not None:
         return _portable(ctx, operands, call, portable.JNP)
     handlers.register(platform)
-    kernel = getattr(custom_calls, call.kernel)
-    if platform == "cuda" and call.kernel == "update":
-        kernel = _update_on_cuda
+    is_cuda_update = platform == "cuda" and call.kernel == "update"
+    kernel = _update_on_cuda if is_cuda_update else getattr(custom_calls, call.kernel)
     with jax.enable_x64(True):
         return _inline(ctx, operands, call, kernel, _in_turn)
 
 
-def _lower_for_tpu(ctx: Any, *operands: Any, call: Call) -> Any:
-    if _automatic_devices(ctx) > 1:
-        return _jnp_instead(ctx, operands, call, "on TPUs over Auto mesh axes, outside shard_map")
-    return _portable(ctx, operands, call, portable.PALLAS)
-
-
-def _lower_elsewhere(ctx: Any, *operands: Any, call: Call) -> Any:
-    return _jnp_instead(ctx, operands, call, "on this platform")
-
-
 @standard_promotion()
-def _lower(rule: Callable[..., Any], ctx: Any, *operands: Any, call: Call) -> Any:
+def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     if mesh := shards.explicit_mesh(ctx.avals_in):
         return _over_explicit_axes(ctx, operands, call, mesh)
-    return rule(ctx, *operands, call=call)
+    obstacle = _obstacle(platform, ctx, call)
+    if obstacle and call.backend == "custom_call":
+        raise ValueError(f'backend="custom_call" cannot run {obstacle}; pass backend=None or "jnp"')
+    if obstacle or platform not in handlers.PLATFORMS:
+        return _portable(ctx, operands, call, portable.JNP if obstacle else portable.PALLAS)
+    return _to_handler(platform, ctx, operands, call)
 
 
 def register() -> None:
-    rules: dict[str | None, Callable[..., Any]] = {None: _lower_elsewhere, "tpu": _lower_for_tpu}
-    rules |= {platform: functools.partial(_lower_to_handler, platform) for platform in handlers.PLATFORMS}
     for primitive in primitives.PRIMITIVES.values():
-        for platform, rule in rules.items():
-            mlir.register_lowering(primitive, functools.partial(_lower, rule), platform=platform)
+        for platform in (*handlers.PLATFORMS, "tpu", None):
+            mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)

@@ -16,10 +16,6 @@ _UNITS = {SMALL: BIN_SCALE**-2, MEDIUM: 1.0, LARGE: BIN_SCALE**2}
 _LOW, _HIGH = 2.0**-70, 2.0**100
 
 
-def shape(rows: int) -> tuple[int, int, int]:
-    return PARTS, rows, MEASURE_COLUMNS
-
-
 def in_parts(measures: jax.Array) -> jax.Array:
     return jnp.pad(measures[None], ((0, PARTS - 1), (0, 0), (0, 0)))
 

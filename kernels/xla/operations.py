@@ -17,8 +17,6 @@ from .protocol import Accumulated, Measuring, Outcome, XlaAccumulation, XlaStep
 from .requests import Call, Request, flatten, measures_itself
 from .sharding import copies, shards
 
-BACKENDS = (None, "custom_call", "jnp")
-
 lowering.register()
 
 
@@ -84,17 +82,14 @@ def update(
     return outcome
 
 
-def norm(
-    measuring: Measuring, backend: str | None = None, *, pooled: bool = False, replicas: bool = False
-) -> jax.Array:
-    """`pooled` lets shards move all rows into the first, so as to all-reduce only that."""
-    measures: jax.Array = _submit(measuring, backend, pooled, replicas)
+def norm(measuring: Measuring, *, replicas: bool = False) -> jax.Array:
+    measures: jax.Array = _submit(measuring, backend=None, pooled=False, replicas=replicas)
     return measures
 
 
 def accumulate(
     accumulation: XlaAccumulation, backend: str | None = None, *, pooled: bool = False, replicas: bool = False
 ) -> Accumulated:
-    """The scale must be finite. `pooled` is as in `norm`."""
+    """The scale must be finite. `pooled` lets shards add all rows into the first, to all-reduce just that."""
     accumulated: Accumulated = _submit(accumulation, backend, pooled, replicas)
     return accumulated

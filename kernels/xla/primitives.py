@@ -3,17 +3,19 @@
 They work on the arrays that they are given. Inside `shard_map` that is one device's, and nothing is reduced.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, xla
 
 from . import measures
 from .native import handlers
-from .requests import Call, measures_itself, summary_dtype, tensors_of
+from .protocol import MEASURE_COLUMNS, widest
+from .requests import Call, measures_itself, tensors_of
 
 
 def varying_axes(*types: Any) -> frozenset[Any]:
@@ -47,24 +49,15 @@ def _result_types(*operands: Any, call: Call) -> list[Any]:
     written = [
         _varying(operands[i], axes[leaf]) for i, leaf in enumerate(call.leaf_of_results) if leaf is not None
     ]
+    real = widest(tuple(written) or read)
     if call.kernel == "update":
-        dtypes = (request.steps.dtype, summary_dtype(request), np.dtype(bool))
-        return written + [summary((), dtype) for dtype in dtypes]
-    return [*written, summary(measures.shape(len(read)), summary_dtype(request))]
+        return written + [summary((), dtype) for dtype in (request.steps.dtype, real, np.dtype(bool))]
+    return [*written, summary((measures.PARTS, len(read), MEASURE_COLUMNS), real)]
 
 
 def bind(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     results: Sequence[jax.Array] = PRIMITIVES[call.kernel].bind(*operands, call=call)
     return results
-
-
-_compiled = jax.jit(bind, static_argnames="call")
-
-
-def _run(*operands: jax.Array, call: Call) -> Any:
-    # Each of these would have jit call us again. JAX still checks what we return.
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return _compiled(*operands, call=call)
 
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
@@ -89,7 +82,7 @@ def _primitive(kernel: str) -> Primitive:
     primitive = Primitive(handlers.target(kernel))
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_types)
-    primitive.def_impl(_run)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _refuse_derivative
     return primitive

@@ -3,11 +3,12 @@
 Each request is a pytree. Its JAX arrays are the operands; every other leaf (a Python number, a flag) is
 static, and a static float keeps all 64 bits. The front end has checked every scalar that it could
 see, and `ranges` says what becomes of the rest.
-A path sees one device's arrays, or leaves partitioning to the compiler: it never calls a collective.
+
+A path has three traced functions: `update(XlaStep)`, `norm(Measuring)` and `accumulate(XlaAccumulation)`.
+It sees one device's arrays, or leaves partitioning to the compiler: it never calls a collective.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -24,12 +25,11 @@ Flag: TypeAlias = bool | jax.Array
 # Measures have a row for each tensor and these four columns, and shards' measures simply add up. Since
 # float64 may be unavailable, a sum of squares is held in three bins, split among them in any way:
 #     SMALL / BIN_SCALE**2 + MEDIUM + LARGE * BIN_SCALE**2
-# Binning elements by magnitude, at 1 / BIN_EDGE and BIN_EDGE, keeps every float32 in range. An infinity or a
-# NaN shows in some bin. NONFINITE is positive if any element was not finite once multiplied, else zero.
+# That keeps the square of every float32 in range. An infinity or a NaN shows in some bin. NONFINITE is
+# positive if any element was not finite once multiplied, else zero.
 SMALL, MEDIUM, LARGE, NONFINITE = range(4)
 MEASURE_COLUMNS = 4
 BIN_SCALE = 2.0**84
-BIN_EDGE = 2.0**40
 
 
 def widest(tensors: tuple[jax.Array, ...]) -> np.dtype[np.floating]:
@@ -37,56 +37,29 @@ def widest(tensors: tuple[jax.Array, ...]) -> np.dtype[np.floating]:
     return np.dtype(np.float64 if any(tensor.dtype == np.float64 for tensor in tensors) else np.float32)
 
 
-class Leaf(NamedTuple):
+class XlaLeaf(NamedTuple):
     """A parameter and its state, in the dtypes of fusestep_adamw_args. A step writes all of them in place."""
 
     param: jax.Array
-    m: jax.Array
-    v: jax.Array
-    v_max: jax.Array | None = None  # turns AMSGrad on
-    master: jax.Array | None = None  # int16 low halves for bfloat16, float32 for float16
-    # Beside 8-bit moments: uint8, one for each block in C order, in any shape.
-    m_scales: jax.Array | None = None
-    v_scales: jax.Array | None = None
-    v_max_scales: jax.Array | None = None
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether the step works on the bits of a parameter or a moment that is narrower than float32."""
-        return min(self.param.dtype.itemsize, self.m.dtype.itemsize) < 4
-
-    @property
-    def slots(self) -> tuple[jax.Array, ...]:
-        return (self.m, self.v) if self.v_max is None else (self.m, self.v, self.v_max)
-
-    @property
-    def scales(self) -> tuple[jax.Array | None, ...]:
-        return (self.m_scales, self.v_scales, self.v_max_scales)[: len(self.slots)]
-
-    @classmethod
-    def of(cls, param: jax.Array, slots: Sequence[Any], scales: Sequence[Any], master: Any) -> "Leaf":
-        m, v, v_max = [*slots, None][:3]
-        return cls._make([param, m, v, v_max, master, *scales, None][:8])
-
-
-class TracedLeaf(NamedTuple):
-    """A `Leaf` of a traced rule, with the slots that its program keeps."""
-
-    param: jax.Array
-    slots: tuple[jax.Array, ...]
+    slots: tuple[jax.Array, ...]  # those that the rule keeps; for AdamW a third one turns AMSGrad on
+    master: jax.Array | None  # int16 low halves for bfloat16, float32 for float16
+    # Beside each 8-bit slot: uint8, one for each block in C order, in any shape. Any other slot has None.
     scales: tuple[jax.Array | None, ...]
-    master: jax.Array | None
 
     @property
     def is_packed(self) -> bool:
+        """Whether the step works on the bits of a parameter or a slot that is narrower than float32."""
         return any(x.dtype.itemsize < 4 for x in (self.param, *self.slots))
 
-    @classmethod
-    def of(cls, param: jax.Array, slots: Sequence[Any], scales: Sequence[Any], master: Any) -> "TracedLeaf":
-        return cls(param, tuple(slots), tuple(scales), master)
+    @property
+    def has_scales(self) -> bool:
+        return any(scales is not None for scales in self.scales)
 
 
-AnyLeaf: TypeAlias = Leaf | TracedLeaf
+def Leaf(param: Any, m: Any, v: Any, v_max: Any = None, master: Any = None) -> XlaLeaf:
+    """AdamW's leaf, without 8-bit moments."""
+    slots = (m, v) if v_max is None else (m, v, v_max)
+    return XlaLeaf(param, slots, master, (None,) * len(slots))
 
 
 class XlaGroup(NamedTuple):
@@ -125,16 +98,22 @@ class Noise(NamedTuple):
 
     seed_low: int | jax.Array  # 32 bits each: static, or 0-d uint32
     seed_high: int | jax.Array
+    positions: tuple[int, ...]  # each leaf's place among the parameters
     # Where each leaf's shard starts in the whole tensor: static, or 0-d uint32. None is 0 for all.
     offsets: tuple[int | jax.Array, ...] | None = None
-    # Each leaf's place among the parameters. None is its index in the step.
-    positions: tuple[int, ...] | None = None
+
+    @staticmethod
+    def of(seed: int | jax.Array, positions: tuple[int, ...]) -> "Noise":
+        if isinstance(seed, int):
+            return Noise(seed % 2**32, seed >> 32, positions)
+        # In two shifts, since an int32 cannot be shifted by its whole width.
+        return Noise(seed.astype(np.uint32), (seed >> 16 >> 16).astype(np.uint32), positions)
 
 
 class XlaStep(NamedTuple):
     """One step: AdamW's, as docs/numerics.md defines it, or in jnp alone a traced rule's."""
 
-    leaves: tuple[Any, ...]  # at least one; each a `Leaf`, or each a `TracedLeaf`
+    leaves: tuple[XlaLeaf, ...]  # at least one, and all with the same slots
     grads: tuple[jax.Array, ...]  # any float dtype, but float64 only for a float64 parameter
     groups: tuple[Any, ...]  # each a `XlaGroup`, or each a `XlaTracedGroup`
     group_of: tuple[int, ...]  # each leaf's index in `groups`
@@ -143,9 +122,8 @@ class XlaStep(NamedTuple):
     skip_nonfinite: bool = False
     grad_multiplier: Scalar = 1.0
     skip: Flag = False  # the caller's own verdict
-    # At most one of these two, which save measuring.
-    known_norm: Scalar | None = None  # as in fusestep_adamw_args
-    measures: jax.Array | None = None  # of `measuring`, summed over shards; a global norm may use any rows
+    # Those of `measuring`, summed over shards, which save measuring. A global norm may use any rows.
+    measures: jax.Array | None = None
     noise: Noise | None = None  # allows compact formats, which each leaf's dtypes then select
     # Whether the outcome holds what to add to each parameter, in place of the parameter. This is for the jnp
     # back end, and for leaves that are not `is_packed`.
@@ -153,7 +131,7 @@ class XlaStep(NamedTuple):
 
     @property
     def needs_measures(self) -> bool:
-        return (self.skip_nonfinite or self.clipping.max_norm is not None) and self.known_norm is None
+        return self.skip_nonfinite or self.clipping.max_norm is not None
 
     @property
     def needs_jnp(self) -> bool:
@@ -168,9 +146,9 @@ class XlaStep(NamedTuple):
 class Outcome(NamedTuple):
     """What a step gives."""
 
-    leaves: tuple[Any, ...]
+    leaves: tuple[XlaLeaf, ...]
     steps: jax.Array
-    grad_norm: jax.Array  # 0-d, in the parameters' `widest` dtype; meaningless without a clip by norm
+    grad_norm: jax.Array  # 0-d, in the parameters' `widest` dtype; zero without a clip by norm
     skipped: jax.Array  # 0-d boolean
 
 
@@ -196,15 +174,3 @@ class Accumulated(NamedTuple):
 
     sums: tuple[jax.Array, ...]
     measures: jax.Array  # of Measuring(sums)
-
-
-class Path(Protocol):
-    """One way to run the three kernels. Its methods are traced."""
-
-    def update(self, step: XlaStep) -> Outcome:
-        """Measures the gradients itself if `step.needs_measures` and `step.measures` is None."""
-
-    def norm(self, measuring: Measuring) -> jax.Array:
-        """The measures, in the tensors' `widest` dtype."""
-
-    def accumulate(self, accumulation: XlaAccumulation) -> Accumulated: ...

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..limits import FLOAT64_SLACK, LEAST_EPS, ROUNDING_SLACK
+from ..limits import FLOAT64_SLACK, ROUNDING_SLACK
 from . import assertions
 from .promotion import standard_promotion
-from .protocol import AnyLeaf, Flag, XlaClipping, XlaGroup, XlaStep
+from .protocol import Flag, XlaClipping, XlaLeaf, XlaStep
 
 
 class Demand(NamedTuple):
@@ -35,7 +35,7 @@ def is_traced(scalar: Any) -> bool:
     return isinstance(scalar, jax.core.Tracer)
 
 
-def arithmetic(leaves: Sequence[AnyLeaf]) -> np.dtype[Any]:
+def arithmetic(leaves: Sequence[XlaLeaf]) -> np.dtype[Any]:
     """The narrowest precision that any leaf is stepped in."""
     return np.dtype(np.float64 if all(leaf.param.dtype == np.float64 for leaf in leaves) else np.float32)
 
@@ -54,19 +54,6 @@ def _guarded_group(group: Any, step: XlaStep, demands: list[Demand]) -> Any:
             demands.append(Demand(f"{name} must be finite and not negative", x, holds))
             # A subtraction keeps the derivative, which selecting zero would drop.
             group = group._replace(**{field: x - jax.lax.stop_gradient(jnp.where(holds & (x < 0), x, 0))})
-    if not isinstance(group, XlaGroup):  # the front end knows the ranges of a traced rule's values
-        return group
-    for name, beta in ("beta1", group.beta1), ("beta2", group.beta2):
-        if is_traced(beta):
-            rule = f"{name} must be at least 0 and below 1"
-            demands.append(Demand(rule, *map(jnp.asarray, (beta, (beta >= 0) & (beta < 1), beta == 1))))
-    if is_traced(group.eps):
-        eps, least = jnp.asarray(group.eps, arithmetic(step.leaves)), LEAST_EPS[arithmetic(step.leaves).name]
-        allows_zero = all(leaf.m_scales is None for leaf in step.leaves)
-        holds = ((eps >= least) & jnp.isfinite(eps)) | (allows_zero & (eps == 0))
-        demands.append(
-            Demand(f"eps must be finite and at least {least}" + ", or 0" * allows_zero, eps, holds)
-        )
     return group
 
 
@@ -84,7 +71,10 @@ def _guarded_multiplier(step: XlaStep, demands: list[Demand]) -> XlaStep:
 
 @standard_promotion()
 def guarded(step: XlaStep, *, raises: bool, demands: Sequence[Demand] = ()) -> XlaStep:
-    """The step with its traced scalars checked. `raises` asks for the CPU's error; `demands` add rules."""
+    """The step with its traced scalars checked. `raises` asks for the CPU's error.
+
+    The rule's own hyper-parameters are left to `demands`, since the front end knows their ranges.
+    """
     demands = list(demands)
     step = step._replace(groups=tuple(_guarded_group(group, step, demands) for group in step.groups))
     if is_traced(step.grad_multiplier):

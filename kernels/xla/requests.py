@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import numpy as np
 
-from .protocol import Accumulated, Measuring, Outcome, XlaAccumulation, XlaStep, widest
+from .protocol import Accumulated, Measuring, Outcome, XlaAccumulation, XlaStep
 
 Request: TypeAlias = XlaStep | Measuring | XlaAccumulation
 _KERNELS = {XlaStep: "update", Measuring: "norm", XlaAccumulation: "accumulate"}
@@ -23,12 +22,6 @@ def tensors_of(request: Request) -> tuple[tuple[Any, ...], tuple[jax.Array, ...]
 
 def measures_itself(request: Request) -> bool:
     return not isinstance(request, XlaStep) or (request.needs_measures and request.measures is None)
-
-
-def summary_dtype(request: Request) -> np.dtype[Any]:
-    """Of its norm or its measures."""
-    written, read = tensors_of(request)
-    return widest(tuple(jax.tree.leaves(written)) or read)
 
 
 class Call(NamedTuple):

@@ -104,7 +104,7 @@ def test_the_largest_kernel_fits_in_fast_memory(generation):
             group, clipping = XlaGroup(1e-3, 0.9, 0.999, 1e-8, 0.1), XlaClipping(value=1.0)
             request = XlaStep(leaves, tuple(grads), (group,), (0,) * len(leaves), jnp.int32(0), clipping)
             leaves = operations.update(request).leaves
-            return [leaf.param for leaf in leaves], [list(leaf[1:5]) for leaf in leaves]
+            return [leaf.param for leaf in leaves], [[*leaf.slots, leaf.master] for leaf in leaves]
 
     step = Step(Amsgrad(), tensors([(1024, 16384), (65536, 128), (2**20,)], jnp.bfloat16), mesh(generation))
     assert_kernels(step, 3, 0)

@@ -12,37 +12,21 @@ import numpy as np
 
 from ...library import load
 from ...native.abi import threshold
+from ...rules import ADAMW_SLOTS
 from ...tables import AMSGRAD, KERAS_EPS, RESULT
 from .. import exact, measures
-from ..protocol import (
-    NONFINITE,
-    Accumulated,
-    Leaf,
-    Measuring,
-    Noise,
-    Outcome,
-    Scalar,
-    XlaAccumulation,
-    XlaStep,
-    widest,
-)
+from ..protocol import NONFINITE, Accumulated, Measuring, Outcome, Scalar, XlaAccumulation, XlaStep, widest
 from . import handlers
 
 _MOST_AXES = 64  # of a fusestep_tensor
 
 
-class _Row(NamedTuple):
+def _row(
+    first: Any, grad: Any = None, slots: Sequence[Any] = (), master: Any = None, scales: Sequence[Any] = ()
+) -> list[int | None]:
     """The columns of the attribute "table"."""
-
-    first: Any
-    grad: Any = None
-    m: Any = None
-    v: Any = None
-    v_max: Any = None
-    master: Any = None
-    m_scales: Any = None
-    v_scales: Any = None
-    v_max_scales: Any = None
+    absent = [None] * (len(ADAMW_SLOTS) - len(slots))
+    return [first, grad, *slots, *absent, master, *scales, *absent]
 
 
 class _Pointers(NamedTuple):
@@ -53,7 +37,7 @@ class _Pointers(NamedTuple):
     counts: Any = None
     rates: Any = None
     settings: Any = None
-    known_norm: Any = None
+    known_norm: Any = None  # which no front end has
     skip: Any = None
     result: Any = None
 
@@ -92,7 +76,7 @@ class _Buffers:
         operands = len(self._operands)
         return np.array([-1 if n is None else n if n >= 0 else operands + ~n for n in entries], np.int64)
 
-    def call(self, kernel: str, rows: Sequence[_Row], pointers: _Pointers, **attributes: Any) -> Any:
+    def call(self, kernel: str, rows: Sequence[Any], pointers: _Pointers, **attributes: Any) -> Any:
         """Returns a function from a tree of results' numbers to those results."""
         # XLA's fusion pass leaves a call with side effects alone. It would otherwise compare each operand
         # with each alias, over and over, in a time that grows with the cube of the number of leaves.
@@ -115,7 +99,7 @@ def _settings(step: XlaStep) -> list[Scalar]:
     """The struct step_settings."""
     limits = step.clipping.value, step.clipping.max_norm
     thresholds = [x if isinstance(x, jax.Array) else threshold(x) for x in limits]
-    seed_low, seed_high, offsets, _ = step.noise or Noise(0, 0)
+    seed_low, seed_high, _, offsets = step.noise or (0, 0, (), None)
     groups = [x for group in step.groups for x in (group.beta1, group.beta2, group.eps, group.weight_decay)]
     return [*thresholds, seed_low, seed_high, *groups, *(offsets or [0] * len(step.leaves))]
 
@@ -123,14 +107,6 @@ def _settings(step: XlaStep) -> list[Scalar]:
 def has_traced_settings(step: XlaStep) -> bool:
     """Whether the step has operands that the C ABI takes by value, and so cannot leave on a device."""
     return not all(isinstance(setting, float | int) for setting in _settings(step))
-
-
-def _split_by_amsgrad(step: XlaStep) -> XlaStep:
-    """In the C ABI, AMSGrad belongs to a group. Here it belongs to a leaf."""
-    keys = [(group, leaf.v_max is not None) for group, leaf in zip(step.group_of, step.leaves, strict=True)]
-    index_of = {key: index for index, key in enumerate(dict.fromkeys(keys))}
-    groups = tuple(step.groups[group] for group, _ in index_of)
-    return step._replace(groups=groups, group_of=tuple(map(index_of.__getitem__, keys)))
 
 
 def _options(step: XlaStep) -> np.ndarray[Any, Any]:
@@ -144,10 +120,9 @@ def _options(step: XlaStep) -> np.ndarray[Any, Any]:
         | abi.FUSESTEP_COMPACT * (step.noise is not None)
     )
     phases = abi.FUSESTEP_STEP if step.measures is None else abi.FUSESTEP_STEP & ~abi.FUSESTEP_MEASURE
-    group_flags = [KERAS_EPS * group.keras_eps for group in step.groups]
-    for group, leaf in zip(step.group_of, step.leaves, strict=True):
-        group_flags[group] |= AMSGRAD * (leaf.v_max is not None)
-    positions = (step.noise and step.noise.positions) or range(len(step.leaves))
+    amsgrad = len(step.leaves[0].slots) == len(ADAMW_SLOTS)
+    group_flags = [KERAS_EPS * group.keras_eps | AMSGRAD * amsgrad for group in step.groups]
+    positions = step.noise.positions if step.noise else range(len(step.leaves))
     return np.array([flags, phases, len(step.groups), *group_flags, *step.group_of, *positions], np.int64)
 
 
@@ -157,16 +132,14 @@ def _result_field(words: jax.Array, name: str) -> jax.Array:
     return jax.lax.bitcast_convert_type(words[offset // words.itemsize], dtype)
 
 
-def _with_flat_scales(leaf: Leaf) -> Leaf:
-    scales = {name: getattr(leaf, name) for name in ("m_scales", "v_scales", "v_max_scales")}
-    return leaf._replace(**jax.tree.map(jnp.ravel, scales))
-
-
 def update(step: XlaStep) -> Outcome:
-    step, buffers = _split_by_amsgrad(exact.joined(step)), _Buffers()
-    leaves = jax.tree.map(buffers.modify, tuple(map(_with_flat_scales, step.leaves)))
+    step, buffers = exact.joined(step), _Buffers()
+    # Each group's rate is an operand, so the last group is left out if no leaf is in it.
+    step = step._replace(groups=step.groups[: max(step.group_of) + 1])
+    flat = tuple(leaf._replace(scales=jax.tree.map(jnp.ravel, leaf.scales)) for leaf in step.leaves)
+    leaves = jax.tree.map(buffers.modify, flat)
     rows = [
-        _Row(leaf.param, buffers.read(grad), *leaf[1:]) for leaf, grad in zip(leaves, step.grads, strict=True)
+        _row(leaf.param, buffers.read(grad), *leaf[1:]) for leaf, grad in zip(leaves, step.grads, strict=True)
     ]
     skip, known_measures = jnp.asarray(step.skip), None
     if step.measures is not None:
@@ -182,17 +155,18 @@ def update(step: XlaStep) -> Outcome:
         counts=buffers.modify(step.steps.astype(jnp.int64)),
         rates=buffers.read(jnp.stack([_float64(group.lr) for group in step.groups])),
         settings=buffers.read(jnp.stack(list(map(_float64, settings))) if traced else None),
-        known_norm=buffers.read(None if step.known_norm is None else _float64(step.known_norm)),
         skip=buffers.read(skip.astype(jnp.int32)),
         result=buffers.modify(jnp.zeros(RESULT.itemsize // 8, jnp.int64)),
     )
     attributes = {} if traced else {"settings": np.array(settings, np.float64)}
     results = buffers.call("update", rows, pointers, options=_options(step), **attributes)
     result = results(pointers.result)
+    # Without a norm the library reports NaN, which would trip jax.debug_nans.
+    grad_norm = 0 if step.clipping.max_norm is None else _result_field(result, "grad_norm")
     return Outcome(
         jax.tree.map(lambda new, old: new.reshape(old.shape), results(leaves), step.leaves),
         jnp.minimum(results(pointers.counts), np.iinfo(step.steps.dtype).max).astype(step.steps.dtype),
-        _result_field(result, "grad_norm").astype(widest(tuple(leaf.param for leaf in step.leaves))),
+        jnp.asarray(grad_norm, widest(tuple(leaf.param for leaf in step.leaves))),
         _result_field(result, "steps") == 0,
     )
 
@@ -201,7 +175,7 @@ def norm(measuring: Measuring) -> jax.Array:
     """Without `clip_value`, which fusestep_norm lacks."""
     assert measuring.clip_value is None
     buffers = _Buffers()
-    rows = [_Row(buffers.read(tensor)) for tensor in measuring.tensors]
+    rows = [_row(buffers.read(tensor)) for tensor in measuring.tensors]
     pointers = _Pointers(measures=buffers.write((2, len(rows)), jnp.float64))
     return measures.encode(measuring, *buffers.call("norm", rows, pointers)(pointers.measures))
 
@@ -209,7 +183,7 @@ def norm(measuring: Measuring) -> jax.Array:
 def accumulate(accumulation: XlaAccumulation) -> Accumulated:
     buffers = _Buffers()
     sums = tuple(map(buffers.modify, accumulation.sums))
-    rows = [_Row(total, buffers.read(grad)) for total, grad in zip(sums, accumulation.grads, strict=True)]
+    rows = [_row(total, buffers.read(grad)) for total, grad in zip(sums, accumulation.grads, strict=True)]
     pointers = _Pointers(
         measures=buffers.write((2, len(rows)), jnp.float64),
         multiplier=buffers.read(_float64(accumulation.scale)),

@@ -1,7 +1,6 @@
-"""Private: the paths that need no C: measure, decide and apply in jnp, over a choice of per-leaf kernels."""
+"""Private: the paths that need no C: measure, decide and apply in jnp, with or without Pallas kernels."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .. import exact
+from ..measures import whole
 from ..protocol import (
     Accumulated,
-    Leaf,
     Measuring,
     Outcome,
-    Path,
     XlaAccumulation,
+    XlaLeaf,
     XlaStep,
     XlaTracedGroup,
     widest,
@@ -27,10 +27,31 @@ from .squares import Gauge
 
 @dataclass(frozen=True)
 class PortablePath:
-    """A `Path`, given how to update one leaf and how to take one tensor's `squares.reading`."""
+    """With `has_kernels`, Pallas takes the tensors that `tiling` accepts. It is imported at first use."""
 
-    update_leaf: Callable[[Leaf, Array, Scaling, Coefficients], Leaf]
-    read_tensor: Callable[[Array, Gauge], Array]
+    has_kernels: bool = False
+    interpret: bool = False
+
+    def run(self, kernel: str, request: Any) -> Any:
+        """The method of that name, for a request as the primitives pass it."""
+        if isinstance(request, XlaStep) and request.measures is not None:
+            request = request._replace(measures=whole(request.measures))
+        return getattr(self, kernel)(exact.joined(request))
+
+    def _read(self, tensor: Array, gauge: Gauge) -> Any:
+        in_float32 = gauge.scaling.multiplier.dtype == jnp.float32
+        if self.has_kernels and in_float32 and (plan := tiling.plan([tensor])):
+            from . import pallas
+
+            return pallas.read(tensor, gauge, tiling=plan, interpret=self.interpret)
+        return _read_in_jnp(tensor, gauge)
+
+    def _update_leaf(self, leaf: XlaLeaf, grad: Array, scaling: Scaling, c: Coefficients) -> Any:
+        if self.has_kernels and (plan := tiling.plan([grad, *jax.tree.leaves(leaf)])):
+            from . import pallas
+
+            return pallas.update(leaf, grad, scaling, c, tiling=plan, interpret=self.interpret)
+        return _update_in_jnp(leaf, grad, scaling, c)
 
     def norm(self, measuring: Measuring) -> Array:
         return self._measures(measuring, [widest((tensor,)) for tensor in measuring.tensors])
@@ -41,7 +62,7 @@ class PortablePath:
             dtype: Gauge.of(scalars.scaling(multiplier, limit, None, dtype))
             for dtype in dict.fromkeys(dtypes)
         }
-        rows = tuple(self.read_tensor(x, gauges[dtype]) for x, dtype in zip(tensors, dtypes, strict=True))
+        rows = tuple(self._read(x, gauges[dtype]) for x, dtype in zip(tensors, dtypes, strict=True))
         return squares.measures(jnp.concatenate(rows, dtype=widest(rows)).reshape(len(rows), -1))
 
     def update(self, step: XlaStep) -> Outcome:
@@ -58,30 +79,23 @@ class PortablePath:
             settings = step.groups[group]
             if isinstance(settings, XlaTracedGroup):
                 return traced_scalars.coefficients(settings, t, verdict.skips, dtype)
-            c = scalars.coefficients(settings, t, verdict.skips, dtype)
-            if not step.gives_changes:
-                return c
-            return c._replace(
-                shrink=jnp.asarray(settings.lr, dtype) * jnp.asarray(settings.weight_decay, dtype)
-            )
+            return scalars.coefficients(settings, t, verdict.skips, dtype, step.gives_changes)
 
         @functools.cache
         def scalings(dtype: Any) -> Scaling:
             return scalars.scaling(step.grad_multiplier, step.clipping.value, verdict.factors, dtype)
 
-        counters = None if step.noise is None else compact.first_counters(step.noise, len(step.leaves), t)
+        counters = None if step.noise is None else compact.first_counters(step.noise, t)
 
-        def updated(row: int) -> Leaf:
+        def updated(row: int) -> Any:
             scaling = jax.tree.map(lambda x: x[row] if x.ndim else x, scalings(dtypes[row]))
             c = coefficients(step.group_of[row], dtypes[row])
             leaf, grad = step.leaves[row], step.grads[row]
             if step.gives_changes:
-                changed: Leaf = _change_in_jnp(leaf, grad, scaling, c)
-                return changed
-            if counters is None or not compact.is_compact(leaf):
-                return self.update_leaf(leaf, grad, scaling, c)
-            new: Leaf = compact.update(leaf, grad, scaling, c, counters[row])
-            return new
+                return _change_in_jnp(leaf, grad, scaling, c)
+            if counters is not None and compact.is_compact(leaf):
+                return compact.update(leaf, grad, scaling, c, counters[row])
+            return self._update_leaf(leaf, grad, scaling, c)
 
         leaves = tuple(map(updated, range(len(step.leaves))))
         return Outcome(leaves, jnp.where(verdict.skips, step.steps, t), verdict.grad_norm, verdict.skips)
@@ -108,33 +122,5 @@ def _read_in_jnp(tensor: Array, gauge: Gauge) -> Array:
     return jnp.stack(squares.reading(tensor, gauge))
 
 
-def pallas_path(*, interpret: bool) -> Path:
-    """Kernels for the leaves that `tiling` accepts, and jnp for the rest. Pallas is imported at first use."""
-
-    def update_leaf(leaf: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
-        from . import pallas
-
-        plan = tiling.plan([grad, *jax.tree.leaves(leaf)])
-        new: Leaf = (
-            _update_in_jnp(leaf, grad, scaling, c)
-            if plan is None
-            else pallas.update(leaf, grad, scaling, c, tiling=plan, interpret=interpret)
-        )
-        return new
-
-    def read_tensor(tensor: Array, gauge: Gauge) -> Array:
-        from . import pallas
-
-        plan = tiling.plan([tensor]) if gauge.scaling.multiplier.dtype == jnp.float32 else None
-        row: Array = (
-            _read_in_jnp(tensor, gauge)
-            if plan is None
-            else pallas.read(tensor, gauge, tiling=plan, interpret=interpret)
-        )
-        return row
-
-    return PortablePath(update_leaf, read_tensor)
-
-
-JNP: Path = PortablePath(_update_in_jnp, _read_in_jnp)
-PALLAS = pallas_path(interpret=False)
+JNP = PortablePath()
+PALLAS = PortablePath(has_kernels=True)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from ...outliers import without_outliers
 from ...tables import BLOCK
 from ..promotion import standard_promotion
-from ..protocol import AnyLeaf, Noise, widest
+from ..protocol import Noise, XlaLeaf, widest
 from . import formula
 from .formula import Coefficients, Scaling, TracedCoefficients
 
@@ -23,27 +23,29 @@ _INFINITY = 0x7F800000
 # A level is a float32's exponent and its first three fraction bits. This one is the smallest normal number's.
 _LOWEST_LEVEL = 8
 _HUGE = 2.0**32
+# The dtype of 8-bit codes, by the kind of their slot. An exact slot has none.
+CODES = {"signed": np.dtype(np.int8), "positive": np.dtype(np.uint8)}
+_KINDS = {dtype: kind for kind, dtype in CODES.items()}
 
 
-def _has_short_master(leaf: AnyLeaf) -> bool:
+def _has_short_master(leaf: XlaLeaf) -> bool:
     return leaf.param.dtype == jnp.bfloat16 and (leaf.master is None or leaf.master.dtype == jnp.int8)
 
 
-def is_compact(leaf: AnyLeaf) -> bool:
+def is_compact(leaf: XlaLeaf) -> bool:
     return any(slot.dtype.itemsize < 4 for slot in leaf.slots) or _has_short_master(leaf)
 
 
-def first_counters(noise: Noise, leaves: int, t: Array) -> list[Array]:
+def first_counters(noise: Noise, t: Array) -> list[Array]:
     """For each leaf, the counter of its first element here. `t` counts from 1."""
     key = jnp.uint32(0)
-    for word in (noise.seed_low, noise.seed_high, np.array(noise.positions or range(leaves)), t):
+    for word in (noise.seed_low, noise.seed_high, np.array(noise.positions), t):
         x = key + jnp.asarray(word, jnp.uint32) + np.uint32(0x9E3779B9)
         x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
         x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
         key = x ^ x >> 16
-    return [
-        key[i] + jnp.asarray(offset, jnp.uint32) for i, offset in enumerate(noise.offsets or (0,) * leaves)
-    ]
+    offsets = noise.offsets or (0,) * len(noise.positions)
+    return [key[i] + jnp.asarray(offset, jnp.uint32) for i, offset in enumerate(offsets)]
 
 
 def _noise(first_counter: Array, shape: tuple[int, ...]) -> Array:
@@ -58,22 +60,20 @@ def _noise(first_counter: Array, shape: tuple[int, ...]) -> Array:
 
 @jax.jit
 def update(
-    old: AnyLeaf, grad: Array, scaling: Scaling, c: Coefficients | TracedCoefficients, first_counter: Array
-) -> AnyLeaf:
+    old: XlaLeaf, grad: Array, scaling: Scaling, c: Coefficients | TracedCoefficients, first_counter: Array
+) -> XlaLeaf:
     noise, moves = _noise(first_counter, grad.shape), c.moves_moments != 0
-    wide, no_scales = list(map(_load_moment, old.slots, old.scales)), [None] * len(old.slots)
+    wide = old._replace(slots=tuple(map(_load_moment, old.slots, old.scales)))
     if _has_short_master(old):
-        weight = whole_weight(old.param, old.master)
-        new = formula.update(old.of(weight, wide, no_scales, None), grad, scaling, c)
-        param, master = _store_weight(new.param, old, noise, c.moves_weights != 0)
-    else:
-        new = formula.update(old.of(old.param, wide, no_scales, old.master), grad, scaling, c)
-        param, master = new.param, new.master
-    state = new.slots
-    if any(scales is not None for scales in old.scales):
-        state = without_outliers(c.kinds[: len(state)], state, _outliers, jnp.where)
+        wide = wide._replace(param=whole_weight(old.param, old.master), master=None)
+    param, state, master, _ = formula.update(wide, grad, scaling, c)
+    if _has_short_master(old):
+        param, master = _store_weight(param, old, noise, c.moves_weights != 0)
+    if old.has_scales:
+        kinds = [_KINDS.get(slot.dtype, "exact") for slot in old.slots]
+        state = tuple(without_outliers(kinds, state, _outliers, jnp.where))
     stored = [_store_moment(*each, noise, moves) for each in zip(state, old.slots, old.scales, strict=True)]
-    return old.of(param, [values for values, _ in stored], [scales for _, scales in stored], master)
+    return XlaLeaf(param, tuple(x for x, _ in stored), master, tuple(scales for _, scales in stored))
 
 
 def whole_weight(param: Array, master: Array | None = None) -> Array:
@@ -110,7 +110,7 @@ def _rounded(x: Array, noise: Array, dropped: int) -> Array:
     return bits >> dropped
 
 
-def _store_weight(weight: Array, old: AnyLeaf, noise: Array, moves: Array) -> tuple[Array, Array | None]:
+def _store_weight(weight: Array, old: XlaLeaf, noise: Array, moves: Array) -> tuple[Array, Array | None]:
     if old.master is None:
         return formula.bfloat16_if(moves, _rounded(weight, noise, 16), old.param), None
     kept = _rounded(weight, noise, 8)

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...rules import ADAMW_SLOTS
 from ...tracing.graph import array_operations
 from ...tracing.program import Program
-from ..protocol import AnyLeaf, Leaf, TracedLeaf
+from ..protocol import XlaLeaf
 
 
 class Scaling(NamedTuple):
@@ -38,10 +37,6 @@ class Coefficients(NamedTuple):
     # 1 - decay, without the rounding of a number near one. Only `change` needs it.
     shrink: Array | None = None
 
-    @property
-    def kinds(self) -> list[str]:
-        return [slot.kind for slot in ADAMW_SLOTS]
-
 
 class TracedCoefficients(NamedTuple):
     program: Program
@@ -49,10 +44,6 @@ class TracedCoefficients(NamedTuple):
     # These are equal, since a rule may move a weight at a rate of zero.
     moves_moments: Array
     moves_weights: Array
-
-    @property
-    def kinds(self) -> list[str]:
-        return [slot.kind for slot in self.program.kept_slots]
 
 
 def clipped(grad: Array, scaling: Scaling) -> Array:
@@ -65,7 +56,7 @@ def clipped(grad: Array, scaling: Scaling) -> Array:
     return g if factor is None else g * factor
 
 
-def _advanced(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> tuple[Leaf, Array]:
+def _advanced(old: XlaLeaf, g: Array, c: Coefficients) -> tuple[XlaLeaf, Array]:
     """The leaf with its new moments, and how far its weights are to descend.
 
     A skip selects the old values, which are being read anyway, so it costs no traffic.
@@ -73,39 +64,33 @@ def _advanced(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> tupl
     Each result is computed from the one before it, after its selection. Given independent results, the TPU
     compiler makes several passes and copies; the TPU checks count its bytes.
     """
-    g, moves = clipped(grad, scaling), c.moves_moments != 0
-    m = jnp.where(moves, _flush(c.beta1 * old.m + c.gain1 * g), old.m)
-    v = jnp.where(moves, _flush(c.beta2 * old.v + (c.gain2 * g) * g), old.v)
-    v_max = old.v_max
-    if v_max is not None:
-        v_max = jnp.where(moves, _flush(jnp.where((v_max < v) | jnp.isnan(v), v, v_max)), v_max)
-    root = jnp.sqrt(v if v_max is None else v_max)
-    return old._replace(m=m, v=v, v_max=v_max), c.step_size * m / (root + c.eps)
+    (m, v, *maxima), moves = old.slots, c.moves_moments != 0
+    m = jnp.where(moves, _flush(c.beta1 * m + c.gain1 * g), m)
+    v = jnp.where(moves, _flush(c.beta2 * v + (c.gain2 * g) * g), v)
+    maxima = [jnp.where(moves, _flush(jnp.where((x < v) | jnp.isnan(v), v, x)), x) for x in maxima]
+    root = jnp.sqrt(maxima[0] if maxima else v)
+    return old._replace(slots=(m, v, *maxima)), c.step_size * m / (root + c.eps)
 
 
-def _traced(
-    old: TracedLeaf, grad: Array, scaling: Scaling, c: TracedCoefficients
-) -> tuple[TracedLeaf, Array]:
+def _traced(old: XlaLeaf, g: Array, c: TracedCoefficients) -> tuple[XlaLeaf, Array]:
     """The leaf with its new state, and its new weight."""
-    g, program = clipped(grad, scaling), c.program
-    kept = dict(zip(program.kept_slots, old.slots, strict=True))
-    operations, state = array_operations(jnp, g.dtype), list(map(kept.get, program.slots))
-    results = program.elements(operations, c.values, join(old.param, old.master), g, state)
+    kept = dict(zip(c.program.kept_slots, old.slots, strict=True))
+    operations, state = array_operations(jnp, g.dtype), list(map(kept.get, c.program.slots))
+    results = c.program.elements(operations, c.values, join(old.param, old.master), g, state)
     weight, *updated = (jnp.broadcast_to(x, g.shape) for x in results if x is not None)
     slots = tuple(
-        jnp.where(c.moves_moments != 0, new if kind == "exact" else _flush(new), before)
-        for kind, new, before in zip(c.kinds, updated, old.slots, strict=True)
+        jnp.where(c.moves_moments != 0, new if slot.kind == "exact" else _flush(new), before)
+        for (slot, before), new in zip(kept.items(), updated, strict=True)
     )
     return old._replace(slots=slots), weight
 
 
-def update(old: Any, grad: Array, scaling: Scaling, c: Coefficients | TracedCoefficients) -> Any:
-    """One step of a `Leaf` or of a `TracedLeaf`."""
-    new: AnyLeaf
+def update(old: XlaLeaf, grad: Array, scaling: Scaling, c: Coefficients | TracedCoefficients) -> XlaLeaf:
+    g = clipped(grad, scaling)
     if isinstance(c, TracedCoefficients):
-        new, weight = _traced(old, grad, scaling, c)
+        new, weight = _traced(old, g, c)
     else:
-        new, descent = _advanced(old, grad, scaling, c)
+        new, descent = _advanced(old, g, c)
         weight = join(old.param, old.master) * c.decay - descent
     if old.master is None:
         return new._replace(param=_if_it_moves(weight, old.param, c.moves_weights, c.moves_moments))
@@ -113,10 +98,10 @@ def update(old: Any, grad: Array, scaling: Scaling, c: Coefficients | TracedCoef
     return new._replace(param=param, master=master)
 
 
-def change(old: Leaf, grad: Array, scaling: Scaling, c: Coefficients) -> Leaf:
+def change(old: XlaLeaf, grad: Array, scaling: Scaling, c: Coefficients) -> XlaLeaf:
     """One step of a leaf that has no master, with what to add to the parameter in the parameter's place."""
     assert c.shrink is not None
-    new, descent = _advanced(old, grad, scaling, c)
+    new, descent = _advanced(old, clipped(grad, scaling), c)
     # An infinite weight stays infinite, where its own decay would make it NaN.
     moved = -(jnp.where(jnp.isinf(old.param), 0, old.param) * c.shrink + descent)
     return new._replace(param=_if_it_moves(moved, jnp.zeros_like(moved), c.moves_weights, c.moves_moments))
@@ -166,7 +151,7 @@ def join(param: Array, master: Array | None) -> Array:
     return lax.bitcast_convert_type((high << 16) + residual, jnp.float32)
 
 
-def _store(weight: Array, old: AnyLeaf, moves: Array) -> tuple[Array, Array]:
+def _store(weight: Array, old: XlaLeaf, moves: Array) -> tuple[Array, Array]:
     """The 16-bit parameter and the master that hold `weight` if it `moves`, and else the old ones' bits."""
     assert old.master is not None
     if old.param.dtype == jnp.float16:

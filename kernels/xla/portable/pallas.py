@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ..protocol import MEASURE_COLUMNS, Leaf
+from ..protocol import MEASURE_COLUMNS, XlaLeaf
 from . import formula, squares
 from .formula import Coefficients, Scaling
 from .squares import Gauge
@@ -22,8 +22,8 @@ _MEASURE_FLOPS = 8
 
 @functools.partial(jax.jit, static_argnames=("tiling", "interpret"))
 def update(
-    leaf: Leaf, grad: Array, scaling: Scaling, c: Coefficients, *, tiling: Tiling, interpret: bool
-) -> Leaf:
+    leaf: XlaLeaf, grad: Array, scaling: Scaling, c: Coefficients, *, tiling: Tiling, interpret: bool
+) -> XlaLeaf:
     """`formula.update`, in place."""
     scalars, scalars_tree = jax.tree.flatten((scaling, c))
     state, state_tree = jax.tree.flatten(jax.tree.map(tiling.as_stored, leaf))
@@ -47,7 +47,7 @@ def update(
         roots=grad.size,
         interpret=interpret,
     )
-    new: Leaf = jax.tree.unflatten(state_tree, map(tiling.as_given, written))
+    new: XlaLeaf = jax.tree.unflatten(state_tree, map(tiling.as_given, written))
     return new
 
 

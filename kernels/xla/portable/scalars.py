@@ -26,36 +26,26 @@ class Verdict(NamedTuple):
 
 
 def decide(step: XlaStep, measures: Array | None) -> Verdict:
+    """`measures` are there if `step.needs_measures`."""
     dtype = widest(tuple(leaf.param for leaf in step.leaves))
     multiplier = Scaled.of(jnp.asarray(step.grad_multiplier, dtype), dtype)
 
-    def multiplied(norm: Scaled) -> Scaled:
+    def norm_of(rows: Array) -> Scaled:
         if step.clipping.value is not None:
-            return norm  # measured with the multiplier already in
-        return norm.times(multiplier._replace(fraction=jnp.abs(multiplier.fraction)))
+            return squares.norm(rows)  # measured with the multiplier already in
+        return squares.norm(rows).times(multiplier._replace(fraction=jnp.abs(multiplier.fraction)))
 
-    skips, no_norm = jnp.asarray(step.skip), jnp.asarray(jnp.nan, dtype)
-    if step.known_norm is not None:
-        norm = multiplied(Scaled.of(step.known_norm, dtype))
-        # No element is larger than a known norm, which is then all that there is to go by.
-        nonfinite = ~jnp.isfinite(norm.value())
-    elif measures is not None:
-        measures = measures.astype(dtype)
-        norm = multiplied(squares.norm(_sum_rows(measures)))
-        nonfinite = jnp.any(measures[:, NONFINITE] != 0)
-    else:
+    skips, no_norm = jnp.asarray(step.skip), jnp.zeros((), dtype)
+    if measures is None:
         return Verdict(no_norm, skips, None)
-
-    max_norm = step.clipping.max_norm
+    measures = measures.astype(dtype)
+    norm = norm_of(_sum_rows(measures))
     if step.skip_nonfinite:
-        skips |= nonfinite
-    if max_norm is not None or step.known_norm is not None:
-        skips |= ~jnp.isfinite(norm.fraction)
-    if max_norm is None:
+        skips |= jnp.any(measures[:, NONFINITE] != 0)
+    if (max_norm := step.clipping.max_norm) is None:
         return Verdict(no_norm, skips, None)
-    clipped_norm = norm
-    if step.clipping.tensor_norm is not None and measures is not None:
-        clipped_norm = multiplied(squares.norm(measures))
+    skips |= ~jnp.isfinite(norm.fraction)
+    clipped_norm = norm if step.clipping.tensor_norm is None else norm_of(measures)
     return Verdict(norm.value(), skips, _clip_factor(clipped_norm, Scaled.of(max_norm, dtype)))
 
 
@@ -107,7 +97,7 @@ def bias_correction(beta: Scalar, t: Array, dtype: Any) -> Array:
     return parts[0]
 
 
-def coefficients(group: XlaGroup, t: Array, skips: Array, dtype: Any) -> Coefficients:
+def coefficients(group: XlaGroup, t: Array, skips: Array, dtype: Any, gives_changes: bool) -> Coefficients:
     """`t` counts from 1. The magnitudes that are taken let a traced beta2 above 1 act as it does in optax."""
 
     def rounded(x: Scalar) -> Array:
@@ -119,8 +109,9 @@ def coefficients(group: XlaGroup, t: Array, skips: Array, dtype: Any) -> Coeffic
     lr, beta1, beta2 = rounded(group.lr), widened(group.beta1), widened(group.beta2)
     root_correction = jnp.sqrt(jnp.abs(bias_correction(beta2, t, dtype)))
     eps = rounded(group.eps) if group.keras_eps else rounded(group.eps) * root_correction
+    shrink = lr * rounded(group.weight_decay)
     return Coefficients(
-        decay=1 - lr * rounded(group.weight_decay),
+        decay=1 - shrink,
         beta1=rounded(beta1),
         gain1=rounded(1 - beta1),
         beta2=rounded(beta2),
@@ -129,4 +120,5 @@ def coefficients(group: XlaGroup, t: Array, skips: Array, dtype: Any) -> Coeffic
         eps=eps,
         moves_moments=(~skips).astype(dtype),
         moves_weights=(~skips & (lr != 0)).astype(dtype),
+        shrink=shrink if gives_changes else None,
     )

@@ -26,7 +26,7 @@ _AXIS = "fusestep_devices"
 def _scaled_leaves(call: Call, operands: Sequence[Any]) -> set[int]:
     """Those with 8-bit moments, which can be split only into whole blocks."""
     leaves = call.request(operands).leaves if call.kernel == "update" else ()
-    return {index for index, leaf in enumerate(leaves) if leaf.m_scales is not None}
+    return {index for index, leaf in enumerate(leaves) if leaf.has_scales}
 
 
 def _sharding_rule(call: Call, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...tables import BLOCK
-from .. import exact, measures, portable, primitives
+from .. import measures, portable, primitives
 from ..promotion import standard_promotion
-from ..protocol import Accumulated, XlaStep
+from ..protocol import XlaStep
 from ..requests import Call, Request, flatten, measures_itself, tensors_of
 
 # For each leaf, the manual axes along which it may differ.
@@ -21,9 +21,9 @@ Variation = tuple[frozenset[Any], ...]
 class Shards(NamedTuple):
     """How the leaves lie on the devices."""
 
-    axes: tuple[Any, ...] = ()  # those along which any leaf is split
-    copies: tuple[int, ...] = ()  # of each leaf's every element, along those axes
-    number: Callable[[int], Any] = lambda leaf: 0  # which of a leaf's shards this device has
+    axes: tuple[Any, ...]  # those along which any leaf is split
+    copies: tuple[int, ...]  # of each leaf's every element, along those axes
+    number: Callable[[int], Any]  # which of a leaf's shards this device has
 
     def total(self, local: jax.Array, pooled: bool) -> jax.Array:
         """Measures over all shards, in which a replicated element counts once."""
@@ -85,13 +85,6 @@ def _with_offsets(step: XlaStep, shards: Shards) -> XlaStep:
     return step._replace(noise=step.noise._replace(offsets=tuple(offsets)))
 
 
-def on_path(path: Any, kernel: str, request: Request) -> Any:
-    """A path of `protocol` takes its measures whole."""
-    if isinstance(request, XlaStep) and request.measures is not None:
-        request = request._replace(measures=measures.whole(request.measures))
-    return getattr(path, kernel)(exact.joined(request))
-
-
 @jax.custom_jvp
 def _without_derivative(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return operands
@@ -119,7 +112,7 @@ def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     """With no primitive, so that it can be differentiated. The compiler partitions it."""
 
     def results(*arrays: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(on_path(portable.JNP, call.kernel, call.request(arrays)))
+        return jax.tree.leaves(portable.JNP.run(call.kernel, call.request(arrays)))
 
     if call.kernel == "update" and any(leaf.is_packed for leaf in call.request(operands).leaves):
         operands = _without_derivative(operands)
@@ -128,24 +121,20 @@ def _in_jnp(*operands: jax.Array, call: Call) -> Sequence[jax.Array]:
     return list(partitioned(results, operands, written + summaries))
 
 
-def _run_here(request: Request, like: Call) -> Any:
+def _run_here(request: Request, like: Call) -> Sequence[jax.Array]:
     call, operands = flatten(request, like.backend, like.pooled)
-    run = _in_jnp if call.backend == "jnp" else primitives.bind
-    return call.outcome(operands, run(*operands, call=call))
+    return (_in_jnp if call.backend == "jnp" else primitives.bind)(*operands, call=call)
 
 
 @standard_promotion()
 def run(call: Call, shards: Shards, operands: Sequence[jax.Array]) -> list[jax.Array]:
     request = call.request(operands)
-    if isinstance(request, XlaStep) and shards.axes:
+    if call.kernel != "update":
+        *sums, local = _run_here(request, call)
+        return [*sums, shards.total(local, call.pooled)]
+    if shards.axes:
         if measures_itself(request):
-            request = request._replace(measures=shards.total(_run_here(request.measuring, call), call.pooled))
+            (local,) = _run_here(request.measuring, call)
+            request = request._replace(measures=shards.total(local, call.pooled))
         request = _with_offsets(request, shards)
-    outcome = _run_here(request, call)
-    if isinstance(outcome, Accumulated):
-        outcome = outcome._replace(measures=shards.total(outcome.measures, call.pooled))
-    elif call.kernel == "norm":
-        outcome = shards.total(outcome, call.pooled)
-    elif request.clipping.max_norm is None:  # a NaN here would trip jax.debug_nans
-        outcome = outcome._replace(grad_norm=jnp.zeros_like(outcome.grad_norm))
-    return jax.tree.leaves(outcome)
+    return list(_run_here(request, call))

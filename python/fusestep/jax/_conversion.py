@@ -17,15 +17,14 @@ from .._slots.saved_values import check_loaded
 from .._slots.schema import shardable_scales_shape
 from ..kernels.rules import Slot
 from ..kernels.xla.portable import compact
-from ..kernels.xla.protocol import AnyLeaf, widest
+from ..kernels.xla.protocol import XlaLeaf, widest
 from ..kernels.xla.ranges import is_traced
 from ..kernels.xla.sharding.shards import partitioned
 from . import _placement, _state
-from ._state import RuleState, State, StateLayout
+from ._state import State, StateLayout
 from ._trees import FLOATS, Parameters, as_array
 
 _RESIDUALS = np.dtype(np.int16), np.dtype(np.int8)
-_CODES = {"signed": np.dtype(np.int8), "positive": np.dtype(np.uint8)}
 Path = tuple[str, ...]
 
 
@@ -46,7 +45,7 @@ def moments(layout: StateLayout, state: State) -> tuple[Any, ...]:
     return tuple(jax.tree.map(_decoded, trees[name], trees[f"{name}_scales"]) for name, _ in layout.slots)
 
 
-def master_weight(leaf: AnyLeaf) -> jax.Array:
+def master_weight(leaf: XlaLeaf) -> jax.Array:
     operands = jax.tree.leaves((leaf.param, leaf.master))
     weight: jax.Array = partitioned(compact.whole_weight, operands, _spec(leaf.param))
     return weight
@@ -95,7 +94,7 @@ def _moment(
     if scales is None or slot.kind == "exact":
         return _array(f"state.{name}{label}", entry, param.shape, FLOATS), None
     return (
-        _array(f"state.{name}{label}", entry, param.shape, (_CODES[slot.kind],)),
+        _array(f"state.{name}{label}", entry, param.shape, (compact.CODES[slot.kind],)),
         _array(
             f"state.{name}_scales{label}", scales, shardable_scales_shape(param.shape), (np.dtype(np.uint8),)
         ),
@@ -126,25 +125,26 @@ def _master(label: str, entry: Any, param: Any, like: jax.Array | None) -> jax.A
     return None if like is None else _placement.placed(compact.master_as(master, like.dtype), like)
 
 
-def _fields(layout: StateLayout, state: Any) -> dict[str, Any]:
-    """The counts and the trees of a state, or of a dict of its fields."""
+def _fields(layout: StateLayout, state: Any) -> Mapping[str, Any]:
+    """Of a state, or of what was restored from one without a template."""
     stored = state._asdict() if isinstance(state, State) else state if isinstance(state, Mapping) else {}
     if "count" not in stored or not ({"arrays"} if layout.rule else {"m", "m_8bit"}) & set(stored):
         raise TypeError(
             f"state must be one of fusestep.jax.{'optimizer' if layout.rule else 'adamw'}, or a dict of its "
             f"fields, not this {type(state).__name__}. tx.from_optax takes a state of optax's"
         )
-    counts = {name: stored.get(name) for name in RuleState._fields}
-    return counts | {
-        "trees": layout.stored_trees(layout.own_part(stored["arrays"]) if layout.rule else stored)
-    }
+    return stored
 
 
-def _with_pending(new: State, fields: dict[str, Any], params: Parameters) -> State:
+def _counter(name: str, fields: Mapping[str, Any]) -> jax.Array:
+    return _state.counter(f"state.{name}", _scalar(f"state.{name}", fields.get(name)))
+
+
+def _with_pending(new: State, fields: Mapping[str, Any], params: Parameters) -> State:
     """Takes over the sums of the micro-batches that have not been stepped with yet."""
-    if not jax.tree.leaves(fields["sums"]):
+    if not jax.tree.leaves(fields.get("sums")):
         return new
-    pending = _state.counter("state.micro_batches", _scalar("state.micro_batches", fields["micro_batches"]))
+    pending = _counter("micro_batches", fields)
     if new.sums is None:
         if is_traced(pending):
             raise ValueError("call this outside jit, so that it can tell whether micro-batches would be lost")
@@ -176,7 +176,7 @@ def converted(layout: StateLayout, state: Any, params: Parameters, new: State) -
         columns = [_entries(f"state.{name}", tree, params) for name, tree in trees.items()]
         return [dict(zip(trees, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    leaves, stored, targets = [], by_parameter(fields["trees"]), by_parameter(layout.trees(new))
+    leaves, stored, targets = [], by_parameter(layout.stored_trees(fields)), by_parameter(layout.trees(new))
     for label, param, old, like in zip(params.labels, params.arrays, stored, targets, strict=True):
         arrays = {"master": _master(label, old["master"], param, like["master"])}
         for slot in layout.slots:
@@ -186,10 +186,10 @@ def converted(layout: StateLayout, state: Any, params: Parameters, new: State) -
                 check_loaded(f"state.{name}{label}", slot, *jax.device_get((values, scales)))
             arrays[name], arrays[scales_name] = _in_format(values, scales, like[name], like[scales_name])
         leaves.append(layout.leaf(param, [arrays[name] for name in layout.fields]))
-    count = _state.counter("state.count", _scalar("state.count", fields["count"]))
+    count = _counter("count", fields)
     new = _state.holding(layout, params, new, leaves)._replace(count=_like(count, new.count))
     for name in "grad_norm", "skipped":
-        if getattr(new, name) is not None and jax.tree.leaves(fields[name]):
+        if getattr(new, name) is not None and jax.tree.leaves(fields.get(name)):
             value: Any = _like(_scalar(f"state.{name}", fields[name]), getattr(new, name))
             new = new._replace(**{name: value})
     return _with_pending(new, fields, params)

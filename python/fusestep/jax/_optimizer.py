@@ -1,38 +1,20 @@
 """Private: turns pytrees and a state into a request to the XLA kernels, and the outcome into pytrees."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._engine import options as _options
-from .._slots.bits import Bits
+from .._slots.bits import read_bits
 from ..kernels.xla import measures, operations, ranges
 from ..kernels.xla.promotion import standard_promotion
-from ..kernels.xla.protocol import (
-    AnyLeaf,
-    Noise,
-    Outcome,
-    Scalar,
-    XlaAccumulation,
-    XlaClipping,
-    XlaStep,
-    widest,
-)
+from ..kernels.xla.protocol import Noise, Outcome, Scalar, XlaAccumulation, XlaLeaf, XlaStep, widest
 from ..kernels.xla.ranges import Demand, is_traced
 from . import _conversion, _placement, _scalars, _state
-from ._settings import Schedule, StepSettings
+from ._settings import AdamWSettings, RuleSettings
 from ._state import State
 from ._trees import Parameters
-
-
-class _Stepped(NamedTuple):
-    params: Parameters
-    grads: tuple[jax.Array | None, ...]  # None for a leaf that has only the sum of earlier micro-batches
-    results: list[jax.Array]  # each leaf's new parameter, or what to add to the old one if `are_changes`
-    are_changes: bool
-    state: State
 
 
 def _difference(new: jax.Array, old: jax.Array, grad: jax.Array | None) -> jax.Array:
@@ -43,20 +25,39 @@ def _difference(new: jax.Array, old: jax.Array, grad: jax.Array | None) -> jax.A
     return difference.astype(old.dtype if grad is None or grad.dtype == old.dtype else wide)
 
 
-@dataclass(frozen=True, eq=False)
 class TreeOptimizer:
     """The checked arguments of `adamw` or `optimizer`, and the methods that the transformation offers."""
 
-    learning_rate: Scalar | Schedule
-    settings: StepSettings
-    mask: Any
-    accumulate_steps: int | jax.Array
-    backend: str | None
-    clipping: XlaClipping
-    skip_nonfinite: bool
-    bits: Bits
-    seed: int | jax.Array
-    per_device: bool
+    def __init__(
+        self,
+        settings: AdamWSettings | RuleSettings,
+        learning_rate: Any,
+        *,
+        mask: Any,
+        accumulate_steps: int,
+        backend: str | None,
+        clip_value: Any,
+        clip_tensor_norm: Any,
+        clip_global_norm: Any,
+        skip_nonfinite: bool,
+        master_bits: int | None,
+        moment_bits: int | None,
+        seed: int,
+        norm_group: str | None,
+    ) -> None:
+        if backend not in (None, "custom_call", "jnp"):
+            raise ValueError(f'backend must be None, "custom_call" or "jnp", not {backend!r}')
+        if norm_group not in (None, "self"):
+            raise ValueError(f'norm_group must be None or "self", not {norm_group!r}')
+        static = _scalars.static
+        self.settings, self.mask, self.backend = settings, mask, backend
+        self.learning_rate = _scalars.scheduled("learning_rate", learning_rate)
+        self.accumulate_steps = _scalars.integer("accumulate_steps", accumulate_steps, 1, 2**31 - 1)
+        self.clipping = _scalars.clipping(clip_value, clip_tensor_norm, clip_global_norm)
+        self.skip_nonfinite = _options.flag("skip_nonfinite", static("skip_nonfinite", skip_nonfinite))
+        self.bits = read_bits(static("master_bits", master_bits), static("moment_bits", moment_bits))
+        self.seed = _scalars.integer("seed", seed, 0, 2**64 - 1)
+        self.per_device = norm_group == "self"
 
     def init(self, params: Any) -> State:
         """The first state, laid out over the devices as `params` are. They may be `jax.ShapeDtypeStruct`s."""
@@ -118,10 +119,10 @@ class TreeOptimizer:
         last = step._replace(grads=sums, grad_multiplier=share, skip=~due, measures=reused)
         outcome = self._update(last, demands, terms=step.grads)
 
-        def stepped_if_summed(row: int) -> AnyLeaf:
+        def stepped_if_summed(row: int) -> XlaLeaf:
             old, has_terms = step.leaves[row], (measures.whole(measured)[row] != 0).any()
             old = old._replace(param=jnp.zeros_like(old.param)) if step.gives_changes else old
-            leaf: AnyLeaf = jax.tree.map(lambda *both: jnp.where(has_terms, *both), outcome.leaves[row], old)
+            leaf: XlaLeaf = jax.tree.map(lambda *both: jnp.where(has_terms, *both), outcome.leaves[row], old)
             return leaf
 
         last_norm = 0 if state.grad_norm is None else state.grad_norm
@@ -135,17 +136,10 @@ class TreeOptimizer:
         sums = params.replace_in(state.sums, sums)
         return outcome, state._replace(sums=sums, micro_batches=jnp.where(due, 0, micro_batches))
 
-    def _noise(self, params: Parameters) -> Noise | None:
-        if not self.bits.compact:
-            return None
-        if isinstance(seed := self.seed, int):
-            return Noise(seed % 2**32, seed >> 32, positions=params.positions)
-        # In two shifts, since an int32 cannot be shifted by its whole width.
-        halves = seed.astype(jnp.uint32), (seed >> 16 >> 16).astype(jnp.uint32)
-        return Noise(*halves, positions=params.positions)
-
-    def _take_step(self, params: Any, grads: Any, state: Any, multiplier: Any, *, changes: bool) -> _Stepped:
-        """`changes` asks for what to add to the parameters, where that is the faster result."""
+    def _take_step(
+        self, params: Any, grads: Any, state: Any, multiplier: Any, *, as_updates: bool
+    ) -> tuple[Parameters, list[jax.Array], State]:
+        """The leaves that train, their new values or `as_updates` what to add to them, and the new state."""
         layout, lr = self.settings.layout, self.learning_rate
         first_slot = layout.first_slot(state)
         parameters = Parameters(params, unless_none_in=[grads] if state.sums is None else [grads, state.sums])
@@ -156,6 +150,8 @@ class TreeOptimizer:
         name, rate = ("learning_rate(count)", lr(state.count)) if callable(lr) else ("learning_rate", lr)
         rate = _scalars.operand(name, rate, _options.scheduled, arithmetic)
         groups, demands = self.settings.groups(rate, state.count, arithmetic, self.bits.moment == 8)
+        # A custom call would have to step a copy of the parameters. XLA fuses jnp with the addition instead.
+        prefers_jnp = as_updates and self.backend != "custom_call"
         step = XlaStep(
             leaves,
             tuple(
@@ -168,11 +164,11 @@ class TreeOptimizer:
             self.clipping,
             self.skip_nonfinite,
             _scalars.operand("grad_multiplier", multiplier, _options.finite, arithmetic),
-            noise=self._noise(parameters),
-            gives_changes=changes and layout.rule is None and not any(leaf.is_packed for leaf in leaves),
+            noise=Noise.of(self.seed, parameters.positions) if self.bits.compact else None,
+            gives_changes=prefers_jnp and layout.rule is None and not any(leaf.is_packed for leaf in leaves),
         )
         if not leaves:
-            return _Stepped(parameters, (), [], False, state)
+            return parameters, [], state
         with standard_promotion():
             if state.sums is None:
                 outcome = self._step_at_once(step, demands)
@@ -186,16 +182,17 @@ class TreeOptimizer:
             grad_norm=None if self.clipping.max_norm is None else norm,
             skipped=outcome.skipped,
         )
-        return _Stepped(
-            parameters, gradients, [leaf.param for leaf in outcome.leaves], step.gives_changes, state
-        )
+        results = [leaf.param for leaf in outcome.leaves]
+        if as_updates and not step.gives_changes:
+            results = list(map(_difference, results, parameters.arrays, gradients))
+        return parameters, results, state
 
     def step(self, params: Any, grads: Any, state: State, *, grad_multiplier: Any = 1.0) -> tuple[Any, State]:
         """The new parameters and state. Under `jit`, donate `params` and `state` and it works in place."""
-        stepped = self._take_step(params, grads, state, grad_multiplier, changes=False)
+        parameters, stepped, state = self._take_step(params, grads, state, grad_multiplier, as_updates=False)
         given = jax.tree.leaves(params)
-        arrays = map(_placement.resharded, stepped.results, [given[i] for i in stepped.params.positions])
-        return stepped.params.replace_in(params, list(arrays)), stepped.state
+        arrays = map(_placement.resharded, stepped, [given[i] for i in parameters.positions])
+        return parameters.replace_in(params, list(arrays)), state
 
     def update(
         self, grads: Any, state: State, params: Any = None, *, grad_multiplier: Any = 1.0, **_: Any
@@ -203,16 +200,10 @@ class TreeOptimizer:
         """optax's protocol: what `step` would add to `params`. As in optax, other keywords are ignored."""
         if params is None:
             raise ValueError("a fusestep optimizer needs the parameters: call update(grads, state, params)")
-        # A custom call would have to step a copy of the parameters. XLA fuses jnp with the addition instead.
-        stepped = self._take_step(
-            params, grads, state, grad_multiplier, changes=self.backend != "custom_call"
-        )
-        updates = stepped.results
-        if not stepped.are_changes:
-            updates = list(map(_difference, updates, stepped.params.arrays, stepped.grads))
-        if any(grad is None for grad in stepped.grads):
-            return stepped.params.pack(updates), stepped.state
-        return stepped.params.replace_in(grads, updates), stepped.state
+        parameters, updates, state = self._take_step(params, grads, state, grad_multiplier, as_updates=True)
+        if parameters.none_in(grads).intersection(parameters.labels):
+            return parameters.pack(updates), state  # some have only the sum of earlier micro-batches
+        return parameters.replace_in(grads, updates), state
 
     def master_weights(self, params: Any, state: State) -> Any:
         layout = self.settings.layout

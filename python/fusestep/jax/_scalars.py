@@ -34,6 +34,10 @@ def real(name: str, value: Any, check: Callable[[str, Any], Any]) -> Scalar:
     return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
 
 
+def scheduled(name: str, value: Any) -> Any:
+    return value if callable(value) else real(name, value, _options.scheduled)
+
+
 def known(scalar: Scalar, otherwise: float) -> float:
     return otherwise if isinstance(scalar, jax.core.Tracer) else float(scalar)
 

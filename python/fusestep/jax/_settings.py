@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._engine import options as _options
-from ..kernels.limits import ROUNDING_SLACK
+from ..kernels.limits import LEAST_EPS, ROUNDING_SLACK
 from ..kernels.tracing.traces import split_numbers, with_numbers
-from ..kernels.xla.protocol import Scalar, XlaGroup, XlaTracedGroup
+from ..kernels.xla.protocol import Flag, Scalar, XlaGroup, XlaTracedGroup
 from ..kernels.xla.ranges import Demand, is_traced
 from ..rules._built_in import BuiltInRule
 from ..rules._rule import Rule
@@ -19,23 +19,25 @@ from . import _scalars
 from ._state import ADAMW_LAYOUT, StateLayout
 
 Schedule = Callable[[jax.Array], Any]
+# The group of the leaves that decay and that of the others, and the demands on what is traced.
+Groups = tuple[tuple[Any, ...], list[Demand]]
 # A rule is traced with this in place of a number that is not known yet. It is in every built-in range.
 _STAND_IN = 0.5
 
 
-class StepSettings(Protocol):
-    @property
-    def layout(self) -> StateLayout: ...
-
-    def groups(
-        self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool
-    ) -> tuple[tuple[Any, ...], list[Demand]]:
-        """The group of the leaves that decay and that of the others, and the demands on what is traced."""
-
-
-def _check_precision(eps: Any, decay: Any, arithmetic: np.dtype[Any], eight_bit: bool) -> None:
+def _check_precision(eps: Any, decay: Any, arithmetic: np.dtype[Any], eight_bit: bool, name: str) -> None:
     eps, decay = _scalars.known(eps, otherwise=1), _scalars.known(decay, otherwise=0)
-    _options.check_precision(eps, decay, float64=arithmetic == np.float64, eight_bit=eight_bit)
+    _options.check_precision(eps, decay, float64=arithmetic == np.float64, eight_bit=eight_bit, eps_name=name)
+
+
+def _beta_in_range(name: str, beta: Any, hidden: Flag = False) -> Demand:
+    return Demand(f"{name} must be at least 0 and below 1", beta, (beta >= 0) & (beta < 1), hidden)
+
+
+def _eps_in_range(eps: Scalar, arithmetic: np.dtype[Any], allows_zero: bool) -> Demand:
+    eps, least = jnp.asarray(eps, jax.dtypes.canonicalize_dtype(arithmetic)), LEAST_EPS[arithmetic.name]
+    holds = ((eps >= least) & jnp.isfinite(eps)) | (allows_zero & (eps == 0))
+    return Demand(f"eps must be finite and at least {least}" + ", or 0" * allows_zero, eps, holds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +46,20 @@ class AdamWSettings:
     b2: Scalar
     eps: Scalar
     weight_decay: Scalar | Schedule
+    keras_eps: bool = False
     layout: StateLayout = ADAMW_LAYOUT
 
-    def groups(
-        self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool
-    ) -> tuple[tuple[Any, ...], list[Demand]]:
+    def groups(self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool) -> Groups:
         decay = self.weight_decay
         if callable(decay):
             decay = _scalars.operand("weight_decay(count)", decay(count), _options.scheduled, arithmetic)
-        _check_precision(self.eps, decay, arithmetic, eight_bit)
-        group = XlaGroup(rate, self.b1, self.b2, self.eps, decay)
-        return (group, group._replace(weight_decay=0.0)), []
+        _check_precision(self.eps, decay, arithmetic, eight_bit, "epsilon" if self.keras_eps else "eps")
+        betas = {"beta1": self.b1, "beta2": self.b2}
+        demands = [_beta_in_range(name, x, hidden=x == 1) for name, x in betas.items() if is_traced(x)]
+        if is_traced(self.eps):
+            demands.append(_eps_in_range(self.eps, arithmetic, allows_zero=not eight_bit))
+        group = XlaGroup(rate, self.b1, self.b2, self.eps, decay, self.keras_eps)
+        return (group, group._replace(weight_decay=0.0)), demands
 
 
 def _is_open(value: Any) -> bool:
@@ -64,7 +69,7 @@ def _is_open(value: Any) -> bool:
 
 def _in_built_in_range(name: str, x: jax.Array) -> Demand:
     if name == "betas":
-        return Demand("betas must be at least 0 and below 1", x, (x >= 0) & (x < 1))
+        return _beta_in_range(name, x)
     return Demand(f"{name} must be finite and not negative", x, jnp.isfinite(x) & (x >= -ROUNDING_SLACK))
 
 
@@ -106,9 +111,7 @@ class RuleSettings:
             )
         return trace.program, values
 
-    def groups(
-        self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool
-    ) -> tuple[tuple[Any, ...], list[Demand]]:
+    def groups(self, rate: Scalar, count: jax.Array, arithmetic: np.dtype[Any], eight_bit: bool) -> Groups:
         groups, demands = [], list[Demand]()
         for variant in self._variants:
             form, schedules = split_numbers(variant, callable)
@@ -116,7 +119,7 @@ class RuleSettings:
             values = [(name, _scalars.real(name, x, _options.real)) for name, x in values]
             if isinstance(self._rule, BuiltInRule):
                 named = dict(values)
-                _check_precision(named.get("eps", 1.0), named["weight_decay"], arithmetic, eight_bit)
+                _check_precision(named.get("eps", 1.0), named["weight_decay"], arithmetic, eight_bit, "eps")
                 demands += (_in_built_in_range(name, x) for name, x in values if is_traced(x))
             groups.append(XlaTracedGroup(rate, program, tuple(x for _, x in values)))
         return tuple(groups), demands

@@ -17,7 +17,7 @@ from .._slots.saved_values import check_loaded
 from .._slots.schema import shardable_scales_shape, state_arrays
 from ..kernels.rules import Slots, adamw_slots
 from ..kernels.tables import DTYPE_CODES, numpy_dtype
-from ..kernels.xla.protocol import AnyLeaf, Leaf, TracedLeaf, widest
+from ..kernels.xla.protocol import XlaLeaf, widest
 from ..kernels.xla.ranges import is_traced
 from ..kernels.xla.sharding.shards import require_whole_blocks
 from . import _placement
@@ -77,13 +77,6 @@ class CodedShortMasterState(AdamWState):
     """With 8-bit moments and 24-bit masters."""
 
 
-def _named_for_its_formats(state: AdamWState) -> AdamWState:
-    coded, short = (
-        any(x.dtype == np.int8 for x in jax.tree.leaves(tree)) for tree in (state.m, state.master)
-    )
-    return ((AdamWState, ShortMasterState), (CodedState, CodedShortMasterState))[coded][short](*state)
-
-
 class RuleState(NamedTuple):
     """The state of `fusestep.jax.optimizer`. Only the first three fields are public."""
 
@@ -115,8 +108,13 @@ class StateLayout:
             *(f"{slot.name}_scales" for slot in self.slots),
         ]
 
-    def stored_trees(self, keyed: Mapping[str, Any]) -> dict[str, Any]:
-        """The trees by field, from the keys of any format. A missing tree is None."""
+    def stored_trees(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The trees by field, from a dict of the fields of a state in any format. A missing tree is None."""
+        if self.rule is not None and list(stored["arrays"]) != [self.rule]:
+            raise ValueError(
+                f"the state is of the rule {', '.join(stored['arrays'])}, but this optimizer's is {self.rule}"
+            )
+        keyed = stored if self.rule is None else stored["arrays"][self.rule]
         keys = {field: (field, f"{field}_8bit", f"{field}_24bit") for field in self.fields}
         return {field: next((keyed[key] for key in own if key in keyed), None) for field, own in keys.items()}
 
@@ -126,33 +124,25 @@ class StateLayout:
                 f"state must come from this optimizer's init, not be a {type(state).__name__}. tx.from_optax "
                 "takes a state of optax's, and tx.convert one that was restored without a template"
             )
-        return self.stored_trees(
-            self.own_part(state.arrays) if isinstance(state, RuleState) else state._asdict()
-        )
+        return self.stored_trees(state._asdict())
 
-    def own_part(self, arrays: Mapping[str, Any]) -> Any:
-        if list(arrays) != [self.rule]:
-            raise ValueError(
-                f"the state is of the rule {', '.join(arrays)}, but this optimizer's is {self.rule}"
-            )
-        return arrays[str(self.rule)]
+    def state(self, trees: Mapping[str, Any], like: State) -> State:
+        """With the counts and sums of `like`. Its class or its keys tell which trees hold single bytes."""
+        counts = {name: getattr(like, name) for name in RuleState._fields if name != "arrays"}
+        narrow = {
+            field: f"{field}_{24 if field == 'master' else 8}bit"
+            for field, tree in trees.items()
+            if not field.endswith("_scales") and any(x.dtype.itemsize == 1 for x in jax.tree.leaves(tree))
+        }
+        if self.rule is not None:
+            return RuleState(**counts, arrays={self.rule: {narrow.get(x, x): trees[x] for x in trees}})
+        classes = (AdamWState, ShortMasterState), (CodedState, CodedShortMasterState)
+        return classes["m" in narrow]["master" in narrow](**counts, **trees)
 
-    def state(self, trees: Mapping[str, Any], **counts: Any) -> State:
-        if self.rule is None:
-            return _named_for_its_formats(AdamWState(**counts, **trees))
-
-        def key(field: str) -> str:
-            is_narrow = any(x.dtype.itemsize == 1 for x in jax.tree.leaves(trees[field]))
-            if not is_narrow or field.endswith("_scales"):
-                return field
-            return f"{field}_{24 if field == 'master' else 8}bit"
-
-        return RuleState(**counts, arrays={self.rule: {key(field): trees[field] for field in self.fields}})
-
-    def leaf(self, param: jax.Array, arrays: Sequence[Any]) -> AnyLeaf:
+    def leaf(self, param: jax.Array, arrays: Sequence[Any]) -> XlaLeaf:
         """`arrays` are in the order of `fields`."""
-        count, cls = len(self.slots), Leaf if self.rule is None else TracedLeaf
-        return cls.of(param, arrays[:count], arrays[count + 1 :], arrays[count])
+        count = len(self.slots)
+        return XlaLeaf(param, tuple(arrays[:count]), arrays[count], tuple(arrays[count + 1 :]))
 
     def first_slot(self, state: Any) -> Any:
         """A tree with an array for each parameter that trains, or None if the rule keeps no state."""
@@ -161,7 +151,6 @@ class StateLayout:
 
 
 ADAMW_LAYOUT = StateLayout(adamw_slots(amsgrad=False))
-_COUNTS = ("count", "grad_norm", "skipped", "sums", "micro_batches")
 
 
 def sum_kind(param: jax.Array) -> Kind:
@@ -199,14 +188,16 @@ def initial(
 
     _check_bits(params, bits)
     beside = functools.partial(_placement.beside, params.arrays)
-    return layout.state(
-        {name: zeros(functools.partial(_kind, layout, name, bits)) for name in layout.fields},
+    trees = {name: zeros(functools.partial(_kind, layout, name, bits)) for name in layout.fields}
+    counts = RuleState(
         count=beside(np.int32(0)),
         grad_norm=beside(np.zeros((), widest(params.arrays))) if has_norm else None,
         skipped=beside(np.False_),
+        arrays={},
         sums=zeros(sum_kind) if accumulates else None,
         micro_batches=beside(np.int32(0)),
     )
+    return layout.state(trees, like=counts)
 
 
 def counter(label: str, value: Any) -> jax.Array:
@@ -229,7 +220,7 @@ def _check_loaded(layout: StateLayout, trees: Mapping[str, Any]) -> None:
 
 def read(
     layout: StateLayout, params: Parameters, bits: Bits, state: State
-) -> tuple[State, tuple[AnyLeaf, ...]]:
+) -> tuple[State, tuple[XlaLeaf, ...]]:
     """The state, which may have been loaded as NumPy arrays, and each parameter with its share of it."""
     _check_bits(params, bits)
     trees, columns = layout.trees(state), []
@@ -247,10 +238,10 @@ def read(
     return counted, tuple(map(layout.leaf, params.arrays, zip(*columns, strict=True)))
 
 
-def holding(layout: StateLayout, params: Parameters, state: State, leaves: Sequence[AnyLeaf]) -> State:
+def holding(layout: StateLayout, params: Parameters, state: State, leaves: Sequence[XlaLeaf]) -> State:
     rows = [(*leaf.slots, leaf.master, *leaf.scales) for leaf in leaves]
     trees = {
         name: params.replace_in(tree, [row[column] for row in rows])
         for column, (name, tree) in enumerate(layout.trees(state).items())
     }
-    return layout.state(trees, **{name: getattr(state, name) for name in _COUNTS})
+    return layout.state(trees, like=state)

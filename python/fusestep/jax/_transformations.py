@@ -6,13 +6,11 @@ from typing import Any
 import optax
 
 from .._engine import options as _options
-from .._slots.bits import read_bits
-from ..kernels.xla import operations
 from ..rules import _built_in
 from ..rules._rule import Rule, checked_rule
 from . import _conversion, _scalars
 from ._optimizer import TreeOptimizer
-from ._settings import AdamWSettings, RuleSettings, StepSettings
+from ._settings import AdamWSettings, RuleSettings
 from ._state import State
 from ._trees import Parameters
 
@@ -55,10 +53,6 @@ class FusedTransformation(optax.GradientTransformationExtraArgs):  # type: ignor
         )
 
 
-def _scheduled(name: str, value: Any) -> Any:
-    return value if callable(value) else _scalars.real(name, value, _options.scheduled)
-
-
 def adamw(
     learning_rate: Any,
     b1: Any = 0.9,
@@ -96,9 +90,9 @@ def adamw(
         _scalars.real("b1", b1, _options.beta),
         _scalars.real("b2", b2, _options.beta),
         _scalars.real("eps", eps, _options.non_negative),
-        _scheduled("weight_decay", weight_decay),
+        _scalars.scheduled("weight_decay", weight_decay),
     )
-    return _transformation(
+    tree = TreeOptimizer(
         settings,
         learning_rate,
         mask=mask,
@@ -113,6 +107,7 @@ def adamw(
         seed=seed,
         norm_group=norm_group,
     )
+    return FusedTransformation(tree.init, tree.update)
 
 
 def optimizer(rule: Rule, learning_rate: Any, **keywords: Any) -> FusedTransformation:
@@ -132,44 +127,8 @@ def optimizer(rule: Rule, learning_rate: Any, **keywords: Any) -> FusedTransform
             f'backend="custom_call" has no kernel for {rule.__name__}; pass backend=None or "jnp"'
         )
     settings = RuleSettings(rule, keywords, masked=options["mask"] is not None)
-    return _transformation(settings, learning_rate, **options)
+    tree = TreeOptimizer(settings, learning_rate, **options)
+    return FusedTransformation(tree.init, tree.update)
 
 
 _OPTIONS = {name: default for name, default in (adamw.__kwdefaults__ or {}).items() if name != "weight_decay"}
-
-
-def _transformation(
-    settings: StepSettings,
-    learning_rate: Any,
-    *,
-    mask: Any,
-    accumulate_steps: int,
-    backend: str | None,
-    clip_value: Any,
-    clip_tensor_norm: Any,
-    clip_global_norm: Any,
-    skip_nonfinite: bool,
-    master_bits: int | None,
-    moment_bits: int | None,
-    seed: int,
-    norm_group: str | None,
-) -> FusedTransformation:
-    if backend not in operations.BACKENDS:
-        raise ValueError(f'backend must be None, "custom_call" or "jnp", not {backend!r}')
-    if norm_group not in (None, "self"):
-        raise ValueError(f'norm_group must be None or "self", not {norm_group!r}')
-    tree = TreeOptimizer(
-        learning_rate=_scheduled("learning_rate", learning_rate),
-        settings=settings,
-        mask=mask,
-        accumulate_steps=_scalars.integer("accumulate_steps", accumulate_steps, 1, 2**31 - 1),
-        backend=backend,
-        clipping=_scalars.clipping(clip_value, clip_tensor_norm, clip_global_norm),
-        skip_nonfinite=_options.flag("skip_nonfinite", _scalars.static("skip_nonfinite", skip_nonfinite)),
-        bits=read_bits(
-            _scalars.static("master_bits", master_bits), _scalars.static("moment_bits", moment_bits)
-        ),
-        seed=_scalars.integer("seed", seed, 0, 2**64 - 1),
-        per_device=norm_group == "self",
-    )
-    return FusedTransformation(tree.init, tree.update)

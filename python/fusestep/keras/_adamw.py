@@ -8,7 +8,7 @@ from keras import ops
 
 from .._arrays.structure import refuse_used_up
 from .._engine import options as _options
-from .._slots.bits import Bits, read_bits
+from .._slots.bits import read_bits
 from ..kernels.protocol import Clipping, StepOptions
 from ..kernels.tables import Group
 from . import _state
@@ -79,7 +79,7 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
     ) -> None:
         super().__init__(*args, **kwargs)
         self.skip_nonfinite, self.seed = skip_nonfinite, seed
-        self._master_bits, self._moment_bits = read_bits(master_bits, moment_bits)
+        self._bits = read_bits(master_bits, moment_bits)
         self._exclusions = Exclusions()
         # Identities, since Keras would take the variables for the optimizer's own. None until the variables
         # of a config's exclusions have been found.
@@ -87,10 +87,6 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         self._skipped: Any = None
         self._missed_a_load = False
         self._settings()
-
-    @property
-    def _bits(self) -> Bits:
-        return Bits(self._master_bits, self._moment_bits)
 
     def _settings(self) -> tuple[Group, StepOptions]:
         """Read at each step, since callbacks set these attributes. In Keras a threshold of 0 is no clip."""
@@ -168,8 +164,8 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
     def _refuse_unfused(self, variables: Sequence[Any]) -> None:
         options = {
             "skip_nonfinite": self.skip_nonfinite,
-            "master_bits": self._master_bits < 32,
-            "moment_bits": self._moment_bits < 32,
+            "master_bits": self._bits.master < 32,
+            "moment_bits": self._bits.moment < 32,
         }
         obstacles = [name for name, is_on in options.items() if is_on]
         obstacles += [f"the {x.dtype} variable {x.path}" for x in variables if x.dtype in _state.NARROW]
@@ -278,8 +274,8 @@ class AdamW(keras.optimizers.AdamW):  # type: ignore[misc]
         }
         return config | {
             "skip_nonfinite": self.skip_nonfinite,
-            "master_bits": self._master_bits,
-            "moment_bits": self._moment_bits,
+            "master_bits": self._bits.master,
+            "moment_bits": self._bits.moment,
             "seed": self.seed,
             "exclusions": exclusions,
         }

@@ -2,46 +2,42 @@
 
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 
 from .._engine import options as _options
 from ..jax import _scalars
+from ..jax._settings import AdamWSettings
+from ..kernels.rules import ADAMW_SLOTS
 from ..kernels.xla import operations, ranges
-from ..kernels.xla.protocol import Leaf, Noise, XlaClipping, XlaGroup, XlaStep
+from ..kernels.xla.protocol import Noise, XlaClipping, XlaLeaf, XlaStep
 from ._request import Request
 
 
-def _field(column: str) -> str:
-    return {"params": "param", "masters": "master"}.get(column, column)
+def _leaf(row: dict[str, Any]) -> XlaLeaf:
+    names = [slot.name for slot in ADAMW_SLOTS if slot.name in row]
+    scales = tuple(row.get(f"{name}_scales") for name in names)
+    return XlaLeaf(row["params"], tuple(row[name] for name in names), row.get("masters"), scales)
 
 
 def step(request: Request) -> Any:
     """Returns whether the step was skipped."""
-    leaves = tuple(Leaf(**{_field(key): x.value for key, x in row.items()}) for row in request.rows)
+    variables = tuple(map(_leaf, request.rows))
+    leaves = jax.tree.map(lambda variable: variable.value, variables)
     base, options, arithmetic = request.group, request.options, ranges.arithmetic(leaves)
     rate = _scalars.operand("learning_rate", request.learning_rate, _options.scheduled, arithmetic)
     decay = _scalars.real("weight_decay", request.weight_decay, _options.scheduled)
-    _options.check_precision(
-        base.eps,
-        _scalars.known(decay, otherwise=0),
-        float64=arithmetic == jnp.float64,
-        eight_bit=leaves[0].m_scales is not None,
-        eps_name="epsilon",
-    )
-    group = XlaGroup(rate, base.beta1, base.beta2, base.eps, decay, keras_eps=True)
-    noise = Noise(base.seed % 2**32, base.seed >> 32, positions=tuple(request.positions))
+    settings = AdamWSettings(base.beta1, base.beta2, base.eps, decay, keras_eps=True)
+    groups, demands = settings.groups(rate, request.steps, arithmetic, leaves[0].has_scales)
     unchecked = XlaStep(
         leaves,
         tuple(request.grads),
-        (group, group._replace(weight_decay=0.0)),
+        groups,
         tuple(0 if decays else 1 for decays in request.decays),
         request.steps,
         XlaClipping(*options.clipping),
         options.skip_nonfinite,
-        noise=noise if options.compact else None,
+        noise=Noise.of(base.seed, tuple(request.positions)) if options.compact else None,
     )
-    outcome = operations.update(ranges.guarded(unchecked, raises=True))
-    for row, leaf in zip(request.rows, outcome.leaves, strict=True):
-        for column, variable in row.items():
-            variable.assign(getattr(leaf, _field(column)))
+    outcome = operations.update(ranges.guarded(unchecked, raises=True, demands=demands))
+    jax.tree.map(lambda variable, new: variable.assign(new), variables, outcome.leaves)
     return outcome.skipped

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import keras
 import numpy as np
@@ -18,19 +19,6 @@ NARROW = ("bfloat16", "float16")
 SLOT_NAMES = {"m": "momentum", "v": "velocity", "v_max": "velocity_hat"}
 
 
-class Reference(NamedTuple):
-    """Stands for a model's variable in `add_variable_from_reference`, with another dtype or shape."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    layout: Any
-
-    @property
-    def _layout(self) -> Any:
-        return self.layout
-
-
 def wide_dtype(variable: Any) -> str:
     return "float32" if variable.dtype in NARROW else str(variable.dtype)
 
@@ -44,17 +32,19 @@ def arrays_of(variable: Any, bits: Bits, amsgrad: bool) -> dict[str, StateArray]
     return {SLOT_NAMES.get(array.name, array.name): array for array in arrays}
 
 
-def reference(variable: Any, array: StateArray | None) -> Reference:
-    """For one of the schema's arrays, or with None for a sum or an average, which needs at least float32."""
+def reference(variable: Any, array: StateArray | None) -> SimpleNamespace:
+    """Stands for a model's variable in `add_variable_from_reference`, with the dtype and shape of `array`.
+
+    None is for a sum or an average, which needs at least float32.
+    """
     shape, layout = tuple(variable.shape), getattr(variable, "_layout", None)
-    if array is None:
-        return Reference(variable.path, shape, wide_dtype(variable), layout)
-    if array.is_scales:
+    if array is not None and array.is_scales:
         is_split_alike = bool(shape) and shardable_scales_shape(shape)[:-1] == shape[:-1]
         shape = shardable_scales_shape(shape)
         if layout is not None and not is_split_alike:
             layout = keras.distribution.TensorLayout([None], keras.distribution.distribution().device_mesh)
-    return Reference(variable.path, shape, numpy_dtype(array.dtype).name, layout)
+    dtype = wide_dtype(variable) if array is None else numpy_dtype(array.dtype).name
+    return SimpleNamespace(path=variable.path, shape=shape, dtype=dtype, _layout=layout)
 
 
 def _check_format(variable: Any, value: Any) -> None:

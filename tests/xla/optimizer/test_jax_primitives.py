@@ -29,7 +29,7 @@ def step_of(param, grad, **options):
     return XlaStep((Leaf(param, zeros, zeros),), (grad,), (GROUP,), (0,), jnp.int32(0), **options)
 
 
-def test_amsgrad_keras_epsilon_groups_and_a_known_norm_have_the_bits_of_adamw_update():
+def test_amsgrad_keras_epsilon_and_groups_have_the_bits_of_adamw_update():
     params, grads, m = (draw(KINDS, seed) for seed in range(3))
     v, v_max = (jax.tree.map(np.square, draw(KINDS, seed)) for seed in (3, 4))
     leaves = tuple(Leaf(*on_device([tree[name] for tree in (params, m, v, v_max)])) for name in KINDS)
@@ -37,14 +37,14 @@ def test_amsgrad_keras_epsilon_groups_and_a_known_norm_have_the_bits_of_adamw_up
     step = XlaStep(
         leaves, on_device(tuple(grads.values())), groups, (1, 0), jnp.int32(6), XlaClipping(global_norm=2.0)
     )
-    outcome = operations.update(step._replace(known_norm=jnp.float32(7)))
+    outcome = operations.update(step)
 
-    options = {"eps": 1e-3, "eps_style": "keras", "clip_global_norm": 2.0, "known_norm": 7.0, "v_max": v_max}
-    fs.adamw_update(
+    options = {"eps": 1e-3, "eps_style": "keras", "clip_global_norm": 2.0, "v_max": v_max}
+    result = fs.adamw_update(
         params, grads, m, v, step=7, lr={"a": 0.1, "b": 0.3}, weight_decay={"a": 0.0, "b": 0.2}, **options
     )
     assert_same_trees(outcome.leaves, tuple(Leaf(params[n], m[n], v[n], v_max[n]) for n in KINDS))
-    assert (outcome.steps, outcome.grad_norm, outcome.skipped) == (7, 7, False)
+    assert (outcome.steps, outcome.grad_norm, outcome.skipped) == (7, np.float32(result.grad_norm), False)
 
 
 @pytest.mark.parametrize("field", XlaClipping._fields)

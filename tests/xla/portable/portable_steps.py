@@ -14,7 +14,7 @@ from fusestep.testing._floats import F32, F64
 from support import portable_bounds, specification
 
 ON_TPU = jax.default_backend() == "tpu"
-PATHS = {"jnp": portable.JNP, "pallas": portable.PALLAS if ON_TPU else portable.pallas_path(interpret=True)}
+PATHS = {"jnp": portable.JNP, "pallas": portable.PortablePath(has_kernels=True, interpret=not ON_TPU)}
 
 
 @functools.cache
@@ -57,7 +57,6 @@ def as_step(problem, *, traced=False):
         ),
         skip_nonfinite=problem.skip_nonfinite,
         grad_multiplier=real.type(problem.grad_multiplier),
-        known_norm=None if problem.known_norm is None else real.type(problem.known_norm),
     )
 
 
@@ -66,7 +65,9 @@ def run(path, problem, *, traced=False, **fields):
     outcome = call(path.update, as_step(problem, traced=traced)._replace(**fields))
     after = problem.map(np.copy)
     for row, leaf in zip(after.rows, outcome.leaves, strict=True):
-        vars(row).update(leaf._asdict())
+        vars(row).update(
+            zip(("m", "v", "v_max"), leaf.slots, strict=False), param=leaf.param, master=leaf.master
+        )
     return after, outcome
 
 

@@ -5,10 +5,10 @@ import pytest
 from portable_steps import PATHS, as_step, call
 
 from fusestep.kernels.reference import compact as spec
-from fusestep.kernels.xla.protocol import Leaf, Noise
-from fusestep.testing import assert_same_bits
+from fusestep.kernels.xla.protocol import Leaf, Noise, XlaLeaf
 from fusestep.testing._floats import BF16, F32, values, wide
 from support.problems import Problem, Row
+from xla.jax_support import assert_same_trees
 
 SEED = 2**63 + 2**31 + 5
 STEP = 7
@@ -22,46 +22,44 @@ KINDS = [
 OFFSETS = (0, np.uint32(64), np.uint32(2**32 - 7), np.uint32(3))
 
 
-def store_moment(name, exact, noise, bits):
+def store_moment(exact, codes_dtype, noise, bits):
+    """The stored values, and their scales."""
     if bits == 16:
-        return {name: spec.to_bfloat16(wide(exact), noise, BF16)}
-    codes, scales = spec.encode(wide(exact), noise, np.dtype(np.int8 if name == "m" else np.uint8))
+        return spec.to_bfloat16(wide(exact), noise, BF16), None
+    codes, scales = spec.encode(wide(exact), noise, np.dtype(codes_dtype))
     in_rows = codes.shape[-1] % 32 == 0
-    return {name: codes, f"{name}_scales": scales.reshape(*codes.shape[:-1], -1) if in_rows else scales}
+    return codes, scales.reshape(*codes.shape[:-1], -1) if in_rows else scales
 
 
-def stored(row, kind, noise):
-    """A full-precision row in its compact form."""
+def stored(leaf, kind, noise):
+    """A full-precision leaf in its compact form."""
     _, _, master_bits, moment_bits, amsgrad = kind
-    fields = {"param": row.param, "master": row.master}
+    param, (m, v, *_), master, _ = leaf
     if master_bits == 24:
-        fields["param"], fields["master"] = spec.split_short_master(wide(row.param), noise, BF16)
+        param, master = spec.split_short_master(wide(param), noise, BF16)
     elif master_bits == 16:
-        fields["param"] = spec.to_bfloat16(wide(row.param), noise, BF16)
-    for name in ("m", "v", "v_max")[: 2 + amsgrad]:
-        moment = getattr(row, name)
+        param = spec.to_bfloat16(wide(param), noise, BF16)
+    moments = []
+    for k, moment in enumerate(leaf.slots[: 2 + amsgrad]):
         if moment_bits == 8:
-            moment = spec.without_outliers(wide(row.m), wide(row.v if name == "m" else moment))[name != "m"]
-        fields |= store_moment(name, moment, noise, moment_bits)
-    return Leaf(**fields)
+            moment = spec.without_outliers(wide(m), wide(moment if k else v))[k > 0]
+        moments.append(store_moment(moment, np.uint8 if k else np.int8, noise, moment_bits))
+    slots, scales = zip(*moments, strict=True)
+    return XlaLeaf(param, slots, master, scales)
 
 
 def decoded(leaf, grad, kind, lr):
-    def moment(name):
-        codes, scales = getattr(leaf, name), getattr(leaf, f"{name}_scales")
-        return (
-            None
-            if codes is None
-            else (wide(codes) if scales is None else spec.decode(codes, scales.ravel())).astype(F32)
-        )
-
+    moments = [
+        (wide(codes) if scales is None else spec.decode(codes, scales.ravel())).astype(F32)
+        for codes, scales in zip(leaf.slots, leaf.scales, strict=True)
+    ]
     param, master = leaf.param, leaf.master
     if kind[2] < 32:
         param, master = (
             (wide(param) if master is None else spec.join_short_master(param, master)).astype(F32),
             None,
         )
-    return Row(param, grad, *map(moment, ("m", "v", "v_max")), master, step=STEP, lr=lr, weight_decay=0.0)
+    return Row(param, grad, *[*moments, None][:3], master, step=STEP, lr=lr, weight_decay=0.0)
 
 
 def random_state(rng, kind, flavour):
@@ -77,11 +75,11 @@ def random_state(rng, kind, flavour):
         if (dtype, master_bits) == (BF16, 32)
         else None
     )
-    row = Row(param, None, values(rng, shape, F32) * spread(3), spread(3), spread(3), master)
+    leaf = Leaf(param, values(rng, shape, F32) * spread(3), spread(3), spread(3), master)
     grad = values(rng, shape, F32, flavour) * spread(3)
     if flavour == "outliers":
         grad = grad * 2.0 ** (rng.integers(20, 90, shape) * (rng.random(shape) < 0.3))
-    return stored(row, kind, spec.NO_NOISE), np.array(grad, F32)
+    return stored(leaf, kind, spec.NO_NOISE), np.array(grad, F32)
 
 
 @np.errstate(all="ignore")
@@ -101,7 +99,7 @@ def test_a_step_has_the_specified_bits(flavour, lr, skip):
         Problem([decoded(*x, lr) for x in zip(leaves, grads, KINDS, strict=True)], betas=(0.5, 0.0))
     )
     full = full._replace(skip=np.bool_(skip))
-    noise = Noise(np.uint32(SEED % 2**32), SEED >> 32, OFFSETS)
+    noise = Noise(np.uint32(SEED % 2**32), SEED >> 32, tuple(range(len(KINDS))), OFFSETS)
     actual = call(PATHS["pallas"].update, full._replace(leaves=leaves, noise=noise)).leaves
 
     for position, exact in enumerate(call(PATHS["jnp"].update, full).leaves):
@@ -109,7 +107,4 @@ def test_a_step_has_the_specified_bits(flavour, lr, skip):
         words = spec.noise(spec.noise_key(SEED, position, STEP), int(OFFSETS[position]), kind[0])
         expected = old if skip else stored(exact, kind, words)
         expected = expected if lr else expected._replace(param=old.param, master=old.master)
-        for name, x in expected._asdict().items():
-            assert (x is None) == (getattr(actual[position], name) is None)
-            if x is not None:
-                assert_same_bits(getattr(actual[position], name), x, f"{name}[{position}]")
+        assert_same_trees({position: actual[position]}, {position: expected})

@@ -1,7 +1,5 @@
 """The jnp path and the Pallas kernels against the specification, within the bounds of docs/tpu.md."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -108,11 +106,10 @@ def test_at_a_rate_of_zero_only_the_moments_move(path):
         assert not np.array_equal(after.rows[0].m, problem.rows[0].m, equal_nan=True)
 
 
-def test_the_callers_skip_and_known_norm_decide():
-    problem = from_rest([3, 4], clip_global_norm=1.0, known_norm=10.0, grad_multiplier=-0.5)
+def test_the_callers_skip_decides():
+    problem = from_rest([6, 8], clip_global_norm=1.0, grad_multiplier=-0.5)
     after, outcome = check(JNP, problem)
     assert outcome.grad_norm == 5 and after.rows[0].m[0] < 0
-    assert check(JNP, dataclasses.replace(problem, known_norm=np.inf))[1].skipped
     after, outcome = run(JNP, problem, skip=np.True_)
     assert outcome.skipped and outcome.steps == 0
     assert_same_problem(after, problem)
