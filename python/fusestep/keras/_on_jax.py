@@ -21,8 +21,7 @@ def _leaf(row: dict[str, Any]) -> XlaLeaf:
 
 def step(request: Request) -> Any:
     """Returns whether the step was skipped."""
-    variables = tuple(map(_leaf, request.rows))
-    leaves = jax.tree.map(lambda variable: variable.value, variables)
+    leaves = tuple(_leaf({column: x.value for column, x in row.items()}) for row in request.rows)
     base, options, arithmetic = request.group, request.options, ranges.arithmetic(leaves)
     rate = _scalars.operand("learning_rate", request.learning_rate, _options.scheduled, arithmetic)
     decay = _scalars.real("weight_decay", request.weight_decay, _options.scheduled)
@@ -39,5 +38,9 @@ def step(request: Request) -> Any:
         noise=Noise.of(base.seed, tuple(request.positions)) if options.compact else None,
     )
     outcome = operations.update(ranges.guarded(unchecked, raises=True, demands=demands))
-    jax.tree.map(lambda variable, new: variable.assign(new), variables, outcome.leaves)
+    for row, leaf in zip(request.rows, outcome.leaves, strict=True):
+        # By name, since under NNX a Keras variable is a pytree itself.
+        columns = _leaf({column: column for column in row})
+        for column, new in zip(jax.tree.leaves(columns), jax.tree.leaves(leaf), strict=True):
+            row[column].assign(new)
     return outcome.skipped
