@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusestep.torch import AdamW
+from fusestep.torch import SGD, AdamW
 from pytorch.oracle import FLOATS, checked_step, contents, give_gradients, ones, parameters, train, trained
 
 
@@ -182,3 +182,21 @@ def test_torch_compile_changes_no_bit(compiled, backend):
     torch.compiler.reset()
     ours = run(lambda name, f: torch.compile(f, backend=backend) if name == compiled else f)
     assert ours == run(lambda _, f: f)
+
+
+@pytest.mark.parametrize("kind", [AdamW, SGD])
+def test_an_optimizer_may_be_made_inside_a_compiled_function(kind):
+    def run(compile_it):
+        first, second = ones(), ones()
+        first.grad, second.grad = torch.ones_like(first), torch.ones_like(second)
+
+        def make_and_step():
+            opt = kind([first], lr=0.1)
+            opt.add_param_group({"params": [second], "weight_decay": 0.5})
+            opt.step()
+            return opt
+
+        return contents(compile_it(make_and_step)())
+
+    torch.compiler.reset()
+    assert run(lambda f: torch.compile(f, backend="eager")) == run(lambda f: f)

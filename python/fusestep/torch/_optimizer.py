@@ -44,6 +44,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     grad_scale = _scaler.refused_attribute("grad_scale")
     found_inf = _scaler.refused_attribute("found_inf")
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, params: ParamsT, defaults: dict[str, Any], norm_group: Any) -> None:
         _settings.tidy(self._recipe, defaults)
         # Checkpoint templates follow the keys of the groups, so this one exists only while it is on.
