@@ -56,7 +56,7 @@ class XlaLeaf(NamedTuple):
         return any(scales is not None for scales in self.scales)
 
 
-def Leaf(param: Any, m: Any, v: Any, v_max: Any = None, master: Any = None) -> XlaLeaf:
+def adamw_leaf(param: Any, m: Any, v: Any, v_max: Any = None, master: Any = None) -> XlaLeaf:
     """AdamW's leaf, without 8-bit moments."""
     slots = (m, v) if v_max is None else (m, v, v_max)
     return XlaLeaf(param, slots, master, (None,) * len(slots))

@@ -17,7 +17,7 @@ from fusestep._bench.workloads import gpt2_shapes
 from fusestep.jax import adamw
 from fusestep.kernels.xla import operations
 from fusestep.kernels.xla.portable import tiling
-from fusestep.kernels.xla.protocol import Leaf, XlaClipping, XlaGroup, XlaStep
+from fusestep.kernels.xla.protocol import XlaClipping, XlaGroup, XlaStep, adamw_leaf
 
 GPT2 = list(dict.fromkeys(gpt2_shapes()))
 # Stored in another order of axes, ragged, very wide, of high rank, or tiny.
@@ -100,7 +100,7 @@ def test_the_largest_kernel_fits_in_fast_memory(generation):
             return [[jnp.zeros(p.shape, dtype) for dtype in (*[jnp.float32] * 3, jnp.int16)] for p in params]
 
         def step(self, params, grads, state):
-            leaves = tuple(Leaf(param, *rest) for param, rest in zip(params, state, strict=True))
+            leaves = tuple(adamw_leaf(param, *rest) for param, rest in zip(params, state, strict=True))
             group, clipping = XlaGroup(1e-3, 0.9, 0.999, 1e-8, 0.1), XlaClipping(value=1.0)
             request = XlaStep(leaves, tuple(grads), (group,), (0,) * len(leaves), jnp.int32(0), clipping)
             leaves = operations.update(request).leaves

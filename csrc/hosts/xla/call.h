@@ -31,7 +31,6 @@ enum {
     FS_XLA_COUNTS,     /* int64: the one step count, or each sum's terms */
     FS_XLA_RATES,      /* float64, for each group */
     FS_XLA_SETTINGS,   /* float64, on the host: stands in for the attribute of that name */
-    FS_XLA_KNOWN_NORM, /* float64 */
     FS_XLA_SKIP,       /* int32 */
     FS_XLA_RESULT,     /* a fusestep_result */
     FS_XLA_POINTERS

@@ -79,7 +79,6 @@ static fusestep_status step(fs_xla_call *call, const step_options *options, cons
                                       .max_value = settings->max_value,
                                       .max_norm = settings->max_norm,
                                       .grad_multiplier = call->pointers[FS_XLA_MULTIPLIER],
-                                      .known_norm = call->pointers[FS_XLA_KNOWN_NORM],
                                       .skip = call->pointers[FS_XLA_SKIP],
                                       .sum_squares = call->pointers[FS_XLA_MEASURES],
                                       .largest = largest(call),

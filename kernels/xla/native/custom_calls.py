@@ -37,7 +37,6 @@ class _Pointers(NamedTuple):
     counts: Any = None
     rates: Any = None
     settings: Any = None
-    known_norm: Any = None  # which no front end has
     skip: Any = None
     result: Any = None
 

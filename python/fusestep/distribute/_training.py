@@ -179,7 +179,7 @@ class TrainingTrace(RunTrace):
         own_decays = [settings.weight_decay_for(variable.name) for variable in variables]
         decays = sorted(set(own_decays))
         request = xla.XlaStep(
-            leaves=tuple(xla.Leaf(*state) for state in jax.tree.map(self.share, states)),
+            leaves=tuple(xla.adamw_leaf(*state) for state in jax.tree.map(self.share, states)),
             grads=(),
             groups=tuple(
                 xla.XlaGroup(rate, settings.beta_1, settings.beta_2, settings.epsilon, decay, keras_eps=True)

@@ -10,12 +10,12 @@ import fusestep as fs
 from fusestep.kernels.xla import measures, operations
 from fusestep.kernels.xla.protocol import (
     NONFINITE,
-    Leaf,
     Measuring,
     XlaAccumulation,
     XlaClipping,
     XlaGroup,
     XlaStep,
+    adamw_leaf,
 )
 from fusestep.testing._floats import BF16, F32
 from xla.jax_support import assert_same_trees, draw, on_device, sizes_of
@@ -26,13 +26,13 @@ GROUP = XlaGroup(0.1, 0.9, 0.999, 1e-3, 0.0, keras_eps=True)
 
 def step_of(param, grad, **options):
     zeros = jnp.zeros_like(param)
-    return XlaStep((Leaf(param, zeros, zeros),), (grad,), (GROUP,), (0,), jnp.int32(0), **options)
+    return XlaStep((adamw_leaf(param, zeros, zeros),), (grad,), (GROUP,), (0,), jnp.int32(0), **options)
 
 
 def test_amsgrad_keras_epsilon_and_groups_have_the_bits_of_adamw_update():
     params, grads, m = (draw(KINDS, seed) for seed in range(3))
     v, v_max = (jax.tree.map(np.square, draw(KINDS, seed)) for seed in (3, 4))
-    leaves = tuple(Leaf(*on_device([tree[name] for tree in (params, m, v, v_max)])) for name in KINDS)
+    leaves = tuple(adamw_leaf(*on_device([tree[name] for tree in (params, m, v, v_max)])) for name in KINDS)
     groups = GROUP._replace(lr=jnp.float32(0.3), weight_decay=0.2), GROUP
     step = XlaStep(
         leaves, on_device(tuple(grads.values())), groups, (1, 0), jnp.int32(6), XlaClipping(global_norm=2.0)
@@ -43,7 +43,7 @@ def test_amsgrad_keras_epsilon_and_groups_have_the_bits_of_adamw_update():
     result = fs.adamw_update(
         params, grads, m, v, step=7, lr={"a": 0.1, "b": 0.3}, weight_decay={"a": 0.0, "b": 0.2}, **options
     )
-    assert_same_trees(outcome.leaves, tuple(Leaf(params[n], m[n], v[n], v_max[n]) for n in KINDS))
+    assert_same_trees(outcome.leaves, tuple(adamw_leaf(params[n], m[n], v[n], v_max[n]) for n in KINDS))
     assert (outcome.steps, outcome.grad_norm, outcome.skipped) == (7, np.float32(result.grad_norm), False)
 
 

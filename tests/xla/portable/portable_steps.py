@@ -9,7 +9,7 @@ import numpy as np
 from fusestep.kernels import reference
 from fusestep.kernels.reference import arithmetic_dtype
 from fusestep.kernels.xla import portable
-from fusestep.kernels.xla.protocol import Leaf, XlaClipping, XlaGroup, XlaStep
+from fusestep.kernels.xla.protocol import XlaClipping, XlaGroup, XlaStep, adamw_leaf
 from fusestep.testing._floats import F32, F64
 from support import portable_bounds, specification
 
@@ -47,7 +47,7 @@ def as_step(problem, *, traced=False):
     shared = map(scalar, (*problem.betas, problem.eps))
     shared, keras = list(shared), problem.eps_style == "keras"
     return XlaStep(
-        leaves=tuple(Leaf(row.param, row.m, row.v, row.v_max, row.master) for row in problem.rows),
+        leaves=tuple(adamw_leaf(row.param, row.m, row.v, row.v_max, row.master) for row in problem.rows),
         grads=tuple(problem.column("grad")),
         groups=tuple(XlaGroup(real.type(lr), *shared, scalar(decay), keras) for lr, decay in groups),
         group_of=tuple(map(groups.index, settings)),

@@ -5,7 +5,7 @@ import pytest
 from portable_steps import PATHS, as_step, call
 
 from fusestep.kernels.reference import compact as spec
-from fusestep.kernels.xla.protocol import Leaf, Noise, XlaLeaf
+from fusestep.kernels.xla.protocol import Noise, XlaLeaf, adamw_leaf
 from fusestep.testing._floats import BF16, F32, values, wide
 from support.problems import Problem, Row
 from xla.jax_support import assert_same_trees
@@ -75,7 +75,7 @@ def random_state(rng, kind, flavour):
         if (dtype, master_bits) == (BF16, 32)
         else None
     )
-    leaf = Leaf(param, values(rng, shape, F32) * spread(3), spread(3), spread(3), master)
+    leaf = adamw_leaf(param, values(rng, shape, F32) * spread(3), spread(3), spread(3), master)
     grad = values(rng, shape, F32, flavour) * spread(3)
     if flavour == "outliers":
         grad = grad * 2.0 ** (rng.integers(20, 90, shape) * (rng.random(shape) < 0.3))
