@@ -1,5 +1,6 @@
 """Private module: AdamWeightDecay."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +18,8 @@ from .gradients import Pair, as_pairs, pairs_to_step, threshold
 from .schedules import Schedule
 from .selection import patterns
 from .settings import DEFAULT_EPSILON, AdamSettings, checked_decay, checked_epsilon
-from .slots import SlotStore, moments
+from .skips import SkipCounter
+from .slots import SlotStore, kernel_operands, moments
 from .table import VariableTable
 from .variable import Variable, distinct, unwrap
 
@@ -111,7 +113,7 @@ class AdamWeightDecay:
         self._slots = SlotStore(iterations, self._settings.amsgrad)
         self._result = new_records(RESULT, 1)
         self._table: VariableTable | None = None  # that of the last step on the host
-        self._skips: Any = None  # a step on replicas keeps its count of skips here
+        self._skips: SkipCounter | None = None
         self._patterns_checked = False
         replicas.note_new_state()
 
@@ -183,6 +185,43 @@ class AdamWeightDecay:
         self._table = table
         return result
 
+    def _step_on_replicas(
+        self, variables: Sequence[Variable], grads: Sequence[Any], multiplier: Any, sum_gradients: bool
+    ) -> Any:
+        replica, settings = replicas.require_replica("apply_gradients"), self._settings
+        placement, arithmetic = variables[0]._placement, rates.arithmetic_of(variables)
+        assert placement is not None, "the caller has looked"
+        replicas.check_backend("the optimizer", self._backend)
+        if settings.lazy_rows:
+            raise ValueError(
+                "lazy_rows=True works only on the host, since a step on replicas moves every row; make the "
+                "variables outside the strategy's scope, or leave lazy_rows off"
+            )
+        for variable in variables:
+            replica.check_writable(variable)
+        if self.iterations._placement is None:  # the optimizer was made outside the scope
+            replica.on_failure(functools.partial(setattr, self, "_skips", None))
+            replica.on_failure(placement.adopt(self.iterations))
+        if settings.skip_nonfinite or settings.clipping.max_norm is not None:
+            self._skips = self._skips or SkipCounter(placement)
+            replica.launch_checks.append(self._skips.after_launch)
+        replica.on_failure(functools.partial(self._slots.drop, self._slots.unseen(variables)))
+        count = self.iterations.value()
+        return replica.step(
+            replicas.ReplicaStep(
+                grads=grads,
+                states=list(map(kernel_operands, variables, self._slots.get_or_make(variables))),
+                groups=[settings.group(settings.weight_decay_for(variable.name)) for variable in variables],
+                clipping=settings.clipping,
+                skip_nonfinite=settings.skip_nonfinite,
+                sum_gradients=sum_gradients,
+                rate=settings.decayed(self._rate.on_replicas(replica, count, arithmetic), count),
+                grad_multiplier=rates.replica_multiplier(replica, multiplier, arithmetic),
+                iterations=self.iterations,
+                skips_in_a_row=None if self._skips is None else self._skips.count,
+            )
+        )
+
     def apply_gradients(
         self,
         grads_and_vars: Iterable[Pair],
@@ -218,8 +257,7 @@ class AdamWeightDecay:
             elif (active := self._admit(pairs))[0]._placement is None:
                 result = self._step_with_new_table(variables, positions, present, grad_multiplier)
             else:
-                replica = replicas.require_replica("apply_gradients")
-                return replica.step(self, active, present, grad_multiplier, sum_gradients)
+                return self._step_on_replicas(active, present, grad_multiplier, sum_gradients)
             if result.skipped:
                 warn_of_endless_skips(self._result, stacklevel=2)
             return result

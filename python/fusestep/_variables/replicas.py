@@ -1,6 +1,6 @@
 """Private: what variables and their optimizer ask of a distribution strategy, without importing JAX.
 
-Calls go one way. This package calls the protocols below, and `fusestep.distribute` implements them.
+Calls go one way. This package fills in the requests below, and `fusestep.distribute` carries them out.
 """
 
 import threading
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from ..kernels.protocol import Clipping
+from ..kernels.tables import Group
 from .enums import VariableSynchronization
 
 # A `fusestep.Variable`. That class is built on this module, which therefore cannot name it.
@@ -25,6 +27,23 @@ class Write(NamedTuple):
     coordinates: Any = None
 
 
+class ReplicaStep(NamedTuple):
+    """One step of `AdamWeightDecay` inside `run`. The sequences have an entry for each variable."""
+
+    grads: Sequence[Any]  # as the user gave them, but none is None
+    # The variable, its two moments, AMSGrad's maximum and its master. The last two may be None.
+    states: Sequence[tuple[AnyVariable, ...]]
+    groups: Sequence[Group]
+    clipping: Clipping
+    skip_nonfinite: bool
+    sum_gradients: bool
+    # The rate and the multiplier are scalars, traced or not, and have been checked.
+    rate: Any
+    grad_multiplier: Any
+    iterations: AnyVariable
+    skips_in_a_row: AnyVariable | None  # None if no step can be skipped
+
+
 class Placement(Protocol):
     """A strategy as its variables see it."""
 
@@ -33,6 +52,9 @@ class Placement(Protocol):
 
     def new_state(self, name: str, shape: tuple[int, ...], dtype: Any, on_read: bool = False) -> AnyVariable:
         """Zeros on every replica, for an optimizer or an accumulator."""
+
+    def adopt(self, count: AnyVariable) -> Callable[[], None]:
+        """Moves an optimizer's count from the host to the replicas, in place. Returns what moves it back."""
 
     def all_or_nothing(self) -> AbstractContextManager[None]:
         """For several accesses outside `run`, with no other thread's run and no signal between them."""
@@ -58,6 +80,8 @@ class Replica(ReplicaTrace, Protocol):
     is_kept: bool
     # Set when the function makes a variable, an optimizer or an accumulator. The next call must trace again.
     made_state: bool
+    # These are called after each launch of the program.
+    launch_checks: list[Callable[[], None]]
 
     def flag(self, wrong: Any, error: Exception) -> None:
         """Makes `run` raise `error`, and keep all old values, if any element is true on any replica."""
@@ -71,16 +95,16 @@ class Replica(ReplicaTrace, Protocol):
     def on_failure(self, undo: Callable[[], None]) -> None:
         """Calls `undo` if the program that is being traced never runs."""
 
+    def check_writable(self, variable: AnyVariable) -> None: ...
+
     def sum_gradients(self, grads: Sequence[Any]) -> Sequence[Any]:
         """The sums over replicas of gradients, none of which is None."""
 
     def accumulate(self, terms: Sequence[tuple[AnyVariable, Any]], count: AnyVariable) -> None:
         """Adds each gradient to this replica's copy of its sum, and 1 to `count`."""
 
-    def step(
-        self, optimizer: Any, variables: Sequence[Any], grads: Sequence[Any], multiplier: Any, sums: bool
-    ) -> Any:
-        """A step of an `AdamWeightDecay`, which has checked the variables. `sums` all-reduces `grads`."""
+    def step(self, step: ReplicaStep) -> Any:
+        """Returns the traced `grad_norm` and `skipped`."""
 
 
 class _Current(threading.local):

@@ -1,6 +1,5 @@
 """Private: the optimizer's step and the accumulator's sums inside `run`, on the XLA primitives."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,12 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._engine.results import SKIPS_BEFORE_WARNING, warn_of_skips
-from .._variables import rates, replicas, values
-from .._variables.adam import AdamWeightDecay
+from .._variables import replicas, values
 from .._variables.reads import read_if_variable
 from .._variables.slices import IndexedSlices, rows_in, with_float_rows
-from .._variables.slots import kernel_operands
 from .._variables.values import DType, Shape
 from .._variables.variable import Variable
 from ..kernels.xla import operations
@@ -54,24 +50,6 @@ class Gradient(NamedTuple):
         zeros = jnp.zeros((1, *self.shape), self.stored.dtype)
         total: jax.Array = _indexing.written("add", zeros, self.stored, self.coordinates)
         return total
-
-
-class SkipCounter:
-    """The devices count the skips in a row. The host waits for them only when there could be enough."""
-
-    def __init__(self, placement: replicas.Placement) -> None:
-        self.count = placement.new_state("skips", (), np.int32)
-        self._launches_left, self._warned = SKIPS_BEFORE_WARNING, False
-
-    def after_launch(self) -> None:
-        self._launches_left -= 1
-        if self._launches_left > 0:
-            return
-        count, warned = int(self.count), self._warned
-        self._warned = count >= SKIPS_BEFORE_WARNING
-        self._launches_left = SKIPS_BEFORE_WARNING - (0 if self._warned else count)
-        if self._warned and not warned:
-            warn_of_skips(stacklevel=4)
 
 
 def _operand(scalar: Any) -> jax.Array:
@@ -137,65 +115,33 @@ class TrainingTrace(RunTrace):
                 self.store(total, new)
         self.store(count, self.share(count) + 1)
 
-    def _states(self, optimizer: AdamWeightDecay, variables: Sequence[Variable]) -> list[tuple[Any, ...]]:
-        """Each variable with its slots. Any state that the optimizer lacks on the replicas is made."""
-        settings, slots = optimizer._settings, optimizer._slots
-        replicas.check_backend("the optimizer", optimizer._backend)
-        if settings.lazy_rows:
-            raise ValueError(
-                "lazy_rows=True works only on the host, since a step on replicas moves every row; make the "
-                "variables outside the strategy's scope, or leave lazy_rows off"
-            )
-        for variable in variables:
-            self.check_writable(variable)
-        if slots.iterations._placement is None:  # the optimizer was made outside the scope
-            self.on_failure(functools.partial(setattr, optimizer, "_skips", None))
-            self.on_failure(self.placement.adopt(slots.iterations))
-        if settings.skip_nonfinite or settings.clipping.max_norm is not None:
-            optimizer._skips = optimizer._skips or SkipCounter(self.placement)
-            self.launch_checks.append(optimizer._skips.after_launch)
-        self.on_failure(functools.partial(slots.drop, slots.unseen(variables)))
-        return list(map(kernel_operands, variables, slots.get_or_make(variables)))
-
-    def step(
-        self,
-        optimizer: AdamWeightDecay,
-        variables: Sequence[Variable],
-        grads: Sequence[Any],
-        multiplier: Any,
-        sums: bool,
-    ) -> TracedStepResult:
-        settings, iterations = optimizer._settings, optimizer.iterations
-        states, arithmetic = self._states(optimizer, variables), rates.arithmetic_of(variables)
-        count = self.value(iterations)
-        rate = _operand(settings.decayed(optimizer._rate.on_replicas(self, count, arithmetic), count))
-        multiplier = rates.replica_multiplier(self, multiplier, arithmetic)
-        checked = [
+    def step(self, step: replicas.ReplicaStep) -> TracedStepResult:
+        grads = [
             self.gradient(variable, grad).astype(values.full_precision(variable.dtype))
-            for variable, grad in zip(variables, grads, strict=True)
+            for (variable, *_), grad in zip(step.states, step.grads, strict=True)
         ]
-        if sums:
-            checked = [grad.summed() for grad in checked]
-        own_decays = [settings.weight_decay_for(variable.name) for variable in variables]
-        decays = sorted(set(own_decays))
+        if step.sum_gradients:
+            grads = [grad.summed() for grad in grads]
+        rate, groups = _operand(step.rate), sorted(set(step.groups))
+        is_unscaled = not values.is_traced(step.grad_multiplier) and step.grad_multiplier == 1
         request = xla.XlaStep(
-            leaves=tuple(xla.adamw_leaf(*state) for state in jax.tree.map(self.share, states)),
+            leaves=tuple(xla.adamw_leaf(*state) for state in jax.tree.map(self.share, step.states)),
             grads=(),
             groups=tuple(
-                xla.XlaGroup(rate, settings.beta_1, settings.beta_2, settings.epsilon, decay, keras_eps=True)
-                for decay in decays
+                xla.XlaGroup(rate, x.beta1, x.beta2, x.eps, x.weight_decay, keras_eps=True) for x in groups
             ),
-            group_of=tuple(map(decays.index, own_decays)),
-            steps=count,
-            clipping=xla.XlaClipping(*settings.clipping),
-            skip_nonfinite=settings.skip_nonfinite,
-            grad_multiplier=_operand(multiplier) if values.is_traced(multiplier) or multiplier != 1 else 1.0,
+            group_of=tuple(map(groups.index, step.groups)),
+            steps=self.value(step.iterations),
+            clipping=xla.XlaClipping(*step.clipping),
+            skip_nonfinite=step.skip_nonfinite,
+            grad_multiplier=1.0 if is_unscaled else _operand(step.grad_multiplier),
         )
-        outcome = operations.update(_clipped_as_stored(request, checked), replicas=True)
-        for variable, new in zip(jax.tree.leaves(states), jax.tree.leaves(outcome.leaves), strict=True):
+        outcome = operations.update(_clipped_as_stored(request, grads), replicas=True)
+        for variable, new in zip(jax.tree.leaves(step.states), jax.tree.leaves(outcome.leaves), strict=True):
             self.store(variable, new)
-        self.store(iterations, outcome.steps[None])
-        if (skips := optimizer._skips) is not None:
-            self.store(skips.count, jnp.where(outcome.skipped, self.share(skips.count) + 1, 0))
-        grad_norm = None if settings.clipping.max_norm is None else outcome.grad_norm
-        return TracedStepResult(grad_norm, outcome.skipped)
+        self.store(step.iterations, outcome.steps[None])
+        if (skips := step.skips_in_a_row) is not None:
+            self.store(skips, jnp.where(outcome.skipped, self.share(skips) + 1, 0))
+        return TracedStepResult(
+            None if step.clipping.max_norm is None else outcome.grad_norm, outcome.skipped
+        )
