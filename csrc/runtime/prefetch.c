@@ -12,6 +12,7 @@ static struct {
     _Atomic int best; /* 0 before the first contest */
     _Atomic unsigned chunks;
     _Atomic float costs[DISTANCES][SAMPLES];
+    _Atomic float records[DISTANCES];
 } contests[FS_KERNEL_KINDS];
 
 static int entrant_of(int sample) { return sample / TURN % DISTANCES; }
@@ -43,8 +44,16 @@ void fs_end_trial(fs_kernel_kind kind, fs_trial trial, float cost) {
     const int round = trial.sample / (TURN * DISTANCES);
     contests[kind].costs[entrant_of(trial.sample)][round * TURN + trial.sample % TURN] = cost;
     if (trial.sample != FS_CONTEST_CHUNKS - 1) return;
+    float costs[DISTANCES], total = 0;
+    for (int entrant = 0; entrant < DISTANCES; entrant++)
+        total += costs[entrant] = median(contests[kind].costs[entrant]);
+    if (!(total > 0)) return; /* the clock is too coarse */
+    /* Noise decides about half of all single contests, so the earlier ones count too, less and less. */
+    _Atomic float *records = contests[kind].records;
     int winner = 0;
-    for (int entrant = 1; entrant < DISTANCES; entrant++)
-        if (median(contests[kind].costs[entrant]) < median(contests[kind].costs[winner])) winner = entrant;
+    for (int entrant = 0; entrant < DISTANCES; entrant++) {
+        records[entrant] = 0.8f * records[entrant] + costs[entrant] / total;
+        if (records[entrant] < records[winner]) winner = entrant;
+    }
     contests[kind].best = distances[winner];
 }
