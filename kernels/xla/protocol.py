@@ -93,6 +93,9 @@ class XlaClipping(NamedTuple):
         return self.tensor_norm if self.global_norm is None else self.global_norm
 
 
+Clipping = XlaClipping  # its name in pickles from 0.1.0
+
+
 class Noise(NamedTuple):
     """What compact formats round with."""
 

@@ -1,13 +1,15 @@
 """The kinds of parameter and gradient that models have, and what autograd learns of a step."""
 
 import copy
+import functools
 import weakref
 
 import pytest
 import torch
 from torch import nn
 
-from fusestep.torch import SGD, AdamW
+from fusestep.rules import lion
+from fusestep.torch import SGD, AdamW, Optimizer
 from pytorch.oracle import FLOATS, checked_step, contents, give_gradients, ones, parameters, train, trained
 
 
@@ -184,7 +186,7 @@ def test_torch_compile_changes_no_bit(compiled, backend):
     assert ours == run(lambda _, f: f)
 
 
-@pytest.mark.parametrize("kind", [AdamW, SGD])
+@pytest.mark.parametrize("kind", [AdamW, SGD, functools.partial(Optimizer, rule=lion)])
 def test_an_optimizer_may_be_made_inside_a_compiled_function(kind):
     def run(compile_it):
         first, second = ones(), ones()

@@ -133,7 +133,7 @@ def _result_field(words: jax.Array, name: str) -> jax.Array:
 
 def update(step: XlaStep) -> Outcome:
     step, buffers = exact.joined(step), _Buffers()
-    # Each group's rate is an operand, so the last group is left out if no leaf is in it.
+    # Each group's rate is an operand, so the groups after the last one in use are left out.
     step = step._replace(groups=step.groups[: max(step.group_of) + 1])
     flat = tuple(leaf._replace(scales=jax.tree.map(jnp.ravel, leaf.scales)) for leaf in step.leaves)
     leaves = jax.tree.map(buffers.modify, flat)

@@ -32,7 +32,7 @@ class PortablePath:
     has_kernels: bool = False
     interpret: bool = False
 
-    def run(self, kernel: str, request: Any) -> Any:
+    def run(self, kernel: str, request: XlaStep | Measuring | XlaAccumulation) -> Any:
         """The method of that name, for a request as the primitives pass it."""
         if isinstance(request, XlaStep) and request.measures is not None:
             request = request._replace(measures=whole(request.measures))

@@ -120,7 +120,7 @@ class AdamWeightDecay:
     @property
     def learning_rate(self) -> Any:
         """The rate as it was set. Inside `strategy.function`, a number is traced, so as to follow changes."""
-        return self._rate.shown(rates.LearningRate.at)
+        return self._rate.shown()
 
     @learning_rate.setter
     def learning_rate(self, rate: float | Schedule) -> None:

@@ -22,7 +22,7 @@ def new_variable_lock() -> Lock:
 
 
 def locks_of(variables: Iterable[Any]) -> list[Lock]:
-    """Those of unwrapped variables and their slots, in the one order that keeps threads from a deadlock."""
+    """The locks of these unwrapped variables and their slots, sorted so that no two threads deadlock."""
     return sorted(set(map(_lock_of, variables)), key=id)
 
 

@@ -1,6 +1,6 @@
 """Private: the numbers that a step is given anew each time: the learning rate and the gradient multiplier."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -90,11 +90,11 @@ class LearningRate:
     def for_float32(self) -> float:
         return fitting("learning_rate", self.at(), np.dtype(np.float32))
 
-    def shown(self, get: Callable[["LearningRate"], float]) -> Any:
-        """The rate as it was set. In a kept program a number is traced, and `get` gives its value."""
+    def shown(self) -> Any:
+        """The rate as it was set. In a kept program a number is traced, so as to follow changes."""
         replicas.watch(self, LearningRate.schedule)
         if (replica := replicas.replica()) is not None and replica.is_kept and not callable(self.held):
-            return replica.operand(self, get)
+            return replica.operand(self, LearningRate.at)
         return self.held
 
     def on_replicas(self, replica: Replica, step: Any, arithmetic: DType) -> Any:

@@ -24,7 +24,7 @@ def moments(amsgrad: bool) -> dict[str, Slot]:
 
 
 def slot_dtypes(variable: Variable, amsgrad: bool) -> dict[str, DType]:
-    """Those of a float variable's state, under the names that `AdamWeightDecay` gives its arrays."""
+    """The dtypes of a float variable's state, under the names that `AdamWeightDecay` gives its arrays."""
     arrays = state_arrays(adamw_slots(amsgrad), DTYPE_CODES[variable.dtype.name])
     return {_KERAS_NAMES.get(array.name, array.name): numpy_dtype(array.dtype) for array in arrays}
 

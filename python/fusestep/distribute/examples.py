@@ -34,32 +34,38 @@ _RENORM_MOMENTUM = 0.99
 class SGD:
     """Plain descent, on gradients that are summed over the replicas. `learning_rate` is settable."""
 
-    __slots__ = ("__weakref__", "_rate")
+    __slots__ = ("__weakref__", "_learning_rate")  # pickles hold this name
 
     def __init__(self, learning_rate: float = 0.01) -> None:
-        self._rate = rates.LearningRate(rates.held_number(learning_rate))
+        self._learning_rate = rates.held_number(learning_rate)
+
+    def _rate(self) -> float:
+        return rates.LearningRate(self._learning_rate).for_float32()
 
     @property
     def learning_rate(self) -> Any:
         """The rate as it was set. Inside `strategy.function` it is traced, so as to follow changes."""
-        return self._rate.shown(rates.LearningRate.for_float32)
+        if (replica := replicas.replica()) is not None and replica.is_kept:
+            return replica.operand(self, SGD._rate)
+        return self._learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         replicas.refuse_in_run("learning_rate cannot be set inside run(); set it before")
-        self._rate.held = rates.held_number(rate)
+        self._learning_rate = rates.held_number(rate)
 
     def apply_gradients(self, grads_and_vars: Iterable[Pair], name: str | None = None) -> None:
         """Takes one step with (gradient, variable) pairs. `name` is ignored."""
-        if not (active := pairs_to_step(as_pairs(grads_and_vars))):
+        if not (pairs := as_pairs(grads_and_vars)):
             return
+        active = pairs_to_step(pairs)
         if not isinstance(trace := replicas.replica(), TrainingTrace):
             for variable, delta in [(v, self._host_delta(grad, v)) for grad, v in active]:
                 variable.assign_sub(delta)
             return
         for _, variable in active:
             trace.check_writable(variable)
-        rate = trace.operand(self._rate, rates.LearningRate.for_float32)
+        rate = trace.operand(self, SGD._rate)
         for variable, own in [(v, trace.gradient(v, grad)) for grad, v in active]:
             # The step is the same on every replica, so it must not be aggregated again.
             step = rate * own.astype(values.full_precision(variable.dtype)).summed().dense()
@@ -74,7 +80,7 @@ class SGD:
         array = values.on_host(label, values.as_gradient(label, grad))
         if array.shape != variable.shape:
             raise ValueError(f"{label} has shape {array.shape}, but must have shape {variable.shape}")
-        return self._rate.for_float32() * array.astype(dtype)
+        return self._rate() * array.astype(dtype)
 
 
 class _Dense:

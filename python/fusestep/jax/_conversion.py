@@ -126,7 +126,7 @@ def _master(label: str, entry: Any, param: Any, like: jax.Array | None) -> jax.A
 
 
 def _fields(layout: StateLayout, state: Any) -> Mapping[str, Any]:
-    """Of a state, or of what was restored from one without a template."""
+    """The fields of a state, or of what was restored from one without a template."""
     stored = state._asdict() if isinstance(state, State) else state if isinstance(state, Mapping) else {}
     if "count" not in stored or not ({"arrays"} if layout.rule else {"m", "m_8bit"}) & set(stored):
         raise TypeError(

@@ -74,7 +74,7 @@ def _in_built_in_range(name: str, x: jax.Array) -> Demand:
 
 
 class RuleSettings:
-    """Those of a traced rule. `masked` says that some leaves have no weight decay."""
+    """The settings of a traced rule. `masked` says that some leaves have no weight decay."""
 
     def __init__(self, rule: Rule, given: Mapping[str, Any], *, masked: bool) -> None:
         if masked and "weight_decay" not in rule._defaults:

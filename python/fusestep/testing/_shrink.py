@@ -55,7 +55,7 @@ def cuts(case: Case, names: list[str]) -> Iterator[Case]:
 
 
 def smaller_alike(failure: Failure) -> Iterator[Case]:
-    """For a function of single elements, whose arrays all have one shape."""
+    """Smaller cases for a function of single elements, whose arrays all have one shape."""
     case = failure.case
     if failure.wrong and math.prod(case.shape) > 1:
         yield case.with_arrays(**{name: [x[failure.index]] for name, x in case.arrays.items()})

@@ -54,7 +54,7 @@ class Subject(ABC):
     # What a report calls the function, and what it says that the results must be.
     function_name: str
     promise: str
-    # Of the arithmetic, and of any state.
+    # The dtype of the arithmetic, and of any state.
     dtype: DType
     # The kind of each array that is an optimizer's state, by name.
     state: Mapping[str, str] = {}
@@ -71,7 +71,7 @@ class Subject(ABC):
 
     @abstractmethod
     def source(self, case: Case, name: str) -> Source:
-        """For a program that checks the result `name`."""
+        """The parts of a program that checks the result `name`."""
 
     def usual_scalars(self) -> dict[str, Any]:
         return {name: choices[0] for name, choices in self.choices.items()}
@@ -96,7 +96,7 @@ class Case:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the first array."""
+        """The shape of the first array."""
         return next(iter(self.arrays.values())).shape
 
     @property

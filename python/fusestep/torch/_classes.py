@@ -144,6 +144,7 @@ class Optimizer(FusedOptimizer):
 
     __module__ = "fusestep.torch"
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(
         self,
         params: ParamsT,

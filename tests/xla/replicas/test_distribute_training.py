@@ -1,6 +1,7 @@
 """Optimizers, accumulators and checkpoints on replicas."""
 
 import contextlib
+import copy
 
 import jax
 import jax.numpy as jnp
@@ -244,3 +245,13 @@ def test_the_examples_run_as_a_program(capsys):
     lines = capsys.readouterr().out.splitlines()
     losses = [float(line.split()[-1]) for line in lines if line.startswith("minimize loss")]
     assert lines[0] == "4 replica(s)" and len(lines) == 16 and losses[-1] <= losses[0] / 10
+
+
+def test_a_copy_of_the_examples_sgd_has_a_rate_of_its_own():
+    original = examples.SGD(0.5)
+    copy.copy(original).learning_rate = 5.0
+    assert original.learning_rate == 0.5
+
+
+def test_the_examples_sgd_takes_no_pairs_as_no_step():
+    assert examples.SGD().apply_gradients([]) is None
