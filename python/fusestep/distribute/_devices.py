@@ -141,6 +141,8 @@ class Devices:
         # This process's replicas.
         self.local = {at: device for at, device in enumerate(devices) if device.process_index == here}
         self.is_one_process = len(self.local) == self.count
+        # XLA's collectives on the CPU deadlock, and then end the process, if the host queues many launches.
+        self.waits_for_launches = self.count > 1 and devices[0].platform == "cpu"
         # With several processes: a digest of this one's writes to each variable outside `run`, by serial.
         self._write_digests: dict[int, int] = {}
         # The variables whose array is still their initial value, in NumPy.
