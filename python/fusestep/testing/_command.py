@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._engine.diagnostics import info
 from ._check import check_adamw
@@ -12,31 +13,38 @@ from ._trial import Function
 _WIDTH = 12
 
 
-def _entries() -> Iterator[tuple[str, Function | str]]:
-    """Each back end, with the update to check or the line that says why there is none."""
+class _Entry(NamedTuple):
+    name: str
+    # The update to check, or the reason why there is none.
+    update: Function | str
+    layouts: str = "any"
+    # Whether a complete installation has this back end on every machine.
+    required: bool = False
+
+
+def _entries() -> Iterator[_Entry]:
     report = info()
     for backend, state in report["backends"].items():
         if state != "available":
-            # A complete installation has these on every machine.
-            yield backend, state.replace("unavailable", "FAILED to load", 1)
+            yield _Entry(backend, state.removeprefix("unavailable: "), required=True)
             continue
         for isa in known_isas() if backend == "c" else [None]:
             target, runs = Target(backend, isa), isa is None or isa in report["supported_isas"]
-            yield str(target), target.update if runs else "not run: this CPU does not have it"
+            yield _Entry(str(target), target.update if runs else "this CPU does not have it")
     if report["cuda"] != "available":
-        yield "cuda", report["cuda"].replace("unavailable", "not run", 1)
+        yield _Entry("cuda", report["cuda"].removeprefix("unavailable: "))
         return
     for library, update in gpu_updates():
-        yield f"cuda-{library}", f"not run: {update}" if isinstance(update, str) else update
+        yield _Entry(f"cuda-{library}", update, "strided")
 
 
-def _outcome(update: Function, layouts: str, examples: int, seed: int) -> str:
+def _failure(update: Function, layouts: str, examples: int, seed: int) -> str | None:
     for dtype in WIDE:
         try:
             check_adamw(update, dtype=dtype, layouts=layouts, examples=examples, seed=seed)
         except AssertionError as error:
             return f"FAILED in {dtype}\n\n{textwrap.indent(str(error), '    ')}\n"
-    return "passed"
+    return None
 
 
 def run(examples: int, seed: int) -> int:
@@ -44,12 +52,17 @@ def run(examples: int, seed: int) -> int:
     print(
         f"Checking fusestep's AdamW step against the float64 reference, in float32 and float64, seed {seed}"
     )
-    lines = []
-    for name, update in _entries():
-        print(f"{name:{_WIDTH}}", end="", flush=True)
-        layouts = "strided" if name.startswith("cuda") else "any"
-        lines.append(update if isinstance(update, str) else _outcome(update, layouts, examples, seed))
-        print(lines[-1])
-    passed, failed = lines.count("passed"), sum(line.startswith("FAILED") for line in lines)
-    print(f"{passed} passed, {failed} failed, {len(lines) - passed - failed} not run")
+    passed, failed, not_run = 0, 0, 0
+    for entry in _entries():
+        print(f"{entry.name:{_WIDTH}}", end="", flush=True)
+        if isinstance(entry.update, str):
+            print(f"{'FAILED to load' if entry.required else 'not run'}: {entry.update}")
+            failed, not_run = failed + entry.required, not_run + (not entry.required)
+        elif failure := _failure(entry.update, entry.layouts, examples, seed):
+            print(failure)
+            failed += 1
+        else:
+            print("passed")
+            passed += 1
+    print(f"{passed} passed, {failed} failed, {not_run} not run")
     return 1 if failed else 0
