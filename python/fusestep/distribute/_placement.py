@@ -258,7 +258,6 @@ class ReplicaPlacement:
         return variable
 
     def adopt(self, count: Variable) -> Callable[[], None]:
-        """Moves an optimizer's count from the host to the replicas, in place. Returns what moves it back."""
         names = ("__class__", "_aggregation", "_array", "_dtype", "_lock", "_placement", "_synchronization")
         before = {name: getattr(count, name) for name in names}
 

@@ -85,8 +85,7 @@ class ReplicaProgram:
                     variable._array = array
                 self.has_run = True
             if devices.waits_for_launches:
-                for array in new[:1] or results[:1]:
-                    array.block_until_ready()
+                jax.block_until_ready(new[:1] or results[:1])  # all outputs are ready together
         remaining = iter(results)
         leaves = [PerReplica(devices, next(remaining)) if x is None else x for x in self._static_results]
         return jax.tree.unflatten(self._results, leaves)
